@@ -1,0 +1,65 @@
+"""The checkpoint format, and reading it safely. `docs/resuming.md` describes the keys."""
+
+import io
+import os
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from voltrl.core.files import write_file
+from voltrl.errors import UserError, require
+
+FORMAT_VERSION = 1
+
+PathLike = str | os.PathLike[str]
+Checkpoint = dict[str, Any]
+
+
+def write_tensors(path: Path, content: dict[str, Any]) -> None:
+    # Serialised first because torch reports a full disk as a RuntimeError about file positions.
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    write_file(path, buffer.getbuffer())
+
+
+def read_tensors(path: Path) -> Any:
+    """Load a file of tensors and primitives onto the CPU. Nothing else is ever unpickled."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            intact = archive.testzip() is None  # torch writes checksums, but does not check them
+        if intact:
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except PermissionError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except pickle.UnpicklingError:
+        raise UserError(
+            f"{path} holds pickled Python objects, which voltrl does not load because that can run code.\n"
+            "Give a checkpoint that voltrl wrote."
+        ) from None
+    except Exception:  # a damaged archive fails in many ways, and each means the same
+        pass
+    raise UserError(f"{path} is damaged, cut off or not a PyTorch file.\nCopy it again, or use another checkpoint.")
+
+
+def read_checkpoint(path: PathLike) -> Checkpoint:
+    path = Path(path).expanduser()
+    require(not path.is_dir(), f"{path} is a folder. Give a checkpoint file, such as RUN/checkpoints/last.ckpt.")
+    require(path.is_file(), f"There is no checkpoint at {path}. A run keeps them in its checkpoints/ folder.")
+    checkpoint = read_tensors(path)
+    header = checkpoint.get("voltrl") if isinstance(checkpoint, dict) else None
+    if not isinstance(header, dict) or not isinstance(header.get("format"), int):
+        raise UserError(f"{path} is a PyTorch file, but not a voltrl checkpoint. Give one that voltrl wrote.")
+    require(
+        header["format"] <= FORMAT_VERSION,
+        f"{path} has checkpoint format {header['format']}, and this voltrl reads up to {FORMAT_VERSION}. "
+        "It comes from a newer release: upgrade voltrl.",
+    )
+    return checkpoint
+
+
+def save_policy(checkpoint_path: PathLike, out: PathLike) -> None:
+    """Copy only the policy out of a checkpoint. `load_policy` opens the small file that results."""
+    write_tensors(Path(out), {"voltrl": read_checkpoint(checkpoint_path)["voltrl"]})

@@ -1,0 +1,108 @@
+"""The base of every LightningDataModule. It owns the data and the schedule."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import pytorch_lightning as pl
+import torch
+from tensordict import TensorDict
+
+from voltrl.core import distributed
+from voltrl.core.console import say
+from voltrl.core.metrics import Means
+from voltrl.core.seeding import seed_generators
+from voltrl.core.spec import EnvConfig, Spec
+from voltrl.errors import require_positive
+
+
+class DataModule(pl.LightningDataModule):
+    """Subclasses give `spec`, `next_batch` and `summary`, and keep what changes in `state_dict`.
+
+    Args:
+        env: The task's environment, if it has one.
+        batch_size: Summed over ranks.
+        eval_every: Updates in an epoch. Evaluation follows each epoch.
+        seed: Decides every random draw after the model is built.
+    """
+
+    trainer: pl.Trainer
+
+    def __init__(self, env: EnvConfig | str | None, *, batch_size: int, eval_every: int, seed: int) -> None:
+        super().__init__()
+        require_positive(batch_size=batch_size, eval_every=eval_every)
+        self.env = None if env is None else EnvConfig.of(env)
+        self.batch_size = batch_size
+        self.eval_every = eval_every
+        self.seed = seed
+        self.env_steps = 0
+        self.metrics = Means()
+
+    @property
+    def spec(self) -> Spec:
+        """Known before `setup`, so that the model can be built first."""
+        raise NotImplementedError
+
+    @property
+    def total_updates(self) -> int | None:
+        """The length of the whole run, if it has an end."""
+        limits = [self.trainer.max_steps, (self.trainer.max_epochs or -1) * self.eval_every]
+        return min((limit for limit in limits if limit >= 0), default=None)
+
+    @property
+    def data_return(self) -> float | None:
+        """The mean return of the dataset, if there is one."""
+        return None
+
+    def summary(self) -> str:
+        """One line on the data, for the start of a run."""
+        raise NotImplementedError
+
+    def next_batch(self) -> TensorDict:
+        """This rank's share of the batch for update `trainer.global_step + 1`."""
+        raise NotImplementedError
+
+    def save_files(self, directory: Path) -> list[str]:
+        """Write what is too large for the checkpoint that is about to be saved in `directory`.
+
+        Returns every file that this rank's `state_dict` refers to, relative to `directory`.
+        """
+        return []
+
+    def setup(self, stage: str) -> None:
+        self.rank_batch_size = self.split("batch_size", self.batch_size)
+
+    def split(self, name: str, total: int) -> int:
+        """Each rank's equal share of a global amount."""
+        ranks = distributed.world_size()
+        share = math.ceil(total / ranks)
+        if share * ranks != total:
+            say(f"data.{name} is rounded up from {total} to {share * ranks}, to split evenly over {ranks} devices.")
+        return share
+
+    def train_dataloader(self) -> _Batches:
+        return _Batches(self)
+
+    def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
+        return batch if device.type == "cpu" else batch.to(device)
+
+
+class _Batches:
+    """An endless stream with an epoch's length, and no position of its own.
+
+    Without `__len__`, Lightning would fetch one batch ahead, and so collect with stale weights.
+    """
+
+    def __init__(self, data: DataModule) -> None:
+        self._data = data
+
+    def __len__(self) -> int:
+        return self._data.eval_every
+
+    def __iter__(self) -> _Batches:
+        return self
+
+    def __next__(self) -> TensorDict:
+        seed_generators(self._data.seed, "update", self._data.trainer.global_step, distributed.rank())
+        return self._data.next_batch()

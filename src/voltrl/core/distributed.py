@@ -1,0 +1,63 @@
+"""Collectives that do nothing in a single process. Every rank must make the same calls in the same order."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from voltrl.errors import UserError
+
+T = TypeVar("T")
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, in rank order, on every rank."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def average_(tensors: Sequence[Tensor]) -> None:
+    """Replace each tensor by its mean over ranks, in one reduction. Use it for running statistics too."""
+    if world_size() == 1:
+        return
+    flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+    dist.all_reduce(flat)
+    flat /= world_size()
+    for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+        tensor.copy_(part.view_as(tensor))
+
+
+def maximum(values: Sequence[int], device: torch.device) -> list[int]:
+    """The element-wise maximum over ranks: how they agree on a decision that one of them has taken."""
+    if world_size() == 1:
+        return list(values)
+    tensor = torch.tensor(values, device=device)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return tensor.tolist()
+
+
+def on_first_rank(function: Callable[[], T]) -> T:
+    """Call `function` on rank 0. Every rank gets its result, or raises its `UserError`."""
+    outcome: Any = None
+    if rank() == 0:
+        try:
+            outcome = function()
+        except UserError as error:
+            outcome = error
+    outcome = gather(outcome)[0]
+    if isinstance(outcome, UserError):
+        raise outcome
+    return outcome

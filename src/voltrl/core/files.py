@@ -1,0 +1,46 @@
+"""Writing files that are either whole or absent."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from voltrl.errors import UserError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a sibling of `path` to write, and move it into place if the block ends well.
+
+    A kill or a full disk at any moment leaves the earlier `path` as it was. The sibling's name is fixed, so the next
+    attempt overwrites what a killed one left. Callers see to it that a path has one writer at a time.
+    """
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            sync(partial)
+            os.replace(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise write_error(path, error) from None
+
+
+def write_file(path: Path, content: bytes | memoryview) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+def sync(path: Path) -> None:
+    """Wait until the file's content is on the disk."""
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+def write_error(path: Path, error: OSError) -> UserError:
+    return UserError(
+        f"Cannot write {path}: {error.strerror or error}.\n"
+        "Files written earlier are whole. Free some space or fix the path, then run the same command again."
+    )

@@ -1,0 +1,85 @@
+"""Fits Lightning's loop to RL: a step is an update, an epoch is the stretch between evaluations."""
+
+from typing import Any
+
+import pytorch_lightning as pl
+
+from voltrl.core import distributed
+from voltrl.core.checkpoint import Checkpoint
+from voltrl.core.datamodule import DataModule
+from voltrl.core.metrics import Means, merge
+from voltrl.errors import UserError
+
+
+def data_of(trainer: pl.Trainer) -> DataModule:
+    data = getattr(trainer, "datamodule", None)
+    if not isinstance(data, DataModule):
+        raise UserError("A voltrl algorithm trains on a voltrl DataModule: call trainer.fit(model, datamodule).")
+    return data
+
+
+def is_finished(trainer: pl.Trainer) -> bool:
+    """Whether the current update is the last of the run."""
+    return trainer.should_stop or trainer.global_step == data_of(trainer).total_updates
+
+
+def log_metrics(trainer: pl.Trainer, metrics: dict[str, float]) -> None:
+    for logger in trainer.loggers:
+        logger.log_metrics({"env_steps": data_of(trainer).env_steps, **metrics}, step=trainer.global_step)
+
+
+class UpdateLoop(pl.Callback):
+    """Counts updates, logs what was recorded, and puts a resumed loop at the right place. `Algorithm` adds it."""
+
+    def __init__(self, model_metrics: Means) -> None:
+        self._means = {"train": model_metrics}
+
+    def setup(self, trainer: pl.Trainer, pl_module: Any, stage: str) -> None:
+        self._means["collect"] = data_of(trainer).metrics
+        pl_module.total_updates = data_of(trainer).total_updates
+
+    def on_train_batch_start(self, trainer: pl.Trainer, *_: Any) -> None:
+        trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
+        period = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        due = period > 0 and trainer.global_step % period == 0
+        if not due and not is_finished(trainer):
+            return
+        log_metrics(
+            trainer,
+            {
+                f"{prefix}/{name}": total / count
+                for prefix, ranks in self.state_dict().items()
+                for name, (total, count) in merge(ranks).items()
+            },
+        )
+        if due:  # otherwise a larger budget carries on with the same means as a run that had it from the start
+            for means in self._means.values():
+                means.reset()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {prefix: distributed.gather(means.totals()) for prefix, means in self._means.items()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for prefix, ranks in state_dict.items():
+            self._means[prefix].reset(ranks[distributed.rank() :: distributed.world_size()])
+
+    def on_load_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Checkpoint) -> None:
+        """Replace Lightning's saved counters by those of a loop that stands between two updates.
+
+        The saved ones depend on the hook that was running, and resuming from them can repeat an epoch's end or run a
+        one-batch epoch. Deriving them also lets the evaluation period change.
+        """
+        updates = checkpoint["global_step"]
+        epochs, position = divmod(updates, data_of(trainer).eval_every)
+        loop = trainer.fit_loop.state_dict()
+        for name, total, current in (
+            ("epoch_progress", epochs, epochs),
+            ("epoch_loop.batch_progress", updates, position),
+            ("epoch_loop.manual_optimization.optim_step_progress", updates, position),
+        ):
+            loop[name]["total"] = dict.fromkeys(loop[name]["total"], total)
+            loop[name]["current"] = dict.fromkeys(loop[name]["current"], current)
+        loop["epoch_loop.state_dict"]["_batches_that_stepped"] = updates
+        checkpoint["loops"] = {"fit_loop": loop}

@@ -1,0 +1,91 @@
+"""The one interface through which anything acts."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import nn
+
+from voltrl.core.spec import Spec
+from voltrl.core.tree import Tree, leaves, map_tree
+from voltrl.errors import UserError, require
+
+
+class Policy(nn.Module):
+    """Maps a batch of observations to actions.
+
+    The caller holds the state (a history, a latent, a plan), so one policy can serve collection and evaluation at once.
+    Subclasses write `forward`, and `initial_state` if they have a state.
+    """
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.spec = spec
+        self._act_state: TensorDict | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters(), torch.empty(0)).device
+
+    def initial_state(self, count: int) -> TensorDict:
+        """The state of `count` episodes that are about to start."""
+        return TensorDict(batch_size=[count])
+
+    def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
+        """From `observation` and `is_init`, both `[B]`, to an output with `action`, and the next state."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def decide(
+        self, observation: Tree, is_init: np.ndarray, state: TensorDict, *, explore: bool
+    ) -> tuple[np.ndarray, TensorDict]:
+        """`forward` for NumPy batches in our units, with dropout off while the shared networks are in training."""
+        step = TensorDict({"observation": observation, "is_init": is_init[:, None]}, [len(is_init)], self.device)
+        training = [module for module in self.modules() if module.training]
+        for module in training:
+            module.training = False
+        try:
+            output, state = self(step, state, explore=explore)
+        finally:
+            for module in training:
+                module.training = True
+        action = output["action"]
+        return (action.float() if action.is_floating_point() else action).cpu().numpy(), state
+
+    def reset(self) -> None:
+        """Start a new episode for `act`."""
+        self._act_state = None
+
+    def act(self, observation: Any, *, explore: bool = False) -> Any:
+        """The action for one observation, or for a batch of them: NumPy in and out, in the environment's units."""
+        encoded, count = self._as_batch(observation)
+        size = 1 if count is None else count
+        is_init = np.full(size, self._act_state is None)
+        state = self.initial_state(size) if self._act_state is None else self._act_state
+        require(len(state) == size, f"act() got {size} observations after {len(state)}. Call reset() in between.")
+        actions, self._act_state = self.decide(encoded, is_init, state, explore=explore)
+        actions = self.spec.action.decode(actions)
+        return actions[0] if count is None else actions
+
+    def _as_batch(self, observation: Any) -> tuple[Tree, int | None]:
+        """The encoded observation with a batch axis, and that axis's size if it came with one."""
+        expected = f"This policy is for {self.spec}"
+        try:
+            encoded = self.spec.encode_observation(observation)
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            raise UserError(f"{expected}, and cannot read this observation ({error!r}).") from None
+        shapes = [array.shape for _, array in leaves(encoded)]
+        wanted = [space.shape for _, space in leaves(self.spec.observation)]
+        if shapes == wanted:
+            return map_tree(lambda array: array[None].copy(), encoded), None
+        batch = shapes[0][:1]
+        require(shapes == [batch + shape for shape in wanted], f"{expected}, but got shapes {shapes}.")
+        return map_tree(np.copy, encoded), batch[0]
+
+
+class RandomPolicy(Policy):
+    """Uniformly random actions."""
+
+    def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
+        return TensorDict(action=self.spec.random_actions(len(step)), batch_size=step.batch_size), state

@@ -1,0 +1,44 @@
+"""The step record: the layout of every training batch, with TorchRL's keys and trailing unit axes."""
+
+from tensordict import TensorDict
+from torch import Tensor
+
+from voltrl.core.tree import Tree
+
+
+def step_record(
+    *,
+    observation: Tree,
+    action: Tensor,
+    step_count: Tensor,
+    next_observation: Tree,
+    reward: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    **extras: Tensor,
+) -> TensorDict:
+    """Assemble a batch of steps. `step_count`, `reward` and the flags come in the batch's shape, `[B]` or `[B, T]`.
+
+    ```
+    observation         as the spec says; pixels stay uint8
+    action              [..., A] in [−1, 1], or [...] int64
+    step_count          [..., 1] steps taken in the episode before this one
+    is_init             [..., 1]
+    next
+        observation     at an episode's end, its true final observation
+        reward          [..., 1]
+        terminated      [..., 1] the only flag that stops bootstrapping
+        truncated       [..., 1]
+        done            [..., 1] either of the two
+    ```
+    """
+    outcome = {
+        "observation": next_observation,
+        "reward": reward.unsqueeze(-1),
+        "terminated": terminated.unsqueeze(-1),
+        "truncated": truncated.unsqueeze(-1),
+        "done": (terminated | truncated).unsqueeze(-1),
+    }
+    step_count = step_count.unsqueeze(-1)
+    start = {"observation": observation, "action": action, "step_count": step_count, "is_init": step_count == 0}
+    return TensorDict({**start, "next": outcome, **extras}, batch_size=reward.shape)

@@ -1,0 +1,149 @@
+"""What a task looks like: its spaces, and how to build its environment."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from voltrl.core.tree import Tree, leaves, map_tree
+
+
+@dataclass(frozen=True)
+class Box:
+    """An array. Observations are float32 or uint8. Actions also have bounds, flattened, in the environment's units."""
+
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def encode(self, values: Any) -> np.ndarray:
+        """From the environment's units to ours. Bounded values become flat vectors in [−1, 1]."""
+        if not self.low:
+            return np.asarray(values, dtype=self.dtype)
+        low, high = np.array(self.low), np.array(self.high)
+        flat = np.reshape(values, (-1, self.size))
+        return ((2 * flat - (high + low)) / np.where(high > low, high - low, 1)).astype(np.float32)
+
+    def decode(self, values: np.ndarray) -> np.ndarray:
+        """From our units to the environment's. Bounded values go from `[N, size]` to `[N, *shape]`, within bounds."""
+        if not self.low:
+            return values
+        low, high = np.array(self.low), np.array(self.high)
+        scaled = (np.clip(values, -1, 1) * (high - low) + (high + low)) / 2
+        return scaled.astype(np.float32).reshape(-1, *self.shape)
+
+    def __str__(self) -> str:
+        return str(list(self.shape))
+
+
+@dataclass(frozen=True)
+class Discrete:
+    """One of `size` choices. The environment numbers them from `start`; we number them from 0."""
+
+    size: int
+    start: int = 0
+    shape = ()
+
+    def encode(self, values: Any) -> np.ndarray:
+        return np.asarray(np.asarray(values, dtype=np.int64) - self.start)
+
+    def decode(self, values: np.ndarray) -> np.ndarray:
+        return values + self.start
+
+    def __str__(self) -> str:
+        return f"one of {self.size}"
+
+
+@dataclass(frozen=True)
+class Spec:
+    """The spaces that a model is built for. `observation` is a space or a nested dict of spaces."""
+
+    observation: Box | Discrete | dict[str, Any]
+    action: Box | Discrete
+
+    @property
+    def feature_size(self) -> int:
+        return sum(space.size for _, space in leaves(self.observation))
+
+    def features(self, observation: Tree) -> Tensor:
+        """Observations as float vectors `[..., feature_size]`: flattened, one-hot if discrete, uint8 in [0, 1]."""
+        parts = [part for _, part in leaves(map_tree(_features, self.observation, observation))]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+    def encode_observation(self, observation: Tree) -> Tree:
+        return map_tree(lambda space, values: space.encode(values), self.observation, observation)
+
+    def decode_observation(self, observation: Tree) -> Tree:
+        return map_tree(lambda space, values: space.decode(values), self.observation, observation)
+
+    def random_actions(self, count: int) -> Tensor:
+        if isinstance(self.action, Discrete):
+            return torch.randint(self.action.size, (count,))
+        return torch.rand(count, self.action.size) * 2 - 1
+
+    def to_dict(self) -> dict[str, Any]:
+        """Only primitives, for checkpoints and datasets."""
+        return {"observation": _dump(self.observation), "action": _dump(self.action)}
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> Spec:
+        return cls(_load(saved["observation"]), _load(saved["action"]))
+
+    def __str__(self) -> str:
+        parts = ", ".join(f"{name} {space}".strip() for name, space in leaves(self.observation))
+        return f"observations {parts} and actions {self.action}"
+
+
+@dataclass(frozen=True)
+class EnvConfig:
+    """How to build an environment.
+
+    Args:
+        id: A Gymnasium id, or `my_module:MyEnv-v0` to import the module that registers it.
+        kwargs: Passed to the environment's constructor.
+        max_episode_steps: Replaces the registered time limit.
+        reference_returns: The returns that score 0 and 100. By default D4RL's, for the tasks that have them.
+    """
+
+    id: str
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    max_episode_steps: int | None = None
+    reference_returns: tuple[float, float] | None = None
+
+    @classmethod
+    def of(cls, env: EnvConfig | str) -> EnvConfig:
+        return cls(env) if isinstance(env, str) else env
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def _features(space: Box | Discrete, values: Tensor) -> Tensor:
+    if isinstance(space, Discrete):
+        return torch.nn.functional.one_hot(values, space.size).float()
+    flat = values.reshape(*values.shape[: values.ndim - len(space.shape)], space.size)
+    return flat / 255 if space.dtype == "uint8" else flat
+
+
+def _dump(space: Any) -> dict[str, Any]:
+    if isinstance(space, dict):
+        return {"type": "Dict", "spaces": {key: _dump(part) for key, part in space.items()}}
+    return {"type": type(space).__name__, **asdict(space)}
+
+
+def _load(saved: dict[str, Any]) -> Any:
+    if saved["type"] == "Dict":
+        return {key: _load(part) for key, part in saved["spaces"].items()}
+    if saved["type"] == "Discrete":
+        return Discrete(saved["size"], saved["start"])
+    return Box(tuple(saved["shape"]), saved["dtype"], tuple(saved["low"]), tuple(saved["high"]))

@@ -1,0 +1,22 @@
+"""Observations are arrays, or nested dicts of arrays. These helpers treat both alike."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+Tree: TypeAlias = Any
+
+
+def map_tree(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    """Apply `function` to each leaf of `tree`, together with the same leaf of the others."""
+    if isinstance(tree, dict):
+        return {key: map_tree(function, branch, *(other[key] for other in others)) for key, branch in tree.items()}
+    return function(tree, *others)
+
+
+def leaves(tree: Tree, name: str = "", separator: str = "/") -> Iterator[tuple[str, Any]]:
+    """Each leaf with its path, which starts at `name`."""
+    if isinstance(tree, dict):
+        for key, branch in tree.items():
+            yield from leaves(branch, f"{name}{separator}{key}" if name else str(key), separator)
+    else:
+        yield name, tree

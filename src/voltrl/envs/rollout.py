@@ -1,0 +1,76 @@
+"""The one place where a policy meets environments."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from voltrl.core.policy import Policy
+from voltrl.core.tree import Tree, map_tree
+from voltrl.envs.vector import Outcome, VectorEnv
+
+
+class Rollout:
+    """Holds the latest observation and the policy's state for each environment. Indices are in ascending order."""
+
+    def __init__(self, policy: Policy, envs: VectorEnv) -> None:
+        self.policy = policy
+        self.envs = envs
+        self.state = policy.initial_state(len(envs))
+        self.step_count = np.zeros(len(envs), np.int64)
+        self._observation: Tree = None
+
+    def observation(self, indices: np.ndarray) -> Tree:
+        return map_tree(lambda array: array[indices], self._observation)
+
+    def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> Tree:
+        observation = self.envs.reset(indices, seeds)
+        self._remember(indices, observation)
+        self.state[torch.from_numpy(indices)] = self.policy.initial_state(len(indices))
+        self.step_count[indices] = 0
+        return observation
+
+    def decide(self, indices: np.ndarray, *, explore: bool) -> np.ndarray:
+        """The policy's actions for these environments. Advances its state."""
+        observation, is_init = self.observation(indices), self.step_count[indices] == 0
+        if len(indices) == len(self.envs):
+            actions, self.state = self.policy.decide(observation, is_init, self.state, explore=explore)
+        else:
+            rows = torch.from_numpy(indices)
+            actions, self.state[rows] = self.policy.decide(observation, is_init, self.state[rows], explore=explore)
+        return actions
+
+    def step(self, indices: np.ndarray, actions: np.ndarray) -> Outcome:
+        outcome = self.envs.step(indices, actions)
+        self._remember(indices, outcome.observation)
+        self.step_count[indices] += 1
+        return outcome
+
+    def _remember(self, indices: np.ndarray, observation: Tree) -> None:
+        if self._observation is None:
+            self._observation = map_tree(lambda a: np.zeros((len(self.envs), *a.shape[1:]), a.dtype), observation)
+        map_tree(lambda kept, new: kept.__setitem__(indices, new), self._observation, observation)
+
+
+class Tick(NamedTuple):
+    """One step of the episodes that are still running. `episodes` are positions in the list of seeds."""
+
+    episodes: np.ndarray
+    observation: Tree
+    action: np.ndarray
+    outcome: Outcome
+
+
+def play(policy: Policy, envs: VectorEnv, seeds: Sequence[int], *, explore: bool) -> Iterator[Tick]:
+    """Play exactly one whole episode for each seed, `len(envs)` at a time, so short episodes are not favoured."""
+    rollout = Rollout(policy, envs)
+    for first in range(0, len(seeds), len(envs)):
+        wave = seeds[first : first + len(envs)]
+        running = np.arange(len(wave))
+        rollout.reset(running, wave)
+        while len(running):
+            observation, action = rollout.observation(running), rollout.decide(running, explore=explore)
+            outcome = rollout.step(running, action)
+            yield Tick(first + running, observation, action, outcome)
+            running = running[~(outcome.terminated | outcome.truncated)]

@@ -1,0 +1,32 @@
+"""D4RL's normalised score (Fu et al., 2020)."""
+
+from voltrl.core.spec import EnvConfig
+from voltrl.errors import require
+
+# The returns of a random and an expert policy, from d4rl/infos.py, by the name of the task in Gymnasium.
+_REFERENCE_RETURNS = {
+    "HalfCheetah": (-280.178953, 12135.0),
+    "Hopper": (-20.272305, 3234.3),
+    "Walker2d": (1.629008, 4592.3),
+    "Ant": (-325.6, 3879.7),
+    "AdroitHandPen": (96.262799, 3076.8331017826877),
+    "AdroitHandHammer": (-274.856578, 12794.134825156867),
+    "AdroitHandDoor": (-56.512833, 2880.5693087298737),
+    "AdroitHandRelocate": (-6.425911, 4233.877797728884),
+}
+
+
+def reference_returns(env: EnvConfig) -> tuple[float, float] | None:
+    if env.reference_returns is None:
+        return _REFERENCE_RETURNS.get(env.id.rpartition(":")[2].partition("-v")[0])
+    low, high = env.reference_returns
+    require(low < high, f"env.reference_returns is [random, expert], with the lower first, not [{low}, {high}].")
+    return low, high
+
+
+def normalized_score(episode_return: float, env: EnvConfig) -> float | None:
+    """0 for a random policy and 100 for an expert, not clipped. None for a task without reference returns."""
+    if (references := reference_returns(env)) is None:
+        return None
+    low, high = references
+    return 100 * (episode_return - low) / (high - low)

@@ -1,0 +1,28 @@
+"""Discounted sums of rewards."""
+
+import torch
+from torch import Tensor
+
+
+def returns_to_go(reward: Tensor, last: Tensor, discount: float) -> Tensor:
+    """G_t = r_t + γ·G_{t+1} for episodes laid back to back. `reward` is `[N]`; `last` marks each episode's last step.
+
+    Each round doubles the number of rewards summed, so it takes log₂(longest episode) passes and no loop over steps.
+    """
+    total, weight = reward.double().clone(), discount * (~last).double()
+    span = 1
+    while span < len(total) and weight[:-span].any():
+        total[:-span] += weight[:-span] * total[span:]
+        weight[:-span] = weight[:-span] * weight[span:]
+        span *= 2
+    return total
+
+
+def n_step_return(reward: Tensor, terminated: Tensor, mask: Tensor, bootstrap: Tensor, discount: float) -> Tensor:
+    """Σ_{k<m} γ^k·r_k + γ^m·bootstrap, where m counts the steps that `mask` keeps. A termination drops the bootstrap.
+
+    `reward`, `terminated` and `mask` are `[B, n]`, with the kept steps first. `bootstrap` and the result are `[B]`.
+    """
+    weights = discount ** torch.arange(reward.shape[1], device=reward.device)
+    continues = ~(terminated & mask).any(1)
+    return (weights * reward * mask).sum(1) + discount ** mask.sum(1) * continues * bootstrap
