@@ -1,0 +1,8 @@
+"""Datasets, replay, and the DataModules that algorithms build on."""
+
+from voltrl.data.episodes import Episodes
+from voltrl.data.offline import OfflineDataModule
+from voltrl.data.online import ReplayDataModule
+from voltrl.data.sampler import Window
+
+__all__ = ["Episodes", "OfflineDataModule", "ReplayDataModule", "Window"]

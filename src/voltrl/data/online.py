@@ -1,0 +1,188 @@
+"""The DataModule of off-policy online learning."""
+
+import math
+import shutil
+from fractions import Fraction
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, cast
+
+import numpy as np
+from tensordict import TensorDict
+
+from voltrl.core import Algorithm, DataModule, EnvConfig, Spec, distributed
+from voltrl.core.console import format_bytes, say
+from voltrl.data.collector import Collector
+from voltrl.data.memory import check_replay_fits
+from voltrl.data.redistribute import redistribute
+from voltrl.data.replay import Replay, row_bytes
+from voltrl.data.sampler import Window
+from voltrl.data.shards import Shards
+from voltrl.envs.rollout import Rollout
+from voltrl.envs.vector import VectorEnv, env_spec
+from voltrl.errors import require, require_positive
+
+
+class ReplayDataModule(DataModule):
+    """Before each update, collects the steps that are due with the current policy, then samples the replay.
+
+    All amounts are summed over ranks. Each rank has its own share of the environments and its own replay.
+
+    Args:
+        env_steps: Ends the run after exactly this many environment steps.
+        warmup_steps: Steps with random actions, before the first update.
+        updates_per_step: Updates for each environment step after the warm-up. May be a fraction.
+        capacity: Rows in the replay. An episode takes one more row than it has steps.
+        storage: `disk` keeps the replay in memory-mapped files under the trainer's root folder.
+    """
+
+    env: EnvConfig
+
+    def __init__(
+        self,
+        env: EnvConfig | str,
+        *,
+        env_steps: int | None = None,
+        num_envs: int = 1,
+        warmup_steps: int = 1000,
+        updates_per_step: float = 1.0,
+        capacity: int = 1_000_000,
+        storage: Literal["memory", "disk"] = "memory",
+        batch_size: int = 256,
+        eval_every: int = 1000,
+        seed: int = 0,
+    ) -> None:
+        require(env is not None, "Online learning needs an environment. Set env.id, for example env.id=Pendulum-v1.")
+        super().__init__(env, batch_size=batch_size, eval_every=eval_every, seed=seed)
+        require_positive(env_steps=env_steps, num_envs=num_envs, updates_per_step=updates_per_step, capacity=capacity)
+        require(warmup_steps >= 0, f"warmup_steps must not be negative, and is {warmup_steps}.")
+        self.budget, self.num_envs, self.warmup_steps = env_steps, num_envs, warmup_steps
+        self.updates_per_step = Fraction(updates_per_step).limit_denominator(100_000)
+        self.capacity, self.storage = capacity, storage
+        require(
+            env_steps is None or self._updates_within(env_steps) > 0,
+            f"env_steps={env_steps} ends the run before its first update, as data.warmup_steps={warmup_steps}.\n"
+            "Raise the first or lower the second.",
+        )
+        self._saved: dict[str, Any] | None = None
+        self._collector: Collector | None = None
+
+    def window(self) -> Window | None:
+        """The shape of a sample. None gives single steps."""
+        return None
+
+    @cached_property
+    def spec(self) -> Spec:
+        return env_spec(self.env)
+
+    @property
+    def total_updates(self) -> int | None:
+        limits = [super().total_updates, None if self.budget is None else self._updates_within(self.budget)]
+        return min((limit for limit in limits if limit is not None), default=None)
+
+    def summary(self) -> str:
+        size = format_bytes(self.capacity * row_bytes(self.spec))
+        return f"{self._total_envs} × {self.env.id}, replay of {self.capacity:,} rows ({size} in {self.storage})"
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self._total_envs = self.split("num_envs", self.num_envs) * distributed.world_size()
+        require(
+            self.capacity >= 4 * self._total_envs and (self.budget or math.inf) >= self._total_envs,
+            f"{self._total_envs} environments need at least that many env_steps, and four times the data.capacity.",
+        )
+        self._directory = None
+        if self.storage == "disk":
+            self._directory = Path(self.trainer.default_root_dir) / f".replay-rank{distributed.rank()}"
+            shutil.rmtree(self._directory, ignore_errors=True)  # a killed run's; checkpoints have their own copy
+            self._directory.mkdir(parents=True)
+        check_replay_fits(self.capacity * row_bytes(self.spec) // self.trainer.num_nodes, self._directory)
+
+    def train_dataloader(self) -> Any:
+        if self._collector is None:
+            self._start()
+        return super().train_dataloader()
+
+    def next_batch(self) -> TensorDict:
+        update = self.trainer.global_step + 1
+        # Whole rounds of all environments, except that the budget is met to the step.
+        due = self.warmup_steps + math.ceil(update / self.updates_per_step)
+        due = math.ceil(due / self._total_envs) * self._total_envs
+        if self.budget is not None:
+            if update >= self._updates_within(self.budget):
+                due, self.trainer.should_stop = self.budget, True
+            due = min(due, self.budget)
+        self._collect_until(due)
+        return self.replay.sample(self.rank_batch_size)
+
+    def save_files(self, directory: Path) -> list[str]:
+        return self._shards.save(directory)
+
+    def state_dict(self) -> dict[str, Any]:
+        assert self._collector is not None
+        ours = {"replay": self._shards.state_dict(), "collector": self._collector.state_dict()}
+        return {"env_steps": self.env_steps, "ranks": distributed.gather(ours)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.env_steps = state_dict["env_steps"]
+        self._saved, self._collector = state_dict, None  # the rest waits until the policy is on its device
+
+    def teardown(self, stage: str) -> None:
+        if self._collector is not None:
+            self._collector.rollout.envs.close()
+            self._collector = None
+        if directory := getattr(self, "_directory", None):
+            shutil.rmtree(directory, ignore_errors=True)
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
+
+    def _updates_within(self, env_steps: int) -> int:
+        return math.floor((env_steps - self.warmup_steps) * self.updates_per_step)
+
+    def _collect_until(self, due: int) -> None:
+        """Environments take turns by number, so every rank can tell whose turn it is without asking the others."""
+        assert self._collector is not None
+        numbers = self._collector.numbers
+        with self.trainer.precision_plugin.forward_context():
+            while self.env_steps < due:
+                random = self.env_steps < self.warmup_steps
+                first = self.env_steps % self._total_envs
+                count = min(self._total_envs - first, (min(due, self.warmup_steps) if random else due) - self.env_steps)
+                indices = np.flatnonzero((numbers >= first) & (numbers < first + count))
+                if len(indices):
+                    self._collector.step(indices, random=random)
+                self.env_steps += count
+
+    def _start(self) -> None:
+        rank, ranks = distributed.rank(), distributed.world_size()
+        saved, self._saved = self._saved["ranks"] if self._saved else [], None
+        first_episode = 1 + max((e["number"] for state in saved for e in state["collector"]["episodes"]), default=-1)
+        if not saved:
+            self.env_steps = 0
+        self._make_replay([state["replay"] for state in saved])
+        numbers = range(rank, self._total_envs, ranks)
+        rollout = Rollout(cast(Algorithm, self.trainer.lightning_module).policy(), VectorEnv(self.env, len(numbers)))
+        self._collector = Collector(rollout, self.replay, self.metrics, self.seed, numbers, first_episode)
+        if len(saved) == ranks and not all(distributed.gather(self._collector.restore(saved[rank]["collector"]))):
+            say(
+                f"{self.env.id} did not repeat an open episode from its seed and actions, so it is cut short. "
+                "The run is no longer bit-identical to an uninterrupted one."
+            )
+
+    def _make_replay(self, saved: list[dict[str, Any]]) -> None:
+        """This rank's replay: empty, as it was saved, or its share of what another number of ranks saved."""
+        rank, ranks = distributed.rank(), distributed.world_size()
+        source = Path(self.trainer.ckpt_path or "").parent
+        capacity, first_row, dealt = math.ceil(self.capacity / ranks), 0, None
+        if len(saved) == ranks:
+            capacity, first_row = saved[rank]["capacity"], saved[rank]["oldest"]
+        elif saved:
+            dealt = redistribute(saved, source, rank, ranks)
+            capacity = max(capacity, len(dealt["back"]))  # whole episodes do not divide evenly, and none is dropped
+        self.replay = Replay(capacity, self.window(), self._directory, first_row)
+        self._shards = Shards(self.replay, row_bytes(self.spec))
+        if dealt is not None:
+            self.replay.append(dealt)
+        elif saved:
+            self._shards.restore(saved[rank], source)

@@ -1,0 +1,98 @@
+"""Drawing windows of consecutive steps in constant time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torchrl.data.replay_buffers import Sampler, Storage
+
+from voltrl.errors import UserError
+
+
+@dataclass(frozen=True)
+class Window:
+    """`length` consecutive steps of one episode, with `before` earlier and `after` later steps around them.
+
+    The surrounding steps are padding where the episode has none; the batch's `mask` is False there.
+    """
+
+    length: int = 1
+    before: int = 0
+    after: int = 0
+
+
+class WindowSampler(Sampler):
+    """Draws uniformly, with replacement, among the windows that a ring of rows holds.
+
+    Rows are numbered in the order written, and each knows how far back and ahead its episode's neighbouring rows are,
+    so episodes of several environments can interleave. A draw picks a row, follows the links, and tries again if the
+    window is not whole. The cost depends on the share of rows that start a window, and not on their number.
+    It has no generator of its own: the DataModule seeds torch's for each update.
+    """
+
+    def __init__(self, capacity: int, window: Window, first_row: int = 0) -> None:
+        super().__init__()
+        self.capacity, self.window, self.first_row = capacity, window, first_row
+        self._empty()
+
+    @property
+    def oldest(self) -> int:
+        return max(self.first_row, self.written - self.capacity)
+
+    def slots(self, rows: np.ndarray) -> np.ndarray:
+        return (rows - self.first_row) % self.capacity
+
+    def link(self, back: np.ndarray, step_count: np.ndarray) -> np.ndarray:
+        """Add rows, and return their numbers. `back` is the distance to the episode's previous row, or 0."""
+        rows = np.arange(self.written, self.written + len(back))
+        self.written += len(back)
+        slots = self.slots(rows)
+        self.back[slots], self.step_count[slots], self.ahead[slots] = back, step_count, 0
+        held = (back > 0) & (rows - back >= self.oldest)
+        self.ahead[self.slots((rows - back)[held])] = back[held]
+        return rows
+
+    def sample(self, storage: Storage, batch_size: int) -> tuple[torch.Tensor, dict[str, Any]]:
+        """Storage slots `[B, T + 1]`: the row that each window starts from, then the row that each step led to."""
+        size, tries = self.written - self.oldest, batch_size + batch_size // 4 + 8
+        found: list[np.ndarray] = []
+        while sum(map(len, found)) < batch_size:
+            if tries < size:
+                found.append(self._whole_windows(self.oldest + torch.randint(size, (tries,)).numpy()))
+                tries *= 2
+            else:  # looking at every row is now no dearer than guessing
+                windows = self._whole_windows(np.arange(self.oldest, self.written))
+                if not len(windows):
+                    raise UserError(
+                        f"The data holds no episode with {self.window.length} consecutive steps.\n"
+                        "Use shorter windows, more data, or a larger data.warmup_steps or data.capacity."
+                    )
+                found.append(windows[torch.randint(len(windows), (batch_size,)).numpy()])
+        return torch.from_numpy(self.slots(np.concatenate(found)[:batch_size])), {}
+
+    def _whole_windows(self, rows: np.ndarray) -> np.ndarray:
+        """The windows whose first step, padding aside, led to each of `rows`. Padding repeats the nearest row."""
+        whole = self.step_count[self.slots(rows)] > 0
+        chain = [rows]
+        for _ in range(self.window.before + 1):
+            slots = self.slots(chain[0])
+            back = self.back[slots]
+            held = (back > 0) & (chain[0] - back >= self.oldest)
+            whole &= held | (self.step_count[slots] == 0)  # overwritten history must not pass for an episode's start
+            chain.insert(0, chain[0] - back * held)
+        for position in range(1, self.window.length + self.window.after):
+            ahead = self.ahead[self.slots(chain[-1])]
+            if position < self.window.length:
+                whole &= ahead > 0
+            chain.append(chain[-1] + ahead)
+        return np.stack(chain, 1)[whole]
+
+    def _empty(self) -> None:
+        self.written = self.first_row
+        self.back, self.ahead, self.step_count = np.zeros((3, self.capacity), np.int32)
+
+    def _not_saved_alone(self, *_: Any) -> Any:
+        raise NotImplementedError("The links are saved with the rows. Use voltrl.data.shards.")
+
+    state_dict = load_state_dict = dumps = loads = _not_saved_alone

@@ -1,0 +1,71 @@
+"""Saving a replay as files of consecutive rows. Rows never change, so a save writes only the new ones."""
+
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from voltrl.core.checkpoint import read_tensors, write_tensors
+from voltrl.core.tree import map_tree
+from voltrl.data.replay import Replay, Rows
+from voltrl.errors import require
+
+SHARD_BYTES = 16_000_000  # bounds the memory that saving and loading need beyond the replay itself
+
+
+class Shards:
+    """Knows which rows of one replay are already on disk."""
+
+    def __init__(self, replay: Replay, row_bytes: int) -> None:
+        self._replay = replay
+        self._rows_per_shard = max(1, SHARD_BYTES // row_bytes)
+        self._directory: Path | None = None
+        self._shards: list[dict[str, Any]] = []
+
+    def save(self, directory: Path) -> list[str]:
+        """Write the rows that `directory` lacks, and return the names of all the files that the replay needs."""
+        if directory.resolve() != self._directory:
+            self._directory, self._shards = directory.resolve(), []
+        self._shards = [shard for shard in self._shards if shard["stop"] > self._replay.oldest]
+        for shard in self._cut(self._saved_until()):
+            # A name is never used twice: an older checkpoint may hold other rows with the same numbers.
+            name = f"replay/{shard['start']:012}-{uuid.uuid4().hex[:12]}.pt"
+            write_tensors(directory / name, shard.pop("rows"))
+            self._shards.append({**shard, "file": name})
+        return [shard["file"] for shard in self._shards]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Names the files that `save` has just written. Without those, it holds the rows themselves."""
+        replay = self._replay
+        shards = list(self._shards if self._saved_until() == replay.written else self._cut(replay.oldest))
+        return {"capacity": replay.capacity, "oldest": replay.oldest, "written": replay.written, "shards": shards}
+
+    def restore(self, state: dict[str, Any], directory: Path) -> None:
+        """Fill an empty replay whose first row is `state["oldest"]`."""
+        for rows in read_rows(state, directory):
+            self._replay.append(rows)
+        self._directory, self._shards = directory.resolve(), [shard for shard in state["shards"] if "file" in shard]
+
+    def _saved_until(self) -> int:
+        return max(self._replay.oldest, self._shards[-1]["stop"] if self._shards else 0)
+
+    def _cut(self, first: int) -> Iterator[dict[str, Any]]:
+        for start in range(first, self._replay.written, self._rows_per_shard):
+            stop = min(start + self._rows_per_shard, self._replay.written)
+            yield {"start": start, "stop": stop, "rows": map_tree(torch.from_numpy, self._replay.rows(start, stop))}
+
+
+def read_rows(state: dict[str, Any], directory: Path) -> Iterator[Rows]:
+    """The rows of a saved replay, oldest first, a shard at a time."""
+    for shard in state["shards"]:
+        if "file" in shard:
+            require(
+                (directory / shard["file"]).is_file(),
+                f"The checkpoint's replay is missing: there is no {directory / shard['file']}.\n"
+                "Keep the replay/ folder beside the checkpoint, or start a new run from its weights with init_from=.",
+            )
+        rows = read_tensors(directory / shard["file"]) if "file" in shard else shard["rows"]
+        overwritten = max(0, state["oldest"] - shard["start"])
+        yield map_tree(lambda column, skip=overwritten: column[skip:].numpy(), rows)
