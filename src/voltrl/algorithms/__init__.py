@@ -1,0 +1,1 @@
+"""One package for each algorithm: its LightningModule, networks, policy and DataModule."""

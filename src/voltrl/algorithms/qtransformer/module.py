@@ -1,0 +1,210 @@
+"""Q-Transformer (Chebotar et al., 2023): each dimension of an action is one step of a longer decision process.
+
+A batch is `[B, T]` steps around the one being learned, which is at index L − 1, after its history.
+"""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from voltrl.algorithms.qtransformer.networks import QNetwork
+from voltrl.algorithms.qtransformer.policy import QTransformerPolicy
+from voltrl.algorithms.qtransformer.scaling import StateScale, ValueScale
+from voltrl.core import Algorithm, Discrete, Optimization, Spec
+from voltrl.errors import require, require_fraction, require_positive
+from voltrl.functional.bins import to_bins
+from voltrl.functional.returns import n_step_return
+from voltrl.functional.schedules import warmup_cosine
+from voltrl.nn import Target
+
+
+class QTransformerBase(Algorithm):
+    """The network, its inputs and its optimiser, which both objectives share.
+
+    Args:
+        bins: K, for each dimension of a continuous action. A discrete action is one dimension with a bin per choice.
+        history: L, the states that the network sees.
+        step_embeddings: Steps of an episode that have an embedding of their own. Later ones share the last.
+        standardize: Standardise states with the dataset's mean and deviation.
+        warmup_fraction: The share of the run over which the rate rises, before its cosine decay.
+    """
+
+    calibrated: Tensor
+    lookahead = 0
+    """Steps after the one being learned that the loss reads."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        bins: int = 32,
+        history: int = 1,
+        width: int = 64,
+        layers: int = 2,
+        heads: int = 4,
+        dropout: float = 0.1,
+        dueling: bool = False,
+        step_embeddings: int = 1000,
+        rotary_base: float = 10_000.0,
+        standardize: bool = True,
+        lr: float = 1e-3,
+        weight_decay: float = 1e-4,
+        warmup_fraction: float = 0.1,
+        max_grad_norm: float | None = 1.0,
+    ) -> None:
+        super().__init__(spec)
+        action_size, bins = (1, spec.action.size) if isinstance(spec.action, Discrete) else (spec.action.size, bins)
+        require(bins >= 2, f"bins must be at least 2, not {bins}.")
+        require_positive(history=history, width=width, layers=layers, heads=heads, step_embeddings=step_embeddings)
+        require_positive(rotary_base=rotary_base, lr=lr, max_grad_norm=max_grad_norm)
+        require_fraction(dropout=dropout, warmup_fraction=warmup_fraction, weight_decay=weight_decay)
+        require(width % (2 * heads) == 0, f"width={width} must be a multiple of twice heads={heads}.")
+        self.history, self.standardize = history, standardize
+        self.lr, self.weight_decay = lr, weight_decay
+        self.warmup_fraction, self.max_grad_norm = warmup_fraction, max_grad_norm
+        self.network = QNetwork(
+            spec.feature_size,
+            action_size,
+            bins,
+            history=history,
+            width=width,
+            layers=layers,
+            heads=heads,
+            dropout=dropout,
+            dueling=dueling,
+            step_embeddings=step_embeddings,
+            rotary_base=rotary_base,
+        )
+        self.state_scale = StateScale(spec.feature_size)
+        self.register_buffer("calibrated", torch.tensor(False))
+
+    def calibrate(self, states: Iterable[Tensor], returns: Tensor | None) -> None:
+        """Fit the scales to a dataset's states, in chunks, and to its discounted returns."""
+        if self.standardize:
+            self.state_scale.fit(states)
+        self.calibrated.fill_(True)
+
+    def history_at(self, batch: TensorDict, ahead: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The states `[B, L, S]` and step number `[B]` at the step being learned, or `ahead` steps after it."""
+        step = batch["step_count"][:, self.history - 1, 0]
+        states = self.spec.features(batch["observation"])[:, : self.history]
+        if ahead is not None:
+            later = self.spec.features(batch["next", "observation"])[:, self.history - 1 :]
+            positions = ahead[:, None] + torch.arange(self.history, device=ahead.device)
+            states, step = torch.cat([states, later], 1).take_along_dim(positions[..., None], 1), step + ahead
+        return self.state_scale(states), step
+
+    def logged_bins(self, batch: TensorDict) -> Tensor:
+        """The bins of the actions from the step being learned onwards, `[B, 1 + lookahead, A]`."""
+        action = batch["action"][:, self.history - 1 :]
+        return action[..., None] if isinstance(self.spec.action, Discrete) else to_bins(action, self.network.bins)
+
+    def optimizations(self) -> dict[str, Optimization]:
+        optimizer = torch.optim.AdamW(self.network.parameters(), self.lr, weight_decay=self.weight_decay, fused=True)
+        schedule = partial(warmup_cosine, warmup_fraction=self.warmup_fraction)
+        return {"network": Optimization(optimizer, self.max_grad_norm, schedule)}
+
+    def policy(self) -> QTransformerPolicy:
+        return QTransformerPolicy(self.spec, self.network, self.state_scale)
+
+
+class QTransformerBC(QTransformerBase):
+    """Behaviour cloning: the logits classify each dimension's logged bin, given the bins before it."""
+
+    def training_step(self, batch: TensorDict) -> None:
+        bins = self.logged_bins(batch)[:, 0]
+        self.optimize("network", cloning_loss(self.network(*self.history_at(batch), bins[:, :-1]), bins))
+
+
+class QTransformer(QTransformerBase):
+    """Conservative Q-learning, with Q = sigmoid(logits). Also takes the arguments of `QTransformerBase`.
+
+    Args:
+        conservative_weight: α, on the term that pulls the bins that were not logged towards 0.
+        monte_carlo_floor: Never aim below the return that the logged episode went on to get.
+        n_step: Rewards to sum before bootstrapping.
+        skip_dimensions: The paper's n-step return. Every dimension takes the last one's target, which is biased towards
+            the logged actions, and spreads values A times as fast.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        discount: float = 0.99,
+        conservative_weight: float = 1.0,
+        monte_carlo_floor: bool = True,
+        n_step: int = 1,
+        skip_dimensions: bool = False,
+        target_rate: float = 0.01,
+        **network_and_optimizer: Any,
+    ) -> None:
+        super().__init__(spec, **network_and_optimizer)
+        require_fraction(discount=discount, target_rate=target_rate)
+        require_positive(n_step=n_step)
+        require(conservative_weight >= 0, f"conservative_weight must not be negative, and is {conservative_weight}.")
+        self.discount, self.conservative_weight = discount, conservative_weight
+        self.monte_carlo_floor, self.n_step, self.skip_dimensions = monte_carlo_floor, n_step, skip_dimensions
+        self.lookahead = n_step if skip_dimensions else n_step - 1
+        self.target_network = Target(self.network, target_rate)
+        self.value_scale = ValueScale(discount)
+
+    def calibrate(self, states: Iterable[Tensor], returns: Tensor | None) -> None:
+        assert returns is not None
+        self.value_scale.fit(returns)
+        super().calibrate(states, returns)
+
+    def training_step(self, batch: TensorDict) -> None:
+        self.optimize("network", self.loss(batch))
+        self.target_network.track(self.network)
+
+    def loss(self, batch: TensorDict) -> Tensor:
+        """½·mean (Q_i(b_i) − y_i)² + ½·α·mean over the other bins of Q_i(b)²."""
+        history, bins = self.history_at(batch), self.logged_bins(batch)
+        values = self.network(*history, bins[:, 0, :-1]).sigmoid()
+        logged = values.take_along_dim(bins[:, 0, :, None], -1).squeeze(-1)
+        td = (logged - self.targets(batch, history, bins)).square().mean()
+        conservative = (values.square().sum(-1) - logged.square()).mean() / (self.network.bins - 1)
+        self.record(td=td, conservative=conservative, logged_q=logged)
+        return (td + self.conservative_weight * conservative) / 2
+
+    @torch.no_grad()
+    def targets(self, batch: TensorDict, history: tuple[Tensor, Tensor], bins: Tensor) -> Tensor:
+        """y, `[B, A]`. Reward and discount apply at the last dimension; each other aims at the best of the next."""
+        now = self.history - 1
+        summed = slice(now, now + self.n_step)
+        mask, terminated = batch["mask"][:, summed], batch["next", "terminated"][:, summed, 0]
+        rewards = self.value_scale.rewards(batch["next", "reward"][:, summed, 0], terminated)
+        bootstrap = self.next_value(batch, mask.sum(1), bins)
+        targets = n_step_return(rewards, terminated, mask, bootstrap, self.discount)[:, None]
+        if not self.skip_dimensions and self.network.action_size > 1:
+            targets = torch.cat([self.best_values(history, bins[:, 0, :-1])[:, 1:], targets], 1)
+        if self.monte_carlo_floor:
+            floor = self.value_scale.returns(batch["return_to_go"][:, now], batch["tail_discount"][:, now])
+            targets = targets.maximum(floor[:, None])
+        return targets.clamp(0, 1).expand(-1, self.network.action_size)
+
+    def next_value(self, batch: TensorDict, ahead: Tensor, bins: Tensor) -> Tensor:
+        """The value `ahead` steps on, `[B]`: the best of the first dimension.
+
+        With `skip_dimensions` it is the best of the last, after the bins logged there, unless the episode has ended.
+        """
+        history = self.history_at(batch, ahead)
+        if not self.skip_dimensions:
+            return self.best_values(history, bins[:, 0, :0])[:, 0]
+        best = self.best_values(history, bins[:, -1, :-1])
+        return torch.where(batch["mask"][:, -1], best[:, -1], best[:, 0])
+
+    def best_values(self, history: tuple[Tensor, Tensor], prefix: Tensor) -> Tensor:
+        """max_b Q̄ for each dimension up to the one after `prefix`."""
+        return self.target_network(*history, prefix).amax(-1).sigmoid()
+
+
+def cloning_loss(logits: Tensor, bins: Tensor) -> Tensor:
+    """Cross-entropy of logits `[B, A, K]` against bins `[B, A]`, averaged over both."""
+    return cross_entropy(logits.flatten(0, 1), bins.flatten())

@@ -1,0 +1,145 @@
+"""The transformer that scores one action dimension at a time.
+
+Shapes: B batch, L history, S state size, A action dimensions, K bins, H width.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention, silu
+
+KeysValues = tuple[Tensor, Tensor]
+
+
+def attention_mask(history: int, action_size: int) -> Tensor:
+    """Who sees whom, `[L + A − 1, L + A − 1]`: everyone sees the states, and an action token those up to itself."""
+    position = torch.arange(history + action_size - 1)
+    return (position < history) | (position <= position[:, None])
+
+
+def rotary_angles(tokens: int, head_size: int, base: float) -> Tensor:
+    """`[tokens, d]`. Coordinate j pairs with j + d/2, and both turn by position × base^(−2j/d)."""
+    frequencies = base ** (-torch.arange(0, head_size, 2) / head_size)
+    return torch.outer(torch.arange(tokens), frequencies).repeat(1, 2)
+
+
+class Block(nn.Module):
+    """Pre-norm attention with rotary positions, then a gated feed-forward layer."""
+
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads, self.dropout = heads, dropout
+        self.attention_norm = nn.RMSNorm(width, eps=1e-6)
+        self.query_key_value = nn.Linear(width, 3 * width)
+        self.attention_out = nn.Linear(width, width)
+        self.feedforward_norm = nn.RMSNorm(width, eps=1e-6)
+        self.gate_up = nn.Linear(width, 4 * width)
+        self.down = nn.Linear(2 * width, width)
+
+    def forward(
+        self, tokens: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, past: KeysValues | None
+    ) -> tuple[Tensor, KeysValues]:
+        projected = self.query_key_value(self.attention_norm(tokens)).unflatten(-1, (3, self.heads, -1))
+        query_key, value = projected.permute(2, 0, 3, 1, 4).split([2, 1])  # [2 and 1, B, heads, tokens, d]
+        first, second = query_key.chunk(2, -1)
+        query, key = (query_key * cos + torch.cat([-second, first], -1) * sin).to(value.dtype)
+        value = value.squeeze(0)
+        if past is not None:
+            key, value = torch.cat([past[0], key], 2), torch.cat([past[1], value], 2)
+        attended = scaled_dot_product_attention(query, key, value, mask, self.dropout if self.training else 0.0)
+        tokens = tokens + self.attention_out(attended.transpose(1, 2).flatten(2))
+        gate, up = self.gate_up(self.feedforward_norm(tokens)).chunk(2, -1)
+        return tokens + self.down(silu(gate) * up), (key, value)
+
+
+class DuelingHead(nn.Module):
+    """value + advantage − mean advantage."""
+
+    def __init__(self, width: int, bins: int) -> None:
+        super().__init__()
+        self.hidden = nn.Linear(width, 2 * width)
+        self.value = nn.Linear(2 * width, 1)
+        self.advantage = nn.Linear(2 * width, bins)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        hidden = silu(self.hidden(tokens))
+        advantage = self.advantage(hidden)
+        return self.value(hidden) + advantage - advantage.mean(-1, keepdim=True)
+
+
+class QNetwork(nn.Module):
+    """Reads L states, then the bins chosen so far, and gives K logits for the next action dimension."""
+
+    cos: Tensor
+    sin: Tensor
+    mask: Tensor
+
+    def __init__(
+        self,
+        state_size: int,
+        action_size: int,
+        bins: int,
+        *,
+        history: int,
+        width: int,
+        layers: int,
+        heads: int,
+        dropout: float,
+        dueling: bool,
+        step_embeddings: int,
+        rotary_base: float,
+    ) -> None:
+        super().__init__()
+        self.action_size, self.bins, self.history = action_size, bins, history
+        self.state_embedding = nn.Linear(state_size, width)
+        self.step_embedding = nn.Embedding(step_embeddings, width)
+        self.bin_embedding = nn.Embedding(bins, width)
+        self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
+        self.norm = nn.RMSNorm(width, eps=1e-6)
+        self.head = DuelingHead(width, bins) if dueling else nn.Linear(width, bins)
+        angles = rotary_angles(history + action_size - 1, width // heads, rotary_base)
+        self.register_buffer("cos", angles.cos(), persistent=False)
+        self.register_buffer("sin", angles.sin(), persistent=False)
+        self.register_buffer("mask", attention_mask(history, action_size), persistent=False)
+        for module in self.modules():
+            if isinstance(module, nn.Linear | nn.Embedding):
+                nn.init.normal_(module.weight, std=0.02)
+            if isinstance(module, nn.Linear):
+                nn.init.zeros_(module.bias)
+
+    def forward(self, states: Tensor, step: Tensor, prefix: Tensor) -> Tensor:
+        """Logits `[B, P + 1, K]`, in which row i depends on the states and on the first i bins only.
+
+        `states` is `[B, L, S]`, `step` is the newest one's number in its episode, `[B]`, and `prefix` is `[B, P < A]`.
+        """
+        tokens = torch.cat([self._state_tokens(states, step), self.bin_embedding(prefix)], 1)
+        tokens, _ = self._attend(tokens)
+        return self.head(self.norm(tokens[:, self.history - 1 :])).float()
+
+    def greedy(self, states: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
+        """The best bin of each dimension in turn, `[B, A]`, and the logits that it was chosen from, `[B, A, K]`.
+
+        Keys and values are cached, so each token passes through the network once.
+        """
+        tokens, cache = self._attend(self._state_tokens(states, step))
+        rows = [self.head(self.norm(tokens[:, -1:]))]
+        for _ in range(self.action_size - 1):
+            tokens, cache = self._attend(self.bin_embedding(rows[-1].argmax(-1)), cache)
+            rows.append(self.head(self.norm(tokens)))
+        logits = torch.cat(rows, 1).float()
+        return logits.argmax(-1), logits
+
+    def _state_tokens(self, states: Tensor, step: Tensor) -> Tensor:
+        """States from before the episode count as zeros at step 0. Steps past the table share its last entry."""
+        steps = step[:, None] + torch.arange(1 - self.history, 1, device=step.device)
+        embedded_steps = self.step_embedding(steps.clamp(0, self.step_embedding.num_embeddings - 1))
+        return self.state_embedding(states * (steps >= 0)[..., None]) + embedded_steps
+
+    def _attend(self, tokens: Tensor, cache: list[KeysValues] | None = None) -> tuple[Tensor, list[KeysValues]]:
+        """Pass tokens through the blocks, after those that `cache` holds."""
+        start = 0 if cache is None else cache[0][0].shape[2]
+        new = slice(start, start + tokens.shape[1])
+        cos, sin, mask, extended = self.cos[new], self.sin[new], self.mask[new, : new.stop], []
+        for index, block in enumerate(self.blocks):
+            tokens, keys_values = block(tokens, cos, sin, mask, None if cache is None else cache[index])
+            extended.append(keys_values)
+        return tokens, extended

@@ -1,0 +1,31 @@
+"""Acting greedily with a Q-Transformer."""
+
+import torch
+from tensordict import TensorDict
+
+from voltrl.algorithms.qtransformer.networks import QNetwork
+from voltrl.algorithms.qtransformer.scaling import StateScale
+from voltrl.core import Discrete, Policy, Spec
+from voltrl.functional.bins import from_bins
+
+
+class QTransformerPolicy(Policy):
+    """Takes the best bin of each dimension, whether or not it is asked to explore. Its state is the recent history."""
+
+    def __init__(self, spec: Spec, network: QNetwork, state_scale: StateScale) -> None:
+        super().__init__(spec)
+        self.network, self.state_scale = network, state_scale
+
+    def initial_state(self, count: int) -> TensorDict:
+        states = torch.zeros(count, self.network.history, self.spec.feature_size, device=self.device)
+        return TensorDict(states=states, step=states.new_zeros(count, dtype=torch.long), batch_size=[count])
+
+    def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
+        newest = self.state_scale(self.spec.features(step["observation"]))
+        states = torch.cat([state["states"][:, 1:], newest[:, None]], 1)
+        bins, _ = self.network.greedy(states, state["step"])
+        action = bins[:, 0] if isinstance(self.spec.action, Discrete) else from_bins(bins, self.network.bins)
+        return (
+            TensorDict(action=action, batch_size=step.batch_size),
+            TensorDict(states=states, step=state["step"] + 1, batch_size=step.batch_size),
+        )

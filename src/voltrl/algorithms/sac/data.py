@@ -1,0 +1,7 @@
+"""SAC's data."""
+
+from voltrl.data import ReplayDataModule
+
+
+class SACDataModule(ReplayDataModule):
+    """Single steps `[B]`, drawn uniformly from the replay."""

@@ -1,0 +1,95 @@
+"""Soft Actor-Critic with a learned temperature (Haarnoja et al., 2018)."""
+
+import math
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from voltrl.algorithms.sac.networks import Actor, Critics
+from voltrl.algorithms.sac.policy import SACPolicy
+from voltrl.core import Algorithm, Box, Optimization, Spec
+from voltrl.errors import require, require_fraction, require_positive
+from voltrl.nn import Target
+
+
+class SAC(Algorithm):
+    """
+    Args:
+        width, layers: The hidden layers of the actor and of each critic.
+        lr: Adam's rate for the actor, the critics and the temperature.
+        target_rate, target_every: The target critics move this far towards the critics, every so many updates.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        width: int = 256,
+        layers: int = 2,
+        lr: float = 3e-4,
+        discount: float = 0.99,
+        target_rate: float = 0.005,
+        target_every: int = 1,
+        initial_temperature: float = 0.1,
+    ) -> None:
+        super().__init__(spec)
+        require(
+            isinstance(spec.action, Box),
+            f"SAC needs continuous actions, and this task's are {spec.action}. Choose another env.id or experiment.",
+        )
+        require_positive(width=width, layers=layers, lr=lr, target_every=target_every)
+        require_positive(initial_temperature=initial_temperature)
+        require_fraction(discount=discount, target_rate=target_rate)
+        self.lr, self.discount, self.target_every = lr, discount, target_every
+        self.actor = Actor(spec.feature_size, spec.action.size, width, layers)
+        self.critic = Critics(spec.feature_size, spec.action.size, width, layers)
+        self.target_critic = Target(self.critic, target_rate)
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(initial_temperature)))
+        self.target_entropy = -spec.action.size
+
+    @property
+    def temperature(self) -> Tensor:
+        """α, held fixed."""
+        return self.log_temperature.detach().exp()
+
+    def training_step(self, batch: TensorDict) -> None:
+        self.optimize("critic", self.critic_loss(batch))
+        actor_loss, log_prob = self.actor_loss(batch)
+        self.optimize("actor", actor_loss)
+        self.optimize("temperature", self.temperature_loss(log_prob))
+        if self.global_step % self.target_every == 0:
+            self.target_critic.track(self.critic)
+        self.record(entropy=-log_prob, temperature=self.temperature)
+
+    def critic_loss(self, batch: TensorDict) -> Tensor:
+        """Σ_i mean (Q_i(s, a) − y)², with y = r + γ(1 − terminated)(min_i Q̄_i(s′, a′) − α log π(a′|s′))."""
+        outcome = batch["next"]
+        with torch.no_grad():
+            next_state = self.spec.features(outcome["observation"])
+            next_action, log_prob = self.actor.sample(next_state)
+            next_value = self.target_critic(next_state, next_action).amin(0) - self.temperature * log_prob
+            target = outcome["reward"] + self.discount * ~outcome["terminated"] * next_value
+        values = self.critic(self.spec.features(batch["observation"]), batch["action"])
+        return (values - target).square().sum(0).mean()
+
+    def actor_loss(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
+        """mean(α log π(a|s) − min_i Q_i(s, a)) with a ∼ π, and those log-densities."""
+        state = self.spec.features(batch["observation"])
+        action, log_prob = self.actor.sample(state)
+        return (self.temperature * log_prob - self.critic(state, action).amin(0)).mean(), log_prob.detach()
+
+    def temperature_loss(self, log_prob: Tensor) -> Tensor:
+        """α·(entropy − target entropy): α falls while the policy is more random than the target."""
+        return self.log_temperature.exp() * (-log_prob.mean() - self.target_entropy)
+
+    def optimizations(self) -> dict[str, Optimization]:
+        groups = {
+            "critic": self.critic.parameters(),
+            "actor": self.actor.parameters(),
+            "temperature": [self.log_temperature],
+        }
+        return {name: Optimization(torch.optim.Adam(group, self.lr, fused=True)) for name, group in groups.items()}
+
+    def policy(self) -> SACPolicy:
+        return SACPolicy(self.spec, self.actor)

@@ -1,0 +1,19 @@
+"""Acting with SAC's actor."""
+
+from tensordict import TensorDict
+
+from voltrl.algorithms.sac.networks import Actor
+from voltrl.core import Policy, Spec
+
+
+class SACPolicy(Policy):
+    """Samples the actor when exploring, and otherwise takes tanh of its mean."""
+
+    def __init__(self, spec: Spec, actor: Actor) -> None:
+        super().__init__(spec)
+        self.actor = actor
+
+    def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
+        features = self.spec.features(step["observation"])
+        action = self.actor.sample(features)[0] if explore else self.actor(features)[0].tanh()
+        return TensorDict(action=action, batch_size=step.batch_size), state
