@@ -1,0 +1,10 @@
+evaluation:
+  _target_: voltrl.callbacks.Evaluation
+  episodes: 10
+  num_envs: 10
+progress:
+  _target_: voltrl.callbacks.Progress
+checkpoints:
+  _target_: voltrl.callbacks.Checkpoints
+  every_seconds: 600
+  monitor: eval/return_mean

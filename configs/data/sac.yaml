@@ -1,0 +1,9 @@
+_target_: voltrl.algorithms.sac.SACDataModule
+env_steps: ${env_steps}
+num_envs: 1
+warmup_steps: 1000
+updates_per_step: 1.0
+capacity: 1000000
+storage: memory  # or disk
+batch_size: 256
+eval_every: 1000  # updates

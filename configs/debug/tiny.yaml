@@ -1,0 +1,14 @@
+# @package _global_
+# Seconds, through every phase. An algorithm adds its own sizes in tiny/model/ and tiny/data/, under its configs' names.
+env_steps: null
+trainer:
+  max_steps: 30
+  log_every_n_steps: 4
+data:
+  batch_size: 16
+  eval_every: 10
+callbacks:
+  evaluation:
+    episodes: 2
+  checkpoints:
+    every_seconds: 1

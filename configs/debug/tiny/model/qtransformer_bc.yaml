@@ -1,0 +1,5 @@
+width: 16
+layers: 1
+heads: 2
+bins: 8
+history: 2

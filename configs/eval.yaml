@@ -1,0 +1,9 @@
+defaults:
+  - _self_
+  - env: default
+  - hydra: default
+
+ckpt_path: null
+episodes: null  # null: as in training
+seed: null  # null: the run's, which repeats the logged evaluation
+run_dir: null  # where result.json goes; null makes a new folder under runs/

@@ -1,0 +1,1 @@
+_target_: voltrl.callbacks.loggers.tensorboard_logger

@@ -1,0 +1,15 @@
+_target_: voltrl.algorithms.qtransformer.QTransformerBC
+bins: 32
+history: 1
+width: 64
+layers: 2
+heads: 4
+dropout: 0.1
+dueling: false
+step_embeddings: 1000
+rotary_base: 10000.0
+standardize: true
+lr: 1.0e-3
+weight_decay: 1.0e-4
+warmup_fraction: 0.1
+max_grad_norm: 1.0

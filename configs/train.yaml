@@ -1,0 +1,21 @@
+defaults:
+  - _self_
+  - model: null
+  - data: null
+  - env: default
+  - trainer: default
+  - callbacks: default
+  - logger: csv
+  - hydra: default
+  - experiment: null
+  - debug: null
+  - optional debug@model: ${debug}/model/${model}
+  - optional debug@data: ${debug}/data/${data}
+
+experiment: ${hydra:runtime.choices.experiment}
+seed: 0
+env_steps: null  # the online budget, summed over devices; trainer.max_steps counts updates
+run_dir: null  # a folder that holds a run continues it; null makes a new one under runs/
+ckpt_path: null  # resume from this checkpoint
+init_from: null  # start a new run from this checkpoint's weights
+run_id: null  # the run's identity in wandb; null makes one up

@@ -1,0 +1,8 @@
+"""Callbacks and loggers. They observe a run, and never change what it learns."""
+
+from voltrl.callbacks.checkpoints import Checkpoints
+from voltrl.callbacks.evaluation import Evaluation
+from voltrl.callbacks.loggers import MetricsCSV
+from voltrl.callbacks.progress import Progress
+
+__all__ = ["Checkpoints", "Evaluation", "MetricsCSV", "Progress"]

@@ -1,0 +1,98 @@
+"""What a person sees while a run trains."""
+
+import time
+from collections import deque
+from typing import Any
+
+import pytorch_lightning as pl
+import rich
+import rich.progress
+import torch
+from rich.table import Column
+
+from voltrl.callbacks.evaluation import Evaluation
+from voltrl.core.console import format_duration, say
+from voltrl.core.loop import data_of
+
+_SECONDS_BETWEEN_LINES = 60
+
+
+class Progress(pl.callbacks.ProgressBar):
+    """A summary, then one bar over the whole run. Outside a terminal, a plain line per evaluation or minute."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._bar: rich.progress.Progress | None = None
+        self._enabled = True
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        say(" ".join(map(str, args)))
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if not self._enabled:
+            return
+        for label, text in _summary(trainer, pl_module).items():
+            say(f"{label:<12}{text}")
+        self._last_line = time.monotonic()
+        self._marks = deque([(self._last_line, trainer.global_step)], maxlen=120)  # a minute or more, for the rate
+        console = rich.get_console()
+        if console.is_terminal or console.is_jupyter:
+            status = rich.progress.TextColumn("{task.description}", table_column=Column(no_wrap=True))
+            self._bar = rich.progress.Progress(rich.progress.BarColumn(None), status, refresh_per_second=2, expand=True)
+            self._task = self._bar.add_task("", total=data_of(trainer).total_updates, completed=trainer.global_step)
+            self._bar.start()
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
+        now = time.monotonic()
+        if self._enabled and now - self._marks[-1][0] > 0.5:
+            self._marks.append((now, trainer.global_step))
+            if self._bar is not None or now - self._last_line > _SECONDS_BETWEEN_LINES:
+                self._show(trainer)
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._enabled:
+            self._show(trainer)
+
+    def on_train_end(self, *_: Any) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
+
+    def on_exception(self, *_: Any) -> None:
+        self.on_train_end()
+
+    def _show(self, trainer: pl.Trainer) -> None:
+        self._last_line = time.monotonic()
+        done, total, (since, done_then) = trainer.global_step, data_of(trainer).total_updates, self._marks[0]
+        rate = (done - done_then) / max(self._last_line - since, 1e-9)
+        parts = [f"{done:,}{f'/{total:,}' if total else ''} updates", f"{rate:.{0 if rate >= 10 else 2}f}/s"]
+        if total and rate:
+            parts.append(f"{format_duration((total - done) / rate)} left")
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, Evaluation) and callback.latest:
+                parts.append(f"return {callback.latest['return_mean']:.1f}")
+        if self._bar is None:
+            say("  ".join(parts))
+        else:
+            self._bar.update(self._task, completed=done, description="  ".join(parts))
+
+
+def _summary(trainer: pl.Trainer, model: pl.LightningModule) -> dict[str, str]:
+    data, device = data_of(trainer), trainer.strategy.root_device
+    parameters = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    threads = torch.get_num_threads()
+    kind = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    kind += f" with {threads} thread{'s' * (threads > 1)}" * (device.type == "cpu")
+    return {
+        "Algorithm": f"{type(model).__name__}, {parameters:,} parameters, seed {data.seed}",
+        "Data": data.summary(),
+        "Task": f"{data.env.id if data.env else 'no environment, so no evaluation'}; {data.spec}",
+        "Devices": f"{trainer.world_size} × {kind}, precision {trainer.precision}",
+        "Run folder": trainer.default_root_dir,
+    }

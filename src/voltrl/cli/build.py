@@ -1,0 +1,86 @@
+"""From a config to objects, with each value checked against the annotation of the argument that it is for."""
+
+import inspect
+import logging
+import sys
+import typing
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import pydantic
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+
+from voltrl.cli.compose import Config
+from voltrl.core import EnvConfig
+from voltrl.errors import UserError, did_you_mean, require
+
+T = TypeVar("T")
+
+
+def build(key: str, node: Config, **extra: Any) -> Any:
+    """Call the `_target_` of the config node at `key` with the node's values and `extra`."""
+    try:
+        partial = instantiate(node, _partial_=True, _convert_="all")
+    except InstantiationException as error:
+        raise UserError(f"Cannot build {key}: {error.__cause__ or error}\nCheck {key}._target_.") from None
+    return call(partial.func, partial.keywords, prefix=f"{key}.", **extra)
+
+
+def call(function: Callable[..., T], values: Config, prefix: str = "", **extra: Any) -> T:
+    """Call `function` with `values`, converted to the annotated types. Those of `extra` that it takes are added."""
+    annotations, takes_any = _parameters(function)
+    checked = {}
+    for name, value in values.items():
+        hint = did_you_mean(f"{prefix}{name}", [f"{prefix}{known}" for known in annotations])
+        require(takes_any or name in annotations, f"{function.__name__} has no setting {prefix}{name}.{hint}")
+        checked[name] = convert(f"{prefix}{name}", value, annotations.get(name, Any))
+    return function(**checked, **{name: value for name, value in extra.items() if name in annotations})
+
+
+def convert(key: str, value: Any, annotation: Any) -> Any:
+    """`value` as the annotated type, so that 1e6 can be an integer. Types that pydantic lacks are not checked."""
+    try:
+        return pydantic.TypeAdapter(annotation).validate_python(value)
+    except pydantic.ValidationError as error:
+        raise UserError(
+            f"{key}={'null' if value is None else value} is not valid. {error.errors()[0]['msg']}."
+        ) from None
+    except pydantic.PydanticUserError:
+        return value
+
+
+def build_env(node: Config) -> EnvConfig | None:
+    return None if node["id"] is None else call(EnvConfig, node, prefix="env.")
+
+
+def quieten_libraries() -> None:
+    """Hide the stack's notices and tips, which are about its internals. `python -W default` brings them back."""
+    if sys.warnoptions:
+        return
+    import torchrl  # noqa: F401 (each of these sets its own log level when it is first imported)
+
+    for name in ("pytorch_lightning", "lightning_fabric", "torchrl", "tensordict"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", module=name)
+    logging.getLogger("matplotlib").setLevel(logging.ERROR)
+
+
+def _parameters(function: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
+    """The arguments' annotations, following `**kwargs` up through base classes, and whether any other name goes."""
+    chain = [function]
+    if isinstance(function, type):
+        chain = [vars(base)["__init__"] for base in function.__mro__[:-1] if "__init__" in vars(base)]
+    annotations: dict[str, Any] = {}
+    for link in chain:
+        try:
+            hints = typing.get_type_hints(link)
+        except NameError:  # names imported only for type checkers
+            hints = {}
+        parameters = inspect.signature(link).parameters.values()
+        named = [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL) and p.name != "self"]
+        annotations = {name: hints.get(name, Any) for name in named} | annotations
+        if all(p.kind is not p.VAR_KEYWORD for p in parameters):
+            return annotations, False
+    return annotations, bool(chain)

@@ -1,0 +1,114 @@
+"""From a command line to a plain, resolved config."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, cast
+from unittest.mock import patch
+
+import hydra
+import yaml
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from voltrl.errors import UserError, did_you_mean
+
+Config = dict[str, Any]
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
+
+
+class _JobError(BaseException):
+    """Carries a job's exception past Hydra, which would announce it, and keeps it apart from errors in the config."""
+
+
+def run_with_config(command: str, arguments: Sequence[str], function: Callable[[Config, set[str]], None]) -> None:
+    """Call `function` with the command's config and the keys that the user set. With `-m`, once for each job."""
+    flags, overrides = _split(arguments)
+
+    @hydra.main(str(CONFIGS), command, version_base="1.3")
+    def job(composed: DictConfig) -> None:
+        given = {override.partition("=")[0].lstrip("+~") for override in HydraConfig.get().overrides.task}
+        try:
+            function(_resolve(composed), given)
+        except Exception as error:
+            raise _JobError(error) from None
+
+    argv = patch.object(sys, "argv", [f"voltrl {command}", *flags, *overrides])
+    try:
+        with argv, patch.dict(os.environ, HYDRA_FULL_ERROR="1"):  # or Hydra prints and exits by itself
+            return job()
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        failure: Exception = UserError(_explain(error, command, overrides))
+    except _JobError as carrier:
+        failure = carrier.args[0]
+    raise failure
+
+
+def flatten(config: Config, prefix: str = "") -> dict[str, Any]:
+    """The config's values by their dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
+def experiment_list() -> str:
+    """Each bundled experiment, with the comment on the second line of its file."""
+    paths = sorted((CONFIGS / "experiment").glob("*.yaml"), key=lambda path: path.stem)
+    lines = [(path.stem, [*path.read_text(encoding="utf-8").splitlines(), "", ""][1]) for path in paths]
+    return "Experiments:\n" + "\n".join(f"  {name:<24}{line[2:] if line[:1] == '#' else ''}" for name, line in lines)
+
+
+def _resolve(composed: DictConfig) -> Config:
+    try:
+        return cast(Config, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+
+
+def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Hydra's own flags, and the overrides, which its parser wants in one run."""
+    flags = [word for word in arguments if word.startswith("-") or not re.match(r"[^=/]*=|~\w|[\w/@.]+=", word)]
+    return flags, [_quote(word) for word in arguments if word not in flags]
+
+
+def _quote(override: str) -> str:
+    """Quote a value that Hydra's grammar would refuse, such as a path with accents or brackets."""
+    try:
+        OverridesParser.create().parse_overrides([override])
+    except OverrideParseException:
+        key, _, value = override.partition("=")
+        if "'" not in value and not value.startswith(("[", "{", '"')):
+            return f"{key}='{value}'"
+    return override
+
+
+def _explain(error: Exception, command: str, overrides: list[str]) -> str:
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
+        group, _, name = error.missing_cfg_file.rpartition("/")
+        choices = experiment_list() if group == "experiment" else f"The choices are {', '.join(error.options)}."
+        return f"There is no {group} named {name}.{did_you_mean(name, error.options)}\n{choices}"
+    if unknown := re.match(r"Could not override '([^']+)'", str(error)):
+        key = unknown[1]
+        return (
+            f"There is no setting {key}.{did_you_mean(key, _known_keys(command, overrides))}\n"
+            f"Add --help to the command to see all its keys. To pass a key that the config lacks, write +{key}=VALUE."
+        )
+    return "\n".join(str(error).splitlines()[:4])
+
+
+def _known_keys(command: str, overrides: list[str]) -> list[str]:
+    groups = [path.name for path in CONFIGS.iterdir() if path.is_dir()]
+    choices = [override for override in overrides if override.partition("=")[0] in groups]
+    try:
+        with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
+            return [*groups, *flatten(cast(Config, OmegaConf.to_container(hydra.compose(command, choices))))]
+    except HydraException:
+        return groups

@@ -1,0 +1,60 @@
+"""Building the Trainer for the devices that were asked for."""
+
+import os
+from typing import Any
+
+import psutil
+import pytorch_lightning as pl
+import torch
+from lightning_fabric.utilities.exceptions import MisconfigurationException
+from pytorch_lightning.plugins import MixedPrecision
+from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEnvironment
+
+from voltrl.cli.build import build
+from voltrl.cli.compose import Config
+from voltrl.errors import UserError, require
+
+_PRECISIONS = ("32", "32-true", "bf16", "bf16-mixed", "16", "16-mixed")
+
+
+def build_trainer(node: Config, **extra: Any) -> pl.Trainer:
+    node = dict(node)
+    require(
+        str(node["precision"]) in _PRECISIONS,
+        f"trainer.precision={node['precision']} is not supported. Choose 32, bf16-mixed or 16-mixed.",
+    )
+    if node["accelerator"] == "auto":  # Lightning would also pick Apple's MPS, which cannot run several ranks
+        node["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
+    plugins: list[Any] = []
+    if node["accelerator"] == "cpu" and str(node["precision"]).startswith("16"):
+        del node["precision"]  # Lightning would switch to bf16
+        plugins.append(MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu")))
+    if SLURMEnvironment.detect():
+        by_srun = "LOCAL_RANK" not in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+        if "TORCHELASTIC_RUN_ID" not in os.environ:
+            plugins.append(SLURMEnvironment(auto_requeue=False) if by_srun else LightningEnvironment())
+    try:
+        return build("trainer", node, **({"plugins": plugins} if plugins else {}), **extra)
+    except (MisconfigurationException, ValueError, TypeError) as error:
+        raise UserError(f"The trainer settings do not work here: {error}") from None
+
+
+def bare_trainer(node: Config) -> pl.Trainer:
+    """A Trainer that only knows the devices."""
+    return build_trainer(node, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+
+
+def join_ranks(node: Config) -> None:
+    """Connect this process to the job's other ranks, and give it its share of the cores."""
+    trainer = bare_trainer(node)
+    started = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
+    require(
+        started == trainer.num_devices * trainer.num_nodes,
+        f"The launcher started {started} processes, but trainer.devices × trainer.num_nodes is "
+        f"{trainer.num_devices} × {trainer.num_nodes}. Set them to the processes on each machine, and the machines.",
+    )
+    if trainer.num_devices > 1 and "OMP_NUM_THREADS" not in os.environ:
+        process = psutil.Process()
+        cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+        torch.set_num_threads(max(1, min(cores, torch.get_num_threads()) // trainer.num_devices))
+    trainer.strategy.setup_environment()

@@ -1,0 +1,148 @@
+"""Starting one process for each device of this machine, and ending them together.
+
+Lightning's own launcher runs the whole command again in each process, which repeats a sweep and its folders, and it
+reports a rank's failure as the other ranks' lost connections. Ranks started here look to Lightning like torchrun's.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any, NamedTuple
+
+from voltrl.errors import UserError, require
+
+_FORWARDED = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+
+
+class RankError(Exception):
+    """A bug or a crash in one rank. The message has that rank's traceback."""
+
+
+class _Failure(NamedTuple):
+    time: float
+    error: BaseException
+
+
+def started_by_launcher() -> bool:
+    """Whether this process is already one rank of a job that torchrun or srun has started."""
+    return "LOCAL_RANK" in os.environ or (int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1)
+
+
+def launch(function: Callable[..., None], arguments: tuple[Any, ...], processes: int, nodes: int = 1) -> None:
+    """Call `function(*arguments)` in each of `processes` new ranks. Raises the error of the first one that fails."""
+    context, environment = multiprocessing.get_context("spawn"), _rendezvous(processes, nodes)
+    workers: list[BaseProcess] = []
+    reports: list[Connection] = []
+    with _forwarding_signals(workers):
+        try:
+            for rank in range(processes):
+                receiver, sender = context.Pipe(duplex=False)
+                variables = {**environment, "LOCAL_RANK": str(rank)}
+                worker = context.Process(target=_work, args=(function, arguments, variables, sender))
+                worker.start()
+                sender.close()
+                workers.append(worker)
+                reports.append(receiver)
+            failures = _wait_for_failures(workers, reports)
+        finally:
+            for started in workers:
+                started.kill()
+                started.join()
+    if failures:
+        raise min(failures, key=lambda failure: failure.time).error
+
+
+def _rendezvous(processes: int, nodes: int) -> dict[str, str]:
+    sizes = {"WORLD_SIZE": str(processes * nodes), "LOCAL_WORLD_SIZE": str(processes)}
+    if nodes > 1:
+        require(
+            {"MASTER_ADDR", "MASTER_PORT", "NODE_RANK"} <= os.environ.keys(),
+            f"trainer.num_nodes={nodes} needs a process on each machine. Start it with torchrun or srun: see "
+            "docs/scaling.md.",
+        )
+        return sizes
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return {**sizes, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "NODE_RANK": "0"}
+
+
+@contextlib.contextmanager
+def _forwarding_signals(workers: list[BaseProcess]) -> Iterator[None]:
+    def forward(number: int, _: Any) -> None:
+        if not workers:
+            raise SystemExit(128 + number)
+        for worker in workers:
+            if worker.pid is not None and worker.exitcode is None:
+                os.kill(worker.pid, number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    earlier = {number: signal.signal(number, forward) for number in _FORWARDED if is_main}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+def _wait_for_failures(workers: list[BaseProcess], reports: list[Connection]) -> list[_Failure]:
+    """Wait until every rank has ended well, or one has not. Then give the others a moment to end by themselves."""
+    running, failures, deadline = dict(enumerate(reports)), [], None
+    while running and (ready := wait(running.values(), deadline and max(0.0, deadline - time.monotonic()))):
+        for rank in [rank for rank, report in running.items() if report in ready]:
+            try:
+                failure = running.pop(rank).recv()
+            except EOFError:
+                workers[rank].join()
+                failure = _Failure(0, _death(rank, workers[rank].exitcode or 0))  # it comes before the others notice
+            if failure is not None:
+                failures.append(failure)
+                deadline = deadline or time.monotonic() + 2
+    for worker in workers:  # a rank that has reported is only closing its loggers
+        worker.join(0 if running else 60)
+    return failures
+
+
+def _death(rank: int, exit_code: int) -> BaseException:
+    if -exit_code in _FORWARDED:
+        return SystemExit(128 - exit_code)
+    cause = f"was killed by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"exited with status {exit_code}"
+    advice = " The system does that when memory runs out." if exit_code == -9 else ""
+    return UserError(f"Rank {rank} {cause}.{advice}\nThe run can be resumed from its last checkpoint.")
+
+
+def _work(
+    function: Callable[..., None], arguments: tuple[Any, ...], variables: dict[str, str], report: Connection
+) -> None:
+    os.environ.update(variables)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    try:
+        function(*arguments)
+        report.send(None)
+    except BaseException as error:
+        report.send(_Failure(time.monotonic(), _portable(error, variables["LOCAL_RANK"])))
+        sys.exit(1)
+
+
+def _portable(error: BaseException, rank: str) -> BaseException:
+    """The error in a form that survives the way to the parent process."""
+    if isinstance(error, UserError):
+        return UserError(str(error))
+    if isinstance(error, SystemExit | KeyboardInterrupt):
+        return SystemExit(getattr(error, "code", 128 + signal.SIGINT))
+    return RankError(f"rank {rank} failed:\n\n{''.join(traceback.format_exception(error))}")
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    wait([parent.sentinel])
+    os._exit(1)

@@ -1,0 +1,40 @@
+"""Choosing a command, and showing a user's mistake as a message instead of a traceback."""
+
+import importlib
+import signal
+import sys
+from collections.abc import Sequence
+
+from voltrl.errors import UserError, did_you_mean, require
+
+COMMANDS = {
+    "train": "experiment=NAME [seed=N] [run_dir=DIR] [ckpt_path=FILE] [trainer.devices=N] [debug=tiny]",
+    "eval": "ckpt_path=FILE [episodes=N] [run_dir=DIR]",
+    "collect": "ckpt_path=FILE steps=N out=FILE.hdf5    (or: policy=random env.id=ID)",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        run(sys.argv[1:] if arguments is None else arguments)
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def run(arguments: Sequence[str]) -> None:
+    """Run a command line, such as `["train", "experiment=sac"]`. Mistakes raise `UserError`."""
+    from voltrl.cli.compose import experiment_list, run_with_config
+
+    if list(arguments) in ([], ["-h"], ["--help"], ["train"]):
+        usage = "\n".join(f"  voltrl {command:<8}{keys}" for command, keys in COMMANDS.items())
+        print(f"Commands (add --help to one to see all its keys):\n{usage}\n\n{experiment_list()}")
+        return
+    command, *rest = arguments
+    require(
+        command in COMMANDS,
+        f"There is no command {command}.{did_you_mean(command, COMMANDS)} The commands are {', '.join(COMMANDS)}.",
+    )
+    run_with_config(command, rest, lambda *args: importlib.import_module(f"voltrl.cli.{command}").run(*args))

@@ -1,0 +1,92 @@
+"""What a finished run or an evaluation leaves behind: `result.json`, a learning curve and a closing line."""
+
+import io
+import json
+import math
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from voltrl.callbacks.loggers import read_metrics
+from voltrl.core import EnvConfig
+from voltrl.core.checkpoint import Checkpoint
+from voltrl.core.console import say
+from voltrl.core.files import write_file
+from voltrl.envs.scores import reference_returns
+
+FORMAT_VERSION = 1
+
+_NO_EVALUATION = {"return_mean": None, "return_std": None, "length_mean": None, "score": None, "episodes": 0}
+_PACKAGES = ("voltrl", "torch", "pytorch-lightning", "gymnasium", "mujoco")
+
+
+def write_result(
+    folder: Path, checkpoint: Checkpoint, env: EnvConfig | None, evaluation: dict[str, Any], **facts: Any
+) -> dict[str, Any]:
+    """Write the evaluation of the checkpoint's weights. `facts` add to or replace what the checkpoint says."""
+    run = checkpoint.get("run", {})
+    result = {
+        "format": FORMAT_VERSION,
+        "experiment": (run.get("config") or {}).get("experiment"),
+        "env": env and env.id,
+        "updates": checkpoint.get("global_step"),
+        **{key: run.get(key) for key in ("seed", "env_steps", "wall_seconds", "data_return")},
+        **(evaluation or _NO_EVALUATION),
+        "reference_returns": env and reference_returns(env),
+        "versions": {name: version for name in _PACKAGES if (version := _version(name))},
+        **facts,
+    }
+    write_file(folder / "result.json", f"{json.dumps(result, indent=2)}\n".encode())
+    return result
+
+
+def show_result(result: dict[str, Any]) -> None:
+    if not result["episodes"]:
+        say(f"{'Result':<12}{result['updates']:,} updates, not evaluated")
+        return
+    text = f"return {result['return_mean']:.1f} ± {result['return_std']:.1f} over {result['episodes']} episodes"
+    text += f" of {result['env']}"
+    if result["score"] is not None:
+        text += f", normalised score {result['score']:.1f}"
+    if result["data_return"] is not None:
+        text += f" (the data's mean return is {result['data_return']:.1f})"
+    say(f"{'Result':<12}{text}", style="bold")
+
+
+def draw_curve(folder: Path, title: str, data_return: float | None) -> None:
+    """Plot the evaluations in `metrics.csv` to `media/learning_curve.png`, or the losses if there are none."""
+    from matplotlib.figure import Figure
+
+    rows = read_metrics(folder / "metrics.csv")
+    x_name, x_label = (
+        ("env_steps", "environment steps") if rows and float(rows[-1]["env_steps"]) else ("step", "updates")
+    )
+
+    def series(name: str) -> tuple[list[float], list[float]]:
+        return [float(row[x_name]) for row in rows if name in row], [float(row[name]) for row in rows if name in row]
+
+    figure = Figure(figsize=(6.4, 3.8), dpi=130, layout="constrained")
+    axes = figure.subplots()
+    (x, mean), (_, std) = series("eval/return_mean"), series("eval/return_std")
+    if x:
+        axes.plot(x, mean, marker="o", markersize=3, label="evaluation, ± one deviation")
+        low, high = ([m + sign * s for m, s in zip(mean, std, strict=True)] for sign in (-1, 1))
+        axes.fill_between(x, low, high, alpha=0.2)
+        if data_return is not None and math.isfinite(data_return):
+            axes.axhline(data_return, color="0.4", linestyle="--", label="mean of the data")
+    else:
+        for name in sorted({name for row in rows for name in row if name.endswith("_loss")}):
+            axes.plot(*series(name), marker=".", label=name)
+    axes.set(title=title, xlabel=x_label, ylabel="return" if x else "loss", xlim=(0, None))
+    axes.grid(alpha=0.3)
+    axes.legend()
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png")
+    write_file(folder / "media" / "learning_curve.png", picture.getbuffer())
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
