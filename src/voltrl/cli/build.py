@@ -24,7 +24,8 @@ def build(key: str, node: Config, **extra: Any) -> Any:
     try:
         partial = instantiate(node, _partial_=True, _convert_="all")
     except InstantiationException as error:
-        raise UserError(f"Cannot build {key}: {error.__cause__ or error}\nCheck {key}._target_.") from None
+        cause = " ".join(str(error.__cause__ or error).splitlines())
+        raise UserError(f"Cannot build {key}. {cause}\nCheck {key}._target_.") from None
     return call(partial.func, partial.keywords, prefix=f"{key}.", **extra)
 
 

@@ -12,6 +12,7 @@ from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEn
 
 from voltrl.cli.build import build
 from voltrl.cli.compose import Config
+from voltrl.cli.launch import started_ranks
 from voltrl.errors import UserError, require
 
 _PRECISIONS = ("32", "32-true", "bf16", "bf16-mixed", "16", "16-mixed")
@@ -29,13 +30,13 @@ def build_trainer(node: Config, **extra: Any) -> pl.Trainer:
     if node["accelerator"] == "cpu" and str(node["precision"]).startswith("16"):
         del node["precision"]  # Lightning would switch to bf16
         plugins.append(MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu")))
-    if SLURMEnvironment.detect():
-        by_srun = "LOCAL_RANK" not in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
-        if "TORCHELASTIC_RUN_ID" not in os.environ:
-            plugins.append(SLURMEnvironment(auto_requeue=False) if by_srun else LightningEnvironment())
     try:
+        # Inside a SLURM job, Lightning takes it that srun started the ranks, and requeues in the middle of an update.
+        if SLURMEnvironment.detect() and "TORCHELASTIC_RUN_ID" not in os.environ:
+            by_srun = started_ranks() is not None and "LOCAL_RANK" not in os.environ
+            plugins.append(SLURMEnvironment(auto_requeue=False) if by_srun else LightningEnvironment())
         return build("trainer", node, **({"plugins": plugins} if plugins else {}), **extra)
-    except (MisconfigurationException, ValueError, TypeError) as error:
+    except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
         raise UserError(f"The trainer settings do not work here: {error}") from None
 
 
@@ -47,7 +48,7 @@ def bare_trainer(node: Config) -> pl.Trainer:
 def join_ranks(node: Config) -> None:
     """Connect this process to the job's other ranks, and give it its share of the cores."""
     trainer = bare_trainer(node)
-    started = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
+    started = started_ranks() or 1
     require(
         started == trainer.num_devices * trainer.num_nodes,
         f"The launcher started {started} processes, but trainer.devices × trainer.num_nodes is "

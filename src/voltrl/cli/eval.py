@@ -40,6 +40,6 @@ def _evaluate(ckpt_path: Path, episodes: int | None, seed: int | None, run_dir: 
     with VectorEnv(chosen, min(episodes, logged.get("num_envs", 10))) as envs:
         results = [row for rank in range(ranks) for row in evaluate(policy, envs, range(rank, episodes, ranks), seed)]
     folder = new_folder("eval") if run_dir is None else run_dir.expanduser()
-    facts = {"checkpoint": str(ckpt_path), "evaluation_seed": seed, "wall_seconds": time.monotonic() - started}
+    facts = {"ckpt_path": str(ckpt_path), "evaluation_seed": seed, "wall_seconds": time.monotonic() - started}
     show_result(write_result(folder, checkpoint, chosen, summarize(results, chosen), **facts))
     say(f"{'Saved':<12}{folder / 'result.json'}")

@@ -32,9 +32,12 @@ class _Failure(NamedTuple):
     error: BaseException
 
 
-def started_by_launcher() -> bool:
-    """Whether this process is already one rank of a job that torchrun or srun has started."""
-    return "LOCAL_RANK" in os.environ or (int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1)
+def started_ranks() -> int | None:
+    """The number of ranks, if this process is one of a job that torchrun, srun or `launch` has started."""
+    if "LOCAL_RANK" in os.environ:
+        return int(os.environ.get("WORLD_SIZE", 1))
+    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+    return tasks if tasks > 1 else None
 
 
 def launch(function: Callable[..., None], arguments: tuple[Any, ...], processes: int, nodes: int = 1) -> None:

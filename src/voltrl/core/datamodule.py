@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
+from typing import Any
 
 import pytorch_lightning as pl
 import torch
@@ -106,3 +107,10 @@ class _Batches:
     def __next__(self) -> TensorDict:
         seed_generators(self._data.seed, "update", self._data.trainer.global_step, distributed.rank())
         return self._data.next_batch()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Nothing, but Lightning warns when it resumes a loader that lacks this and `load_state_dict`."""
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass

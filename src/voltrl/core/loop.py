@@ -81,5 +81,8 @@ class UpdateLoop(pl.Callback):
         ):
             loop[name]["total"] = dict.fromkeys(loop[name]["total"], total)
             loop[name]["current"] = dict.fromkeys(loop[name]["current"], current)
+        if position:  # Lightning keeps the position only in an epoch that it sees as begun
+            for counters in loop["epoch_progress"].values():
+                counters.update(ready=epochs + 1, started=epochs + 1)
         loop["epoch_loop.state_dict"]["_batches_that_stepped"] = updates
         checkpoint["loops"] = {"fit_loop": loop}

@@ -9,6 +9,7 @@ from voltrl.core.console import format_bytes
 from voltrl.errors import require
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
+_CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def available_memory() -> int:
@@ -31,9 +32,8 @@ def check_replay_fits(size: int, directory: Path | None) -> None:
 
 def _cgroup_limits() -> list[int]:
     """The memory limits of this process's control groups and their parents, in versions 1 and 2."""
-    membership = Path("/proc/self/cgroup")
     limits = []
-    for line in membership.read_text().splitlines() if membership.exists() else []:
+    for line in _CGROUP_MEMBERSHIP.read_text().splitlines() if _CGROUP_MEMBERSHIP.exists() else []:
         _, controllers, group = line.split(":", 2)
         if controllers in ("", "memory"):
             name = "memory.limit_in_bytes" if controllers else "memory.max"

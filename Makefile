@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo install test test-slow lint constraints
+
+demo: install
+	$(BIN)/python src/train.py experiment=qtransformer
+
+install: .venv/installed
+
+test: install
+	$(BIN)/pytest -n 2 --dist loadfile
+
+test-slow: install
+	$(BIN)/pytest -n 2 -m slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# After an upgrade that passes the tests: pin what is installed now.
+constraints:
+	{ echo '# The versions that the tests pass with. `make constraints` writes this file.'; \
+	  $(BIN)/pip freeze --exclude-editable | sed 's/+[a-z0-9.]*$$//'; } > constraints.txt
+
+.venv/installed: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[mujoco,tensorboard,dev]"
+	touch $@

@@ -1,0 +1,70 @@
+import struct
+from pathlib import Path
+
+import pytest
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from wandb.proto.wandb_internal_pb2 import Record
+
+from voltrl.callbacks import MetricsCSV, loggers
+
+from support import POINT, metrics, train, train_until
+
+
+def test_csv_has_one_row_a_step_and_gains_columns():
+    logger = MetricsCSV(".")
+    for step, values in [(1, {"b/x": 1}), (2, {"b/x": 0.1}), (2, {"a/y": 5}), (3, {"a/y": 6})]:
+        logger.log_metrics(values, step)
+    assert Path("metrics.csv").read_text() == "step,a/y,b/x\n1,,1\n2,5,0.1\n3,6,\n"
+
+
+def test_csv_drops_what_came_after_the_checkpoint_and_a_line_cut_off():
+    Path("metrics.csv").write_text("step,x\n10,1\n20,2\n30,3\n4")
+    MetricsCSV(".", resume_after=20).log_metrics({"x": 9}, 25)
+    assert Path("metrics.csv").read_text() == "step,x\n10,1\n20,2\n25,9\n"
+
+
+def wandb_records(path):
+    """The records of an offline run: a LevelDB log, in blocks of 32 kB, after a header of 7 bytes."""
+    content, position, parts = path.read_bytes(), 7, b""
+    while position + 7 <= len(content):
+        if (left := -position % 32768) and left < 7:
+            position += left
+            continue
+        _, length, kind = struct.unpack_from("<IHB", content, position)
+        parts += content[position + 7 : position + 7 + length]
+        position += 7 + length
+        if kind in (1, 4):  # a whole record, or its last part
+            yield Record.FromString(parts)
+            parts = b""
+
+
+def test_wandb_gets_one_run_with_the_config_and_every_evaluation():
+    train(train_until(13, "run", *POINT, "logger=wandb"), *POINT, "logger=wandb")
+    records = [
+        record for path in sorted(Path("run/wandb").glob("offline-run-*/*.wandb")) for record in wandb_records(path)
+    ]
+    runs = [record.run for record in records if record.HasField("run")]
+    assert len(runs) >= 2
+    assert {run.run_id for run in runs} == {yaml.safe_load(Path("run/config.yaml").read_text())["run_id"]}
+    assert any(item.key == "experiment" for record in records for item in record.config.update)
+    logged = [item for r in records for item in r.history.item if "eval/return_mean" in (item.key, *item.nested_key)]
+    assert [float(item.value_json) for item in logged] == [
+        float(row["eval/return_mean"]) for row in metrics("run") if "eval/return_mean" in row
+    ]
+
+
+@pytest.mark.parametrize(("netrc", "offline"), [("", True), ("machine api.wandb.ai login user password key", False)])
+def test_wandb_is_offline_unless_there_is_a_login(monkeypatch, tmp_path, netrc, offline):
+    (tmp_path / "netrc").write_text(netrc)
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.delenv("WANDB_MODE")
+    monkeypatch.setattr(loggers, "WandbLogger", dict)
+    assert loggers.wandb_logger("run", "id")["offline"] is offline
+
+
+def test_tensorboard_shows_each_evaluation_once():
+    train(train_until(13, "run", *POINT, "logger=tensorboard"), *POINT, "logger=tensorboard")
+    events = EventAccumulator("run/tensorboard").Reload().Scalars("eval/return_mean")
+    assert [event.step for event in events] == [10, 20, 30]
+    assert events[-1].value == pytest.approx(float(metrics("run")[-1]["eval/return_mean"]))

@@ -1,0 +1,172 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from voltrl.cli.launch import RankError
+from voltrl.cli.main import run
+from voltrl.errors import UserError
+
+from support import (
+    POINT,
+    assert_same_run,
+    callback,
+    command,
+    differences,
+    last_checkpoint,
+    metrics,
+    probes,
+    replay_rows,
+    result,
+    shell,
+    tiny,
+    train,
+    train_until,
+)
+
+TWO = (*POINT, "trainer.devices=2")
+
+
+@pytest.fixture(scope="module")
+def straight(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("straight"), *TWO)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def run_together(*jobs):
+    processes = [subprocess.Popen(arguments, env={**os.environ, **variables}) for arguments, variables in jobs]
+    try:
+        return [process.wait(200) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def test_ranks_play_different_episodes(straight):
+    first, second = replay_rows(straight)
+    assert not np.array_equal(
+        first["observation"][first["back"] == 0][:2], second["observation"][second["back"] == 0][:2]
+    )
+
+
+def test_a_signal_to_one_rank_stops_all_at_the_same_update(straight):
+    assert_same_run(straight, train(train_until(13, "run", *TWO, ranks=1), *TWO))
+
+
+@pytest.mark.parametrize(
+    ("number", "whole_group"), [(signal.SIGTERM, False), (signal.SIGINT, True), (signal.SIGKILL, False)]
+)
+def test_a_signal_from_outside_ends_every_process(number, whole_group):
+    arguments = command(*tiny(*TWO, "run_dir=run", "trainer.max_steps=100000"))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(arguments, start_new_session=True, **pipes) as job:
+        try:
+            next(line for line in job.stdout if line.startswith("20/"))
+            ranks = psutil.Process(job.pid).children()
+            (os.killpg if whole_group else os.kill)(job.pid, number)
+            output, errors = job.communicate(timeout=60)  # returns once no rank holds the pipes
+        finally:
+            job.kill()
+    assert len(ranks) >= 2
+    assert "Traceback" not in errors
+    if number != signal.SIGKILL:
+        assert job.returncode == 128 + number
+        assert f"Update {last_checkpoint('run')['global_step']:,} is saved" in output
+
+
+def test_a_bug_on_one_rank_ends_the_job_with_that_rank_s_error():
+    with pytest.raises(RankError, match=r"rank 1 failed(.|\n)*ZeroDivisionError: the bug that this test planted"):
+        train("run", *TWO, *callback("FailAt", update=13, rank=1))
+    assert last_checkpoint("run")["global_step"] >= 10
+
+
+def test_a_rank_that_is_killed_is_named():
+    with pytest.raises(UserError, match="Rank 1 was killed by SIGKILL"):
+        train("run", *TWO, *callback("SignalAt", update=13, name="SIGKILL", ranks=1))
+
+
+def test_a_mistake_is_reported_once_not_by_each_rank():
+    done = shell(command(*tiny(*TWO, "model.lr=1e30")))
+    assert done.returncode == 2
+    assert done.stderr.count("loss is") == 1
+    assert len(done.stderr.splitlines()) == 2
+
+
+def steps_in(folder):
+    """Each stored step as (observation, action, next observation)."""
+    steps = []
+    for rows in replay_rows(folder):
+        at = np.flatnonzero(rows["back"])
+        parts = rows["observation"][at - rows["back"][at]], rows["action"][at], rows["observation"][at]
+        steps += [tuple(step) for step in np.concatenate(parts, 1).tolist()]
+    return steps
+
+
+def test_changing_the_number_of_devices_loses_and_doubles_no_step(capfd):
+    stored = steps_in(train_until(5, "run", *POINT))
+    for devices, update in ((3, 12), (2, 19), (1, 25)):
+        train_until(update, "run", *POINT, f"trainer.devices={devices}")
+        earlier, stored = stored, steps_in("run")
+        assert set(earlier) < set(stored)
+        assert len(set(stored)) == len(stored) == last_checkpoint("run")["run"]["env_steps"]
+        output = capfd.readouterr().out
+        assert "no longer bit-identical" in output
+        assert ("batch_size is rounded up from 16 to 18" in output) == (devices == 3)
+    steps = [int(row["step"]) for row in metrics(train("run", *POINT))]
+    assert steps == sorted({*range(4, 30, 4), 10, 20, 30})
+
+
+def test_four_devices_with_fewer_episodes_than_ranks_and_an_uneven_budget(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    folder = train("run", *POINT, "trainer.devices=4", "env_steps=43", "trainer.precision=16-mixed", *callback("Probe"))
+    assert (result(folder)["env_steps"], result(folder)["updates"], result(folder)["episodes"]) == (43, 23, 2)
+    assert len(steps_in(folder)) == 43
+    assert last_checkpoint(folder)["run"]["layout"]["threads"] <= max(1, os.cpu_count() // 4)
+    assert [differences(probes(folder)[0]["weights"], probe["weights"]) for probe in probes(folder)] == [[]] * 4
+
+
+def test_two_nodes_under_torchrun_give_the_bits_of_two_devices(straight):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
+    torchrun += [f"--master-port={free_port()}"]
+    job = ["-m", "voltrl", *tiny(*POINT, "trainer.num_nodes=2")]
+    assert run_together(*[([*torchrun, f"--node-rank={node}", *job], {}) for node in range(2)]) == [0, 0]
+    (folder,) = Path("runs").iterdir()
+    assert_same_run(straight, folder)
+
+
+def test_tasks_started_as_srun_starts_them_give_the_same_bits(straight):
+    job = {"SLURM_JOB_ID": "5", "SLURM_JOB_NAME": "job", "SLURM_NODEID": "0", "SLURM_NODELIST": "127.0.0.1"}
+    job |= {
+        "SLURM_NTASKS": "2",
+        "SLURM_NTASKS_PER_NODE": "2",
+        "SLURM_STEP_NUM_TASKS": "2",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+    }
+    tasks = [(command(*tiny(*TWO)), {**job, "SLURM_PROCID": task, "SLURM_LOCALID": task}) for task in "01"]
+    assert run_together(*tasks) == [0, 0]
+    (folder,) = Path("runs").iterdir()
+    assert_same_run(straight, folder)
+
+
+def test_a_sweep_on_two_devices_gives_one_complete_folder_a_job():
+    run([*tiny(*TWO, "seed=0,1"), "-m"])
+    assert sorted(result(folder)["seed"] for folder in Path("runs").iterdir() if folder.is_dir()) == [0, 1]
+
+
+def test_a_launcher_that_disagrees_with_the_config_is_refused(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(UserError, match="started 2 processes"):
+        train("run", *POINT)

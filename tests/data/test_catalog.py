@@ -1,0 +1,113 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from voltrl.core import EnvConfig
+from voltrl.data import OfflineDataModule, catalog
+from voltrl.data.catalog import dataset_env, dataset_file
+from voltrl.errors import UserError
+
+from support import write_hdf5
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """A stand-in for D4RL's server on the loopback address. `files` maps a path to (body, declared length)."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            instance.requests.append(self.path)
+            if self.path not in instance.files:
+                self.send_error(404)
+                return
+            body, length = instance.files[self.path]
+            self.send_response(200)
+            if length:
+                self.send_header("Content-Length", str(length))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as instance:
+        instance.files, instance.requests, instance.url = {}, [], f"http://127.0.0.1:{instance.server_port}"
+        instance.content, instance.cache = write_hdf5("source.hdf5").read_bytes(), tmp_path / "cache"
+        monkeypatch.setattr(catalog, "D4RL_URL", instance.url)
+        monkeypatch.delenv("VOLTRL_D4RL_URL")
+        monkeypatch.setenv("D4RL_DATASET_DIR", str(instance.cache))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=instance.serve_forever, args=(0.01,), daemon=True).start()
+        yield instance
+        instance.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [
+        ("hopper-medium-v2", "/gym_mujoco_v2/hopper_medium-v2.hdf5"),
+        ("halfcheetah-medium-expert-v1", "/gym_mujoco_v1/halfcheetah_medium_expert-v1.hdf5"),
+        ("walker2d-medium-replay-v0", "/gym_mujoco/walker_mixed.hdf5"),
+        ("walker2d-expert-v0", "/gym_mujoco/walker2d_expert.hdf5"),
+        ("door-human-v1", "/hand_dapg_v1/door-human-v1.hdf5"),
+    ],
+)
+def test_downloads_once_into_d4rl_s_cache(server, name, path):
+    server.files[path] = (server.content, len(server.content))
+    with ThreadPoolExecutor(3) as pool:
+        files = set(pool.map(dataset_file, [name] * 3))
+    assert files == {server.cache / path.rpartition("/")[2]}
+    assert files.pop().read_bytes() == server.content
+    assert server.requests == [path]
+
+
+@pytest.mark.parametrize("path", ["/mirror/hopper_medium-v2.hdf5", "/mirror/gym_mujoco_v2/hopper_medium-v2.hdf5"])
+def test_a_mirror_may_be_flat_or_have_d4rl_s_folders(server, monkeypatch, path):
+    monkeypatch.setenv("VOLTRL_D4RL_URL", f"{server.url}/mirror/")
+    server.files[path] = (server.content, None)
+    assert dataset_file("hopper-medium-v2").read_bytes() == server.content
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        (lambda content: None, "404"),
+        (lambda content: (content[:1000], len(content)), "closed after 1,000 of"),
+        (lambda content: (content[:1000], None), "truncated"),
+        (lambda content: (b"<html>Maintenance</html>", None), "web page"),
+    ],
+)
+def test_a_failed_download_leaves_no_file_and_can_be_repeated(server, answer, message):
+    path = "/gym_mujoco_v2/hopper_medium-v2.hdf5"
+    if answer(server.content):
+        server.files[path] = answer(server.content)
+    with pytest.raises(UserError, match=f"{message}.*\n.*VOLTRL_D4RL_URL"):
+        dataset_file("hopper-medium-v2")
+    assert [file.name for file in server.cache.iterdir() if file.suffix != ".lock"] == []
+    server.files[path] = (server.content, None)
+    assert dataset_file("hopper-medium-v2").read_bytes() == server.content
+
+
+def test_a_name_sets_the_environment_without_a_download(server):
+    names = ["walker2d-medium-v2", "ant-expert-v2", "pendulum-random-local", "pen-human-v1"]
+    expected = [EnvConfig("Walker2d-v4"), EnvConfig("Ant-v4"), EnvConfig("Pendulum-v1"), None]
+    assert [dataset_env(name, EnvConfig("other")) for name in names] == expected
+    assert server.requests == []
+
+
+def test_a_file_of_unknown_origin_needs_its_environment_named():
+    with pytest.raises(UserError, match=r"Set env\.id"):
+        OfflineDataModule(write_hdf5("mine.hdf5"))
+
+
+def test_the_local_hopper_data_is_medium_generated_once_and_labelled(capsys):
+    data = OfflineDataModule("hopper-medium-local", generated_steps=3000)
+    assert data.episodes.steps == 3000
+    assert 800 < data.episodes.returns[:-1].mean() < 2000  # random is 20, and an expert 3200
+    assert "not D4RL" in data.summary()
+    assert (
+        OfflineDataModule("hopper-medium-local", generated_steps=3000).episodes.checksum() == data.episodes.checksum()
+    )
+    assert capsys.readouterr().out.count("Generating") == 1

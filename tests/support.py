@@ -1,0 +1,177 @@
+"""Helpers that several test modules use."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import pytorch_lightning as pl
+import torch
+
+from voltrl.callbacks.loggers import read_metrics
+from voltrl.cli.main import run
+from voltrl.core.checkpoint import read_checkpoint
+from voltrl.core.tree import leaves, map_tree
+from voltrl.data.shards import read_rows
+
+ROOT = Path(__file__).parents[1]
+POINT = ("experiment=sac", "env.id=toy_envs:Point-v0")
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+
+
+def tiny(*overrides):
+    return ["train", "debug=tiny", "trainer.accelerator=cpu", *overrides]
+
+
+def train(folder, *overrides):
+    """Run a tiny training command in this process."""
+    run(tiny(f"run_dir={folder}", *overrides))
+    return Path(folder)
+
+
+def train_until(update, folder, *overrides, by="SIGTERM", ranks="all"):
+    """Run a tiny training command that gets a signal during the given update."""
+    with pytest.raises(SystemExit) as stop:
+        train(folder, *overrides, *callback("SignalAt", update=update, name=by, ranks=ranks))
+    assert stop.value.code == 128 + signal.Signals[by]
+    assert last_checkpoint(folder)["global_step"] == update
+    return Path(folder)
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "voltrl", *map(str, arguments)]
+
+
+def shell(arguments, **options):
+    return subprocess.run(arguments, capture_output=True, text=True, timeout=300, **options)
+
+
+def callback(class_name, **arguments):
+    """The overrides that add one of this module's callbacks."""
+    settings = {"_target_": f"support.{class_name}", **arguments}
+    return [f"+callbacks.{class_name}.{key}={value}" for key, value in settings.items()]
+
+
+def quiet_trainer(**options):
+    off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    return pl.Trainer(**{"accelerator": "cpu", "devices": 1, "max_epochs": -1, **off, **options})
+
+
+def last_checkpoint(folder):
+    return read_checkpoint(Path(folder) / "checkpoints" / "last.ckpt")
+
+
+def result(folder):
+    return json.loads((Path(folder) / "result.json").read_text())
+
+
+def metrics(folder):
+    return read_metrics(Path(folder) / "metrics.csv")
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def replay_rows(folder):
+    """The rows that each rank of an online run has saved."""
+    checkpoint, directory = last_checkpoint(folder), Path(folder) / "checkpoints"
+    states = [state for state in checkpoint.values() if isinstance(state, dict) and "ranks" in state]
+    return [
+        map_tree(lambda *columns: np.concatenate(columns), *read_rows(rank["replay"], directory))
+        for state in states
+        for rank in state["ranks"]
+    ]
+
+
+def learned_state(folder):
+    """Everything that training changes: weights, optimisers and replay."""
+    checkpoint = last_checkpoint(folder)
+    return {
+        "weights": dict(checkpoint["state_dict"]),
+        "optimizers": dict(enumerate(checkpoint["optimizer_states"])),
+        "replay": dict(enumerate(replay_rows(folder))),
+        "counters": (checkpoint["global_step"], checkpoint["run"]["env_steps"]),
+    }
+
+
+def differences(first, second):
+    """The names of the leaves that are not equal bit for bit."""
+    first, second = dict(leaves(first)), dict(leaves(second))
+    assert first.keys() == second.keys()
+    is_array = (torch.Tensor, np.ndarray)
+    return [
+        name
+        for name, value in first.items()
+        if not (np.array_equal(value, second[name]) if isinstance(value, is_array) else value == second[name])
+    ]
+
+
+def assert_same_run(first, second):
+    assert differences(learned_state(first), learned_state(second)) == []
+    assert (Path(first) / "metrics.csv").read_text() == (Path(second) / "metrics.csv").read_text()
+    assert {**result(first), "wall_seconds": 0} == {**result(second), "wall_seconds": 0}
+    best = [read_checkpoint(Path(folder) / "checkpoints" / "best.ckpt")["state_dict"] for folder in (first, second)]
+    assert differences(*map(dict, best)) == []
+
+
+def write_hdf5(path, rows=8, observation_size=3, **arrays):
+    """A D4RL-style file for Pendulum whose observations are the row numbers. An array given as None is left out."""
+    defaults = {
+        "observations": np.arange(rows, dtype=np.float32)[:, None].repeat(observation_size, 1),
+        "actions": np.zeros((rows, 1), np.float32),
+        "rewards": np.arange(rows, dtype=np.float32),
+        "terminals": np.zeros(rows, bool),
+        "timeouts": np.zeros(rows, bool),
+    }
+    with h5py.File(path, "w") as file:
+        for name, array in {**defaults, **arrays}.items():
+            if array is not None:
+                file[name] = array
+    return Path(path)
+
+
+class SignalAt(pl.Callback):
+    """Sends the process a real signal in the middle of an update."""
+
+    def __init__(self, update, name, ranks):
+        self.update, self.name, self.ranks = update, name, ranks
+
+    def on_before_backward(self, trainer, *_):
+        if trainer.global_step == self.update and self.ranks in ("all", trainer.global_rank):
+            os.kill(os.getpid(), signal.Signals[self.name])
+
+
+class FailAt(pl.Callback):
+    """Raises a bug's exception on one rank."""
+
+    def __init__(self, update, rank):
+        self.update, self.rank = update, rank
+
+    def on_before_backward(self, trainer, *_):
+        if (trainer.global_step, trainer.global_rank) == (self.update, self.rank):
+            raise ZeroDivisionError("the bug that this test planted")
+
+
+class Probe(pl.Callback):
+    """Counts the updates, and leaves each rank's last batch and final weights in `probe{rank}.pt`."""
+
+    updates = 0
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        self.updates, self.batch = self.updates + 1, batch
+
+    def on_train_end(self, trainer, module):
+        seen = {"updates": self.updates, "batch": self.batch.cpu().to_dict(), "weights": dict(module.state_dict())}
+        torch.save(seen, Path(trainer.default_root_dir) / f"probe{trainer.global_rank}.pt")
+
+
+def probes(folder):
+    return [torch.load(path, map_location="cpu") for path in sorted(Path(folder).glob("probe*.pt"))]

@@ -1,0 +1,153 @@
+"""The promises that every experiment keeps. A new experiment is covered by adding its YAML file."""
+
+import math
+
+import pytest
+import torch
+
+import voltrl
+from voltrl.cli.compose import CONFIGS, run_with_config
+from voltrl.cli.fit import build_experiment, settle
+from voltrl.cli.main import run
+from voltrl.cli.settings import settle_budget
+from voltrl.core.checkpoint import read_checkpoint
+
+from support import (
+    assert_same_run,
+    callback,
+    differences,
+    last_checkpoint,
+    learned_state,
+    metrics,
+    needs_gpu,
+    needs_two_gpus,
+    probes,
+    result,
+    train,
+    train_until,
+)
+
+ALL = sorted(path.stem for path in (CONFIGS / "experiment").glob("*.yaml"))
+LAPTOP = [name for name in ALL if not name.endswith("_paper")]
+CUDA = "trainer.accelerator=cuda"
+
+
+@pytest.fixture(scope="module", params=LAPTOP)
+def experiment(request):
+    return f"experiment={request.param}"
+
+
+@pytest.fixture(scope="module")
+def straight(experiment, tmp_path_factory):
+    """The uninterrupted run that the others are held to."""
+    return train(tmp_path_factory.mktemp("straight"), experiment, *callback("Probe"))
+
+
+@pytest.fixture(scope="module")
+def two_ranks(experiment, tmp_path_factory):
+    return train(tmp_path_factory.mktemp("two"), experiment, "trainer.devices=2", *callback("Probe"))
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_composes_and_builds_at_full_size(name):
+    built = []
+
+    def build(config, given):
+        settle_budget(config, given)
+        built.extend(build_experiment(settle(config, given)))
+
+    run_with_config("train", [f"experiment={name}"], build)
+    model, data = built
+    assert model.policy().spec == data.spec
+    assert model.optimizations()
+
+
+def test_leaves_a_complete_run_folder(straight):
+    for name in ("config.yaml", "checkpoints/best.ckpt", "media/learning_curve.png"):
+        assert (straight / name).stat().st_size > 0
+    keys = {"experiment", "env", "seed", "updates", "env_steps", "wall_seconds", "return_std", "episodes", "score"}
+    assert keys <= result(straight).keys()
+    assert result(straight)["return_mean"] == float(metrics(straight)[-1]["eval/return_mean"])
+    assert torch.load(straight / "checkpoints" / "last.ckpt", weights_only=True)["voltrl"]["format"] >= 1
+
+
+def test_update_budget_is_exact(experiment):
+    folder = train("run", experiment, "trainer.max_steps=13", *callback("Probe"))
+    assert probes(folder)[0]["updates"] == result(folder)["updates"] == 13
+    assert [row["step"] for row in metrics(folder) if "eval/return_mean" in row] == ["10", "13"]
+
+
+def test_environment_budget_is_exact(experiment, straight):
+    if not (steps := result(straight)["env_steps"]):
+        pytest.skip("learns offline")
+    assert result(train("run", experiment, f"env_steps={steps + 7}"))["env_steps"] == steps + 7
+
+
+def test_same_seed_same_bits(experiment, straight):
+    assert_same_run(straight, train("same", experiment))
+    assert differences(
+        learned_state(straight)["weights"], learned_state(train("other", experiment, "seed=1"))["weights"]
+    )
+
+
+def test_evaluation_does_not_change_training(experiment, straight):
+    other = train("run", experiment, "data.eval_every=17", "callbacks.evaluation.episodes=1")
+    assert differences(learned_state(straight), learned_state(other)) == []
+
+
+def test_resume_is_exact(experiment, straight):
+    for update in (7, 10, 29):  # within an epoch, at its end, and just before the last update
+        train_until(update, "run", experiment)
+    assert_same_run(straight, train("run", experiment))
+
+
+def test_two_ranks_agree_and_see_different_data(two_ranks, straight):
+    first, second = probes(two_ranks)
+    assert differences(first["weights"], second["weights"]) == []
+    assert differences(first["batch"], second["batch"])
+    assert 2 * len(first["batch"]["action"]) == len(probes(straight)[0]["batch"]["action"])
+    for key in ("updates", "env_steps", "episodes"):
+        assert result(two_ranks)[key] == result(straight)[key]
+
+
+def test_resume_is_exact_on_two_ranks(experiment, two_ranks):
+    train_until(13, "run", experiment, "trainer.devices=2")
+    assert_same_run(two_ranks, train("run", experiment, "trainer.devices=2"))
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_mixed_precision_runs(experiment, straight, precision, accelerator):
+    folder = train("run", experiment, f"trainer.precision={precision}", f"trainer.accelerator={accelerator}")
+    assert last_checkpoint(folder)["run"]["layout"]["precision"] == precision
+    assert all(math.isfinite(float(value)) for row in metrics(folder) for value in row.values())
+    assert differences(learned_state(straight)["weights"], learned_state(folder)["weights"])
+
+
+@pytest.mark.parametrize("name", ["last.ckpt", "best.ckpt"])
+def test_checkpoint_alone_reproduces_its_evaluation(straight, two_ranks, name, tmp_path):
+    for folder in (straight, two_ranks):
+        alone = tmp_path / "alone.ckpt"
+        alone.write_bytes((folder / "checkpoints" / name).read_bytes())
+        run(["eval", f"ckpt_path={alone}", "run_dir=evaluated"])
+        logged = {
+            int(row["step"]): float(row["eval/return_mean"]) for row in metrics(folder) if "eval/return_mean" in row
+        }
+        assert result("evaluated")["return_mean"] == logged[read_checkpoint(alone)["global_step"]]
+        assert result("evaluated")["return_mean"] == (max(logged.values()) if name == "best.ckpt" else logged[30])
+
+
+@needs_gpu
+def test_a_run_moves_between_gpu_and_cpu(experiment):
+    train_until(7, "run", experiment, CUDA)
+    train_until(14, "run", experiment)
+    assert result(train("run", experiment, CUDA))["updates"] == 30
+    assert voltrl.load_policy("run/checkpoints/last.ckpt").device.type == "cpu"
+
+
+@needs_two_gpus
+def test_two_gpus_agree(experiment):
+    train_until(13, "run", experiment, CUDA, "trainer.devices=2")
+    first, second = probes(train("run", experiment, CUDA, "trainer.devices=2", *callback("Probe")))
+    assert differences(first["weights"], second["weights"]) == []
+    assert differences(first["batch"], second["batch"])

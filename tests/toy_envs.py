@@ -1,0 +1,84 @@
+"""Environments whose right answers are known. Use them as `toy_envs:Counting-v0`."""
+
+import os
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Counting(gym.Env):
+    """Observes (a tag that is unique to the episode, steps taken), and pays the number of the step.
+
+    An episode with an even tag terminates after `2 + tag % 5` steps. The others run into the time limit of 8.
+    """
+
+    def __init__(self, observations="box", actions="box"):
+        self.kind = observations
+        pair, count = spaces.Box(0, 1e6, (2,), np.float64), spaces.Discrete(50, start=3)
+        nested = {"pair": pair, "more": spaces.Dict({"count": count, "image": spaces.Box(0, 255, (2, 2), np.uint8)})}
+        self.observation_space = {
+            "box": pair,
+            "discrete": count,
+            "dict": spaces.Dict(nested),
+            "tuple": spaces.Tuple([pair]),
+        }[observations]
+        self.action_space = {
+            "box": spaces.Box(np.float32([0, -4]), np.float32([10, 4])),
+            "discrete": spaces.Discrete(3, start=5),
+            "unbounded": spaces.Box(-np.inf, np.inf, (1,)),
+        }[actions]
+        self._pair = np.zeros(2)  # reused from step to step, as some simulators do
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.tag, self.count = int(self.np_random.integers(1, 1_000_000)), 0
+        return self._observe(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.count += 1
+        return self._observe(), float(self.count), self.tag % 2 == 0 and self.count == 2 + self.tag % 5, False, {}
+
+    def _observe(self):
+        self._pair[:] = self.tag, self.count
+        more = {"count": 3 + self.count, "image": np.full((2, 2), self.count, np.uint8)}
+        return {"box": self._pair, "discrete": more["count"], "dict": {"pair": self._pair, "more": more}}[self.kind]
+
+
+class Point(gym.Env):
+    """Moves a point on a line, and pays for being near 0.5. Uneven episodes, and very quick."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,))
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, repeatable=True, reward_scale=1.0):
+        self.repeatable, self.reward_scale = repeatable, reward_scale
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed if self.repeatable else int.from_bytes(os.urandom(4)))
+        self.position, self.left = self.np_random.integers(-8, 8) / 8, self.np_random.integers(8, 20)
+        return np.float32([self.position, self.left / 16]), {}
+
+    def step(self, action):
+        self.position, self.left = self.position + float(action[0]) / 4, self.left - 1
+        reward = -abs(self.position - 0.5) * self.reward_scale
+        return np.float32([self.position, self.left / 16]), reward, self.left == 0, False, {}
+
+
+class Bandit(gym.Env):
+    """One step, which pays 1 − (action − 3)² for an action in [0, 4]."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Box(0, 4, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        return np.ones(1, np.float32), 1 - float(action[0] - 3) ** 2, True, False, {}
+
+
+gym.register("Counting-v0", Counting, max_episode_steps=8)
+gym.register("Point-v0", Point, max_episode_steps=15)
+gym.register("Bandit-v0", Bandit, max_episode_steps=1)
