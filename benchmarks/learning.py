@@ -1,0 +1,64 @@
+"""Train each recipe over three seeds, and print the table of docs/results.md.
+
+    python benchmarks/learning.py [--runs DIR] [--jobs N] [--dataset HOPPER.hdf5] [NAME ...]
+
+Finished runs are kept and stopped ones resume, so the command can be repeated.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+SEEDS = (0, 1, 2)
+RECIPES = {
+    "qtransformer": ["experiment=qtransformer"],
+    "qtransformer_bc": ["experiment=qtransformer_bc"],
+    "qtransformer_pendulum": ["experiment=qtransformer_pendulum"],
+    "qtransformer_bc_pendulum": [
+        "experiment=qtransformer_bc",
+        "data.dataset=pendulum-random-local",
+        "model.bins=16",
+        "trainer.max_steps=10000",
+    ],
+    "sac": ["experiment=sac"],
+}
+
+
+def train(overrides: list[str], seed: int, folder: Path) -> dict[str, Any]:
+    command = [sys.executable, "-m", "voltrl", "train", *overrides, f"seed={seed}", f"run_dir={folder}"]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env={**os.environ, "OMP_NUM_THREADS": "1"})
+    return json.loads((folder / "result.json").read_text())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(RECIPES)} and own_data")
+    parser.add_argument("--runs", type=Path, default=Path("runs/learning"))
+    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--dataset", help="adds own_data: the qtransformer recipe on this file")
+    options = parser.parse_args()
+    own = {"own_data": ["experiment=qtransformer", f"data.dataset={options.dataset}"]} if options.dataset else {}
+    recipes = {**RECIPES, **own}
+    with ThreadPoolExecutor(options.jobs) as pool:
+        runs = {
+            name: [pool.submit(train, recipes[name], seed, options.runs / f"{name}-{seed}") for seed in SEEDS]
+            for name in options.names or recipes
+        }
+        print(
+            f"| Run | Data | {' | '.join(f'Seed {seed}' for seed in SEEDS)} | Minutes |\n{'|---' * (len(SEEDS) + 3)}|"
+        )
+        for name, jobs in runs.items():
+            results = [job.result() for job in jobs]
+            data = "" if results[0]["data_return"] is None else f"{results[0]['data_return']:.0f}"
+            returns = " | ".join(f"{result['return_mean']:.0f} ± {result['return_std']:.0f}" for result in results)
+            minutes = sorted(result["wall_seconds"] / 60 for result in results)
+            print(f"| `{name}` | {data} | {returns} | {minutes[0]:.1f}–{minutes[-1]:.1f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
