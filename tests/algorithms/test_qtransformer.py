@@ -1,4 +1,5 @@
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -163,6 +164,21 @@ def test_the_floor_is_the_sum_of_scaled_rewards_within_the_episode(three_episode
     torch.testing.assert_close(floor, expected[batch["observation"][:, 0].long()])
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_value_range_covers_what_bootstrapping_through_time_limits_leads_to(sign):
+    path = write_hdf5("data.hdf5", 40, rewards=sign * np.repeat([0.5, 1], 20), timeouts=np.arange(40) % 20 == 19)
+    data = QTransformerDataModule(path, None)
+    model = QTransformer(data.spec, discount=0.99, width=8, heads=1)
+    first_batch(model, data)
+    assert model.value_scale.returns(torch.tensor(sign * 100.0)).item() == pytest.approx(max(sign, 0), abs=1e-5)
+
+
+@pytest.mark.parametrize(("algorithm", "rows"), [(QTransformer, {0, 1, 2, 4, 5, 6}), (QTransformerBC, set(range(8)))])
+def test_only_q_learning_skips_steps_whose_next_observation_is_missing(algorithm, rows):
+    data = QTransformerDataModule(write_hdf5("data.hdf5", timeouts=np.arange(8) == 3), None)
+    assert set(first_batch(algorithm(data.spec, width=8, heads=1), data)["observation"][:, 0, 0].tolist()) == rows
+
+
 @pytest.mark.parametrize("weight", [0.0, 0.5])
 def test_q_values_reach_their_closed_form_on_a_small_mdp(weight):
     """Two steps, two action dimensions, two bins each, and every sequence of actions logged equally often."""
@@ -218,7 +234,7 @@ def test_discrete_actions_with_each_kind_of_observation(experiment, observations
     assert voltrl.load_policy(folder / "checkpoints" / "last.ckpt").network.bins == 3
 
 
-def test_init_from_keeps_the_scales_that_the_weights_were_trained_with():
+def test_init_from_keeps_the_scales_that_the_weights_were_trained_with(capsys):
     first = last_checkpoint(train("first", "experiment=qtransformer_pendulum"))["state_dict"]
     other_data = ["experiment=qtransformer_pendulum", "data.generated_steps=300"]
     fresh = last_checkpoint(train("fresh", *other_data))["state_dict"]
@@ -226,3 +242,6 @@ def test_init_from_keeps_the_scales_that_the_weights_were_trained_with():
     for name in ("value_scale.minimum", "state_scale.mean"):
         assert torch.equal(tuned[name], first[name])
         assert not torch.equal(fresh[name], first[name])
+    assert "Warning" not in capsys.readouterr().out
+    train("farther", *other_data, "init_from=first/checkpoints/last.ckpt", "model.discount=0.999")
+    assert re.search(r"model\.discount=0\.98, which is now 0\.999(.|\n)*returns lie outside", capsys.readouterr().out)

@@ -83,6 +83,16 @@ def test_losses_match_torchrl():
         torch.testing.assert_close(ours(batch), expected, atol=1e-4, rtol=1e-4)
 
 
+def test_large_values_keep_their_detail_in_bf16():
+    critic = SAC(spec(3, 2), width=16).critic
+    for member in critic.members:
+        torch.nn.init.constant_(member[-1].bias, 300)
+    inputs = torch.randn(64, 3), torch.rand(64, 2)
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = critic(*inputs)
+    torch.testing.assert_close(mixed, critic(*inputs), atol=0.05, rtol=0)
+
+
 def test_temperature_moves_towards_the_target_entropy():
     model = SAC(spec(3, 2), initial_temperature=0.1)
     (gradient,) = torch.autograd.grad(model.temperature_loss(torch.tensor([[-1.0], [0.0]])), model.log_temperature)

@@ -2,8 +2,9 @@ import h5py
 import numpy as np
 import pytest
 
-from voltrl.core import Box, Discrete
+from voltrl.core import Box, Discrete, Spec
 from voltrl.data import OfflineDataModule
+from voltrl.data.fitting import fit_to_spec
 from voltrl.data.formats import d4rl
 from voltrl.data.replay import Replay
 from voltrl.errors import UserError
@@ -74,7 +75,15 @@ def test_actions_are_rescaled_from_the_environment_s_range_and_clipped_with_a_no
 def test_spaces_come_from_the_data_when_there_is_no_environment():
     wide = write_hdf5("wide.hdf5", actions=np.stack([ROWS / 10, ROWS - 3.0], 1))
     assert OfflineDataModule(wide, None).spec.action == Box((2,), low=(-1, -3), high=(1, 4))
-    assert OfflineDataModule(write_hdf5("choices.hdf5", actions=ROWS % 3), None).spec.action == Discrete(3)
+    for actions in (ROWS % 3, ROWS[:, None] % 3):
+        data = OfflineDataModule(write_hdf5("choices.hdf5", actions=actions), None)
+        assert (data.spec.action, data.episodes.actions.shape) == (Discrete(3), (8,))
+
+
+def test_images_as_fractions_do_not_fit_a_task_that_observes_bytes():
+    episodes = d4rl.read(write_hdf5("data.hdf5", observations=np.full((8, 2, 2), 0.5)))
+    with pytest.raises(UserError, match=r"row 0 is 0\.5, not one of 0 to 255"):
+        fit_to_spec(episodes, Spec(Box((2, 2), "uint8"), Discrete(2)), "data", "task")
 
 
 def with_value(value, row=5):
@@ -93,6 +102,8 @@ def with_value(value, row=5):
         ({"rewards": np.array([b"x"] * 8)}, "rewards must be an array of numbers"),
         ({"terminals": None}, "lacks terminals"),
         ({"next_observations": np.zeros((8, 2))}, "next_observations"),
+        ({"episode_terminals": ROWS == 3}, "d3rlpy's layout"),
+        ({"infos/goal": np.zeros((8, 2)), "terminals": ROWS > 3}, "antmaze's layout"),
         ({"rows": 0}, "holds no steps"),
         ({"observation_size": 4}, r"does not fit Pendulum-v1.*observations \[4\].*observations \[3\].*\n.*env\.id"),
         ({"actions": np.zeros((8, 2))}, r"actions \[2\].*actions \[1\]"),

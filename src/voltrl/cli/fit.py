@@ -79,7 +79,6 @@ def _train(plan: Plan) -> None:
         say(f"Resuming {plan.checkpoint} after update {plan.updates:,}.")
     elif config["init_from"] is not None:
         load_weights(model, config["init_from"])
-        say(f"Starting from the weights of {config['init_from']}.")
     for change in plan.changes:
         say(f"Changed: {change}")
     trainer = build_trainer(

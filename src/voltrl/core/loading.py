@@ -6,6 +6,7 @@ import torch
 
 from voltrl.core.algorithm import Algorithm
 from voltrl.core.checkpoint import Checkpoint, PathLike, read_checkpoint
+from voltrl.core.console import say
 from voltrl.core.policy import Policy
 from voltrl.core.spec import Spec
 from voltrl.errors import UserError, require
@@ -38,6 +39,10 @@ def load_weights(model: Algorithm, path: PathLike) -> None:
             f"{name} has shape {list(saved[name].shape)} in {path}, but {list(tensor.shape)} here.\n{origin}",
         )
     model.load_state_dict({name: saved[name] for name in wanted})
+    say(f"Starting from the weights of {path}.")
+    for key, value in checkpoint["voltrl"]["arguments"].items():
+        if model.hparams.get(key, value) != value:
+            say(f"They were trained with model.{key}={value}, which is now {model.hparams[key]}.")
 
 
 def _algorithm_class(name: str) -> type[Algorithm]:

@@ -67,18 +67,20 @@ class Episodes:
             checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
         return checksum
 
-    def to_rows(self, spec: Spec, extras: dict[str, np.ndarray] | None = None) -> Rows:
+    def to_rows(self, spec: Spec, extras: dict[str, np.ndarray] | None = None, *, bootstraps: bool = True) -> Rows:
         """Replay rows in our units. `extras` are further columns, with one value per step.
 
-        Without final observations, a step that was cut short has nothing to bootstrap from, and is left out.
+        Without final observations, an episode's last observation stands in for its final one. If the learner
+        `bootstraps`, that would be wrong for a step that was cut short, which is then left out.
         """
         starts, ends = self.last_steps + 1 - self.lengths, self.last_steps + 1
         terminated, truncated = self.flags()
         final, usable = self.final_observations, np.ones(self.steps, bool)
         if final is None:
-            final = map_tree(lambda array: array[self.last_steps], self.observations)  # unused after a termination
-            usable = ~truncated
-            truncated = np.roll(truncated & (self.step_counts > 0), -1)
+            final = map_tree(lambda array: array[self.last_steps], self.observations)
+            if bootstraps:
+                usable = ~truncated
+                truncated = np.roll(truncated & (self.step_counts > 0), -1)
         steps: dict[str, Any] = {
             "action": spec.action.encode(self.actions),
             "reward": self.rewards.astype(np.float32),

@@ -42,8 +42,11 @@ def fit_to_spec(episodes: Episodes, spec: Spec, dataset: str, env: str) -> Episo
         )
     arrays = dict(leaves(episodes.observations))
     for name, space in leaves(spec.observation):
+        subject = f"{dataset} does not fit {env}: observation {name}".strip()
         if isinstance(space, Discrete):
-            _check_choices(arrays[name], space, f"{dataset} does not fit {env}: observation {name}".strip())
+            _check_choices(arrays[name], space, subject)
+        elif space.dtype == "uint8" and arrays[name].dtype != np.uint8:
+            _check_choices(arrays[name], Discrete(256), subject)
     episodes = replace(episodes, actions=episodes.actions.reshape(-1, *spec.action.shape))
     if isinstance(spec.action, Discrete):
         _check_choices(episodes.actions, spec.action, f"{dataset} does not fit {env}: the action")
@@ -58,9 +61,8 @@ def fit_to_spec(episodes: Episodes, spec: Spec, dataset: str, env: str) -> Episo
 
 def _check_choices(values: np.ndarray, space: Discrete, subject: str) -> None:
     wrong = (values != np.round(values)) | (values < space.start) | (values >= space.start + space.size)
-    row = int(wrong.argmax())
-    last = space.start + space.size - 1
-    require(not wrong[row], f"{subject} in row {row} is {values[row]}, not one of {space.start} to {last}.\n{_FIX}")
+    at, last = np.unravel_index(wrong.argmax(), wrong.shape), space.start + space.size - 1
+    require(not wrong[at], f"{subject} in row {at[0]} is {values[at]}, not one of {space.start} to {last}.\n{_FIX}")
 
 
 def _drop_contact_forces(episodes: Episodes, spec: Spec) -> Episodes:

@@ -53,6 +53,10 @@ class OfflineDataModule(DataModule):
         """The shape of a sample. None gives single steps."""
         return None
 
+    def bootstraps(self) -> bool:
+        """Whether the loss reads next observations. If so, steps for which the file lacks one are left out."""
+        return True
+
     def extras(self) -> dict[str, np.ndarray]:
         """Further keys for the batches, with one value for each step of `episodes`."""
         return {}
@@ -65,7 +69,8 @@ class OfflineDataModule(DataModule):
     def episodes(self) -> Episodes:
         """The dataset, checked against the environment. The first use may download or generate it."""
         if self.env is None:
-            return d4rl.read(dataset_file(self.dataset, self.generated_steps))
+            episodes = d4rl.read(dataset_file(self.dataset, self.generated_steps))
+            return fit_to_spec(episodes, infer_spec(episodes), self.dataset, "its own spaces")
         with VectorEnv(self.env) as envs:
             episodes = d4rl.read(dataset_file(self.dataset, self.generated_steps), envs.max_episode_steps)
         return fit_to_spec(episodes, self.spec, self.dataset, self.env.id)
@@ -85,7 +90,7 @@ class OfflineDataModule(DataModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        rows = self.episodes.to_rows(self.spec, self.extras())
+        rows = self.episodes.to_rows(self.spec, self.extras(), bootstraps=self.bootstraps())
         self.replay = Replay(len(rows["back"]), self.window())
         self.replay.append(rows)
         self._checksum = self.episodes.checksum()

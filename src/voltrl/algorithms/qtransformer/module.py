@@ -83,8 +83,8 @@ class QTransformerBase(Algorithm):
         self.state_scale = StateScale(spec.feature_size)
         self.register_buffer("calibrated", torch.tensor(False))
 
-    def calibrate(self, states: Iterable[Tensor], returns: Tensor | None) -> None:
-        """Fit the scales to a dataset's states, in chunks, and to its discounted returns."""
+    def calibrate(self, states: Iterable[Tensor]) -> None:
+        """Fit the state scale to a dataset, given in chunks."""
         if self.standardize:
             self.state_scale.fit(states)
         self.calibrated.fill_(True)
@@ -154,11 +154,6 @@ class QTransformer(QTransformerBase):
         self.target_network = Target(self.network, target_rate)
         self.value_scale = ValueScale(discount)
 
-    def calibrate(self, states: Iterable[Tensor], returns: Tensor | None) -> None:
-        assert returns is not None
-        self.value_scale.fit(returns)
-        super().calibrate(states, returns)
-
     def training_step(self, batch: TensorDict) -> None:
         self.optimize("network", self.loss(batch))
         self.target_network.track(self.network)
@@ -187,6 +182,7 @@ class QTransformer(QTransformerBase):
         if self.monte_carlo_floor:
             floor = self.value_scale.returns(batch["return_to_go"][:, now], batch["tail_discount"][:, now])
             targets = targets.maximum(floor[:, None])
+        self.record(clamped_targets=(targets < 0) | (targets > 1))
         return targets.clamp(0, 1).expand(-1, self.network.action_size)
 
     def next_value(self, batch: TensorDict, ahead: Tensor, bins: Tensor) -> Tensor:

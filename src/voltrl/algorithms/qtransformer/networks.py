@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention, silu
 
+from voltrl.nn import Float32Linear
+
 KeysValues = tuple[Tensor, Tensor]
 
 
@@ -57,8 +59,8 @@ class DuelingHead(nn.Module):
     def __init__(self, width: int, bins: int) -> None:
         super().__init__()
         self.hidden = nn.Linear(width, 2 * width)
-        self.value = nn.Linear(2 * width, 1)
-        self.advantage = nn.Linear(2 * width, bins)
+        self.value = Float32Linear(2 * width, 1)
+        self.advantage = Float32Linear(2 * width, bins)
 
     def forward(self, tokens: Tensor) -> Tensor:
         hidden = silu(self.hidden(tokens))
@@ -95,7 +97,7 @@ class QNetwork(nn.Module):
         self.bin_embedding = nn.Embedding(bins, width)
         self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
         self.norm = nn.RMSNorm(width, eps=1e-6)
-        self.head = DuelingHead(width, bins) if dueling else nn.Linear(width, bins)
+        self.head = DuelingHead(width, bins) if dueling else Float32Linear(width, bins)
         angles = rotary_angles(history + action_size - 1, width // heads, rotary_base)
         self.register_buffer("cos", angles.cos(), persistent=False)
         self.register_buffer("sin", angles.sin(), persistent=False)
@@ -113,7 +115,7 @@ class QNetwork(nn.Module):
         """
         tokens = torch.cat([self._state_tokens(states, step), self.bin_embedding(prefix)], 1)
         tokens, _ = self._attend(tokens)
-        return self.head(self.norm(tokens[:, self.history - 1 :])).float()
+        return self.head(self.norm(tokens[:, self.history - 1 :]))
 
     def greedy(self, states: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
         """The best bin of each dimension in turn, `[B, A]`, and the logits that it was chosen from, `[B, A, K]`.
@@ -125,7 +127,7 @@ class QNetwork(nn.Module):
         for _ in range(self.action_size - 1):
             tokens, cache = self._attend(self.bin_embedding(rows[-1].argmax(-1)), cache)
             rows.append(self.head(self.norm(tokens)))
-        logits = torch.cat(rows, 1).float()
+        logits = torch.cat(rows, 1)
         return logits.argmax(-1), logits
 
     def _state_tokens(self, states: Tensor, step: Tensor) -> Tensor:

@@ -47,8 +47,8 @@ class ValueScale(nn.Module):
     def returns(self, returns: Tensor, tail_discount: Tensor | float = 0.0) -> Tensor:
         """G̃ = (G − R_min)/Δ.
 
-        An episode that was cut short had a future. Valuing it at R_min, with the weight `tail_discount`, keeps G̃ a
-        lower bound even where rewards are negative.
+        An episode that was cut short had a future, whose weight is `tail_discount`. It is valued at R_min, because
+        leaving it out would make G̃ too high for a floor where rewards are negative.
         """
         return (returns + (tail_discount - 1) * self.minimum) / self.span
 

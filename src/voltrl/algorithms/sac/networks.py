@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from voltrl.functional.distributions import squashed_normal
+from voltrl.nn import Float32Linear
 
 LOG_STD_MIN, LOG_STD_MAX = -5.0, 2.0
 
@@ -13,8 +14,8 @@ LOG_STD_MIN, LOG_STD_MAX = -5.0, 2.0
 def mlp(inputs: int, width: int, layers: int, outputs: int) -> nn.Sequential:
     """`layers` hidden ReLU layers, with orthogonal weights and zero biases."""
     modules: list[nn.Module] = []
-    for fan_in, fan_out in pairwise([inputs, *[width] * layers, outputs]):
-        linear = nn.Linear(fan_in, fan_out)
+    for index, sizes in enumerate(pairwise([inputs, *[width] * layers, outputs])):
+        linear = Float32Linear(*sizes) if index == layers else nn.Linear(*sizes)
         nn.init.orthogonal_(linear.weight)
         nn.init.zeros_(linear.bias)
         modules += [linear, nn.ReLU(inplace=True)]
@@ -30,7 +31,7 @@ class Actor(nn.Module):
 
     def forward(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and log standard deviation before squashing, each `[B, A]`."""
-        mean, scale = self.trunk(state).float().chunk(2, -1)
+        mean, scale = self.trunk(state).chunk(2, -1)
         return mean, LOG_STD_MIN + (LOG_STD_MAX - LOG_STD_MIN) / 2 * (scale.tanh() + 1)
 
     def sample(self, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,4 +50,4 @@ class Critics(nn.Module):
     def forward(self, state: Tensor, action: Tensor) -> Tensor:
         """Both values, `[2, B, 1]`."""
         pair = torch.cat([state, action], -1)
-        return torch.stack([member(pair) for member in self.members]).float()
+        return torch.stack([member(pair) for member in self.members])

@@ -32,6 +32,12 @@ def read(path: Path, max_episode_steps: int | None = None) -> Episodes:
         )
         arrays = {key: _load(file[key]) for key in (*_REQUIRED, *_OPTIONAL) if key in file}
         header = _header(file, path)
+        is_antmaze = "infos/goal" in file and np.any(arrays["terminals"])
+        require(
+            not is_antmaze and "episode_terminals" not in file,
+            f"{path} is in {'antmaze' if is_antmaze else 'd3rlpy'}'s layout, whose terminals do not end episodes.\n"
+            "That is not supported. Save the arrays with terminals or timeouts set on each episode's last row only.",
+        )
     _check(arrays, path)
     terminals = arrays["terminals"].reshape(-1) != 0
     ends, notes = _episode_ends(arrays, terminals, max_episode_steps)
