@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import h5py
@@ -158,6 +159,15 @@ class FailAt(pl.Callback):
     def on_before_backward(self, trainer, *_):
         if (trainer.global_step, trainer.global_rank) == (self.update, self.rank):
             raise ZeroDivisionError("the bug that this test planted")
+
+
+class SlowToClose(pl.Callback):
+    """Like a logger that has an upload to finish."""
+
+    def on_exception(self, trainer, *_):
+        if trainer.is_global_zero:
+            time.sleep(4)
+            Path("closed").touch()
 
 
 class Probe(pl.Callback):

@@ -52,18 +52,25 @@ class Point(gym.Env):
     observation_space = spaces.Box(-np.inf, np.inf, (2,))
     action_space = spaces.Box(-1, 1, (1,))
 
-    def __init__(self, repeatable=True, reward_scale=1.0):
-        self.repeatable, self.reward_scale = repeatable, reward_scale
+    def __init__(self, unrepeatable=None, reward_scale=1.0):
+        self.unrepeatable, self.reward_scale = unrepeatable, reward_scale
 
     def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed if self.repeatable else int.from_bytes(os.urandom(4)))
+        super().reset(seed=seed)
+        self.noise = {self.unrepeatable: int.from_bytes(os.urandom(4)) / 2**32}
         self.position, self.left = self.np_random.integers(-8, 8) / 8, self.np_random.integers(8, 20)
         return np.float32([self.position, self.left / 16]), {}
 
     def step(self, action):
         self.position, self.left = self.position + float(action[0]) / 4, self.left - 1
-        reward = -abs(self.position - 0.5) * self.reward_scale
-        return np.float32([self.position, self.left / 16]), reward, self.left == 0, False, {}
+        reward = -abs(self.position - 0.5) * self.reward_scale + self.noise.get("reward", 0)
+        return (
+            np.float32([self.position, self.left / 16 + self.noise.get("observation", 0)]),
+            reward,
+            self.left == 0,
+            False,
+            {},
+        )
 
 
 class Bandit(gym.Env):

@@ -5,6 +5,5 @@ num_nodes: 1
 strategy: auto
 precision: 32  # or bf16-mixed, 16-mixed
 max_steps: -1  # updates
-max_epochs: -1
 log_every_n_steps: 100
 enable_model_summary: false

@@ -14,7 +14,7 @@ from voltrl.cli.main import main, run
 from voltrl.data import OfflineDataModule
 from voltrl.errors import UserError
 
-from support import POINT, ROOT, callback, command, result, shell, snapshot, tiny, train, write_hdf5
+from support import POINT, ROOT, callback, command, last_checkpoint, result, shell, snapshot, tiny, train, write_hdf5
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +93,9 @@ def test_no_arguments_list_what_exists(arguments, capsys):
         ("train experiment=sac trainer.max_steps=0", "at least 1"),
         ("train experiment=sac trainer.devices=0", "trainer settings"),
         ("train experiment=sac trainer.num_nodes=2", "torchrun or srun"),
+        ("train experiment=sac +trainer.max_time=00:00:01:00", "max_time does not apply.*SIGTERM"),
+        ("train experiment=sac +trainer.gradient_clip_val=1", "max_grad_norm"),
+        ("train experiment=sac trainer=null", "string or a list"),
         ("train experiment=sac trainer.precision=64", "bf16-mixed"),
         ("train experiment=sac ckpt_path=missing.ckpt", "no checkpoint at missing.ckpt"),
         ("train experiment=sac run_dir=nan.hdf5/run", "Cannot write"),
@@ -147,6 +150,21 @@ def test_a_user_s_own_configs_and_awkward_paths():
     )
     run(["train", "experiment=own", "--config-dir", "mine", "debug=tiny", "run_dir=résultats (2)/a b"])
     assert result("résultats (2)/a b")["env"] == "toy_envs:Point-v0"
+
+
+@pytest.mark.parametrize(("env", "length"), [("auto", 7), ("Pendulum-v1", 7), ("Hopper-v4", 200)])
+def test_a_recipe_s_env_settings_hold_unless_the_dataset_is_for_another_task(env, length):
+    Path("mine/experiment").mkdir(parents=True)
+    recipe = f"# @package _global_\ndefaults: [qtransformer, _self_]\nenv: {{id: {env}, max_episode_steps: 7}}"
+    Path("mine/experiment/own.yaml").write_text(recipe)
+    folder = train("run", "--config-dir=mine", "experiment=own", "data.dataset=pendulum-random-local", "logger=null")
+    assert (result(folder)["env"], result(folder)["length_mean"]) == ("Pendulum-v1", length)
+
+
+def test_a_monitor_that_is_not_logged_is_refused_with_nothing_lost():
+    with pytest.raises(UserError, match=r"eval/score is not logged.*eval/return_mean"):
+        train("run", *POINT, "callbacks.checkpoints.monitor=eval/score")
+    assert last_checkpoint("run")["global_step"] == 10
 
 
 def test_without_an_environment_a_run_trains_and_reports_no_evaluation():

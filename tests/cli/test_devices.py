@@ -61,7 +61,9 @@ def test_ranks_play_different_episodes(straight):
 
 
 def test_a_signal_to_one_rank_stops_all_at_the_same_update(straight):
-    assert_same_run(straight, train(train_until(13, "run", *TWO, ranks=1), *TWO))
+    train_until(13, "run", *TWO, *callback("SlowToClose"), ranks=1)
+    assert Path("closed").exists()
+    assert_same_run(straight, train("run", *TWO))
 
 
 @pytest.mark.parametrize(

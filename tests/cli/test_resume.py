@@ -16,6 +16,7 @@ from voltrl.errors import UserError
 from support import (
     POINT,
     assert_same_run,
+    callback,
     command,
     differences,
     last_checkpoint,
@@ -67,6 +68,15 @@ def test_ckpt_path_with_a_new_folder_branches_and_can_itself_be_resumed(straight
     assert snapshot("run") == before
     shutil.rmtree("run")
     assert_same_run(straight, "branch")
+
+
+def test_a_branch_that_dies_before_its_first_save_starts_again_at_its_origin(straight, capsys):
+    train_until(13, "run", *ONLINE)
+    with pytest.raises(ZeroDivisionError):
+        train("branch", *ONLINE, "ckpt_path=run/checkpoints/last.ckpt", *callback("FailAt", update=15, rank=0))
+    capsys.readouterr()
+    assert_same_run(straight, train("branch", *ONLINE))
+    assert "after update 13" in capsys.readouterr().out
 
 
 def test_an_earlier_checkpoint_keeps_its_replay_and_never_rewinds_its_folder(straight):
@@ -240,8 +250,9 @@ def test_a_lost_replay_is_an_error(harm, message):
         train("run", *ONLINE)
 
 
-def test_a_simulator_that_does_not_repeat_itself_gets_its_episode_cut(capsys):
-    unrepeatable = (*POINT, "+env.kwargs.repeatable=false", "data.warmup_steps=1")
+@pytest.mark.parametrize("part", ["observation", "reward"])
+def test_a_simulator_that_does_not_repeat_itself_gets_its_episode_cut(capsys, part):
+    unrepeatable = (*POINT, f"+env.kwargs.unrepeatable={part}", "data.warmup_steps=1")
     train(train_until(3, "run", *unrepeatable), *unrepeatable)
     assert capsys.readouterr().out.count("cut short") == 1
     (rows,) = replay_rows("run")

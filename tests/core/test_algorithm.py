@@ -106,6 +106,21 @@ def test_a_plain_trainer_resumes_exactly_from_lightning_s_own_checkpoints():
         fit_sac("saved/step=15.ckpt", lr=0.5)
 
 
+def test_a_trainer_can_save_after_fitting_and_fit_again():
+    torch.manual_seed(0)
+    data = SACDataModule("toy_envs:Point-v0", env_steps=50, warmup_steps=10, batch_size=8, eval_every=10, num_envs=2)
+    model = SAC(data.spec, width=8, lr=1e-3)
+    trainer = quiet_trainer(max_steps=20, callbacks=[Checkpoints()], enable_checkpointing=True)
+    trainer.fit(model, data)
+    trainer.save_checkpoint("elsewhere/saved.ckpt")
+    before = data.replay.rows(0, data.replay.written)
+    trainer.fit_loop.epoch_loop.max_steps = 30
+    trainer.fit(model, data)
+    assert (trainer.global_step, data.env_steps) == (30, 40)
+    assert differences(before, data.replay.rows(0, len(before["back"]))) == []
+    assert differences(fit_sac(), fit_sac("elsewhere/saved.ckpt")) == []
+
+
 def test_lightning_s_monitoring_callbacks_see_the_evaluation():
     stop = EarlyStopping("eval/return_mean", mode="max", stopping_threshold=-1e9, check_on_train_epoch_end=True)
     fit_sac(callbacks=[Evaluation(episodes=1), stop, Checkpoints()])

@@ -92,6 +92,11 @@ def test_schedule(settings, steps_at_each_update):
     assert np.count_nonzero(data.replay.rows(0, data.replay.written)["back"]) == steps_at_each_update[-1]
 
 
+def test_a_non_finite_reward_never_enters_the_replay():
+    with pytest.raises(UserError, match="Point-v0 returned a non-finite reward at step 1"):
+        train("run", *POINT, "+env.kwargs.reward_scale=nan")
+
+
 def test_a_replay_that_cannot_fit_is_refused_with_the_setting():
     with pytest.raises(UserError, match=r"needs [\d,.]+ GB.*\n.*data\.capacity.*data\.storage=disk"):
         train("run", *POINT, "data.capacity=1e13")
@@ -101,12 +106,12 @@ def test_a_replay_that_cannot_fit_is_refused_with_the_setting():
 
 def test_a_job_s_memory_limit_counts(tmp_path, monkeypatch):
     (tmp_path / "job" / "step").mkdir(parents=True)
-    (tmp_path / "job" / "memory.max").write_text("5000\n")
+    (tmp_path / "job" / "memory.max").write_text("2000000000\n")
     (tmp_path / "job" / "step" / "memory.max").write_text("max\n")
     (tmp_path / "cgroup").write_text("0::/job/step\n")
     monkeypatch.setattr(memory, "_CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(memory, "_CGROUP_MEMBERSHIP", tmp_path / "cgroup")
-    assert memory.available_memory() == 5000
+    assert 0 <= memory.available_memory() < 1_950_000_000  # less what this process holds
 
 
 def test_a_memory_mapped_replay_trains_and_resumes_to_the_same_bits(monkeypatch):

@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from voltrl.core import Box, Discrete, Spec
+from voltrl.core.tree import map_tree
 from voltrl.data import shards as shards_module
-from voltrl.data.redistribute import redistribute
+from voltrl.data.redistribute import CHUNK_BYTES, redistribute
 from voltrl.data.replay import Replay, blank_rows, row_bytes
 from voltrl.data.sampler import Window
 from voltrl.data.shards import Shards
@@ -138,7 +139,10 @@ def test_saved_replay_comes_back_the_same(stretches, capacity):
             for write in stretch[:70]:
                 writer.write(*write)
             shards.save(Path(folder))
-            state, before = shards.state_dict(), writer.replay.rows(writer.replay.oldest, writer.replay.written)
+            state, before = (
+                shards.state_dict(in_files=True),
+                writer.replay.rows(writer.replay.oldest, writer.replay.written),
+            )
             writer.replay = Replay(capacity, Window(1, 1, 1), first_row=state["oldest"])
             shards = Shards(writer.replay, row_bytes(SPEC))
             shards.restore(state, Path(folder))
@@ -163,10 +167,12 @@ def test_redistribution_keeps_every_step_exactly_once(old_ranks, ranks):
     for writer, stretch in zip(writers, old_ranks, strict=True):
         for write in [*stretch[:60], *[(0, False)] * 5]:
             writer.write(*write)
-    states = [Shards(writer.replay, row_bytes(SPEC)).state_dict() for writer in writers]
+    states = [Shards(writer.replay, row_bytes(SPEC)).state_dict(in_files=False) for writer in writers]
     steps = []
     for rank in range(ranks):
-        rows = redistribute(states, Path(), rank, ranks)
+        count, chunks = redistribute(states, Path(), rank, ranks, row_bytes=CHUNK_BYTES // 7)
+        rows = map_tree(lambda *columns: np.concatenate(columns), *chunks)
+        assert len(rows["back"]) == count
         arrivals = np.flatnonzero(rows["back"])
         assert len(arrivals) > 0
         origins = rows["observation"][arrivals - rows["back"][arrivals]]

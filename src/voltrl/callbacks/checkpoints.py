@@ -66,6 +66,11 @@ class Checkpoints(pl.callbacks.Checkpoint):
         if improved:
             self.best = {"monitor": self.monitor, "score": score, "updates": trainer.global_step}
         self._save(trainer, improved)
+        evaluated = [name for name in trainer.callback_metrics if name.startswith("eval/")]
+        require(
+            not evaluated or self.monitor in trainer.callback_metrics,
+            f"callbacks.checkpoints.monitor={self.monitor} is not logged. Choose one of {', '.join(evaluated)}.",
+        )
         if not is_finished(trainer):
             self._stop_if(distributed.maximum([self._stop.signal], pl_module.device)[0], trainer)
 
@@ -104,18 +109,18 @@ class Checkpoints(pl.callbacks.Checkpoint):
             require(
                 tensor.isfinite().all(),
                 f"{name} is not finite at update {trainer.global_step}. No checkpoint was replaced.\n"
-                "Lower the learning rate, or check the rewards and observations.",
+                "Try a new run with a lower learning rate (init_from= keeps the weights).",
             )
         # Whatever a checkpoint refers to is on disk before it, and what only its predecessor needed goes after it.
         for logger in trainer.loggers:
             logger.save()
-        self._files = [
-            name for names in distributed.gather(data_of(trainer).save_files(self.directory)) for name in names
-        ]
-        for name in ("best.ckpt", "last.ckpt") if is_best else ("last.ckpt",):
-            trainer.save_checkpoint(self.directory / name, weights_only=False)
+        with data_of(trainer).files_in(self.directory) as ours:
+            self._files = [name for names in distributed.gather(ours) for name in names]
+            for name in ("best.ckpt", "last.ckpt") if is_best else ("last.ckpt",):
+                trainer.save_checkpoint(self.directory / name, weights_only=False)
         if trainer.is_global_zero:
             remove_unused_files(self.directory, self._files)
+        self._files = []
         self._last_save = time.monotonic()
 
     def _stop_if(self, signal: int, trainer: pl.Trainer) -> None:

@@ -1,6 +1,6 @@
 """What `eval` and `collect` share: a checkpoint's policy, and an environment that it fits."""
 
-from voltrl.cli.build import build_env
+from voltrl.cli.build import build_env, overlay_env
 from voltrl.cli.compose import Config
 from voltrl.core import EnvConfig, Policy
 from voltrl.core.checkpoint import Checkpoint
@@ -12,9 +12,7 @@ from voltrl.errors import UserError, require
 def choose_env(node: Config, checkpoint: Checkpoint) -> EnvConfig:
     """The environment that `env.id` names, or else the checkpoint's, with the user's other `env` keys on top."""
     if node["id"] == "auto":
-        saved = checkpoint.get("run", {}).get("env") or {"id": None, "kwargs": {}}
-        changed = {key: value for key, value in node.items() if key != "id" and value is not None}
-        node = {**saved, **changed, "kwargs": {**saved["kwargs"], **node["kwargs"]}}
+        node = overlay_env(checkpoint.get("run", {}).get("env"), node)
     if (env := build_env(node)) is None:
         raise UserError("There is no environment to act in. Set env.id, for example env.id=Hopper-v4.")
     return env

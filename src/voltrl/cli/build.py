@@ -1,6 +1,7 @@
 """From a config to objects, with each value checked against the annotation of the argument that it is for."""
 
 import inspect
+import json
 import logging
 import sys
 import typing
@@ -54,6 +55,14 @@ def convert(key: str, value: Any, annotation: Any) -> Any:
 
 def build_env(node: Config) -> EnvConfig | None:
     return None if node["id"] is None else call(EnvConfig, node, prefix="env.")
+
+
+def overlay_env(found: Config | None, node: Config) -> Config:
+    """The environment that a dataset or checkpoint names, with the `env` settings that are not at their defaults."""
+    base = found or {**EnvConfig("").to_dict(), "id": None}
+    changed = {key: value for key, value in node.items() if key != "id" and value is not None}
+    merged = {**base, **changed, "kwargs": {**base["kwargs"], **(node.get("kwargs") or {})}}
+    return json.loads(json.dumps(merged))  # tuples become lists, as in YAML
 
 
 def quieten_libraries() -> None:

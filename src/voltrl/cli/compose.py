@@ -44,7 +44,7 @@ def run_with_config(command: str, arguments: Sequence[str], function: Callable[[
     try:
         with argv, patch.dict(os.environ, HYDRA_FULL_ERROR="1"):  # or Hydra prints and exits by itself
             return job()
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         failure: Exception = UserError(_explain(error, command, overrides))
     except _JobError as carrier:
         failure = carrier.args[0]
@@ -76,7 +76,8 @@ def _resolve(composed: DictConfig) -> Config:
 def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """Hydra's own flags, and the overrides, which its parser wants in one run."""
     flags = [word for word in arguments if word.startswith("-") or not re.match(r"[^=/]*=|~\w|[\w/@.]+=", word)]
-    return flags, [_quote(word) for word in arguments if word not in flags]
+    off = ("logger=null", "debug=null")  # the defaults, in a spelling that Hydra refuses
+    return flags, [_quote(word) for word in arguments if word not in flags and word not in off]
 
 
 def _quote(override: str) -> str:

@@ -16,10 +16,19 @@ from voltrl.cli.launch import started_ranks
 from voltrl.errors import UserError, require
 
 _PRECISIONS = ("32", "32-true", "bf16", "bf16-mixed", "16", "16-mixed")
+_INSTEAD = {
+    "max_epochs": "Set trainer.max_steps or env_steps.",
+    "max_time": "It would end the run as if finished. Send SIGTERM, as `timeout` does, and the run can be resumed.",
+    "limit_train_batches": "Set data.eval_every.",
+    "gradient_clip_val": "Each optimiser has its own clipping, such as model.max_grad_norm.",
+    "accumulate_grad_batches": "Raise data.batch_size.",
+}
 
 
 def build_trainer(node: Config, **extra: Any) -> pl.Trainer:
-    node = dict(node)
+    for key, advice in _INSTEAD.items():
+        require(key not in node, f"trainer.{key} does not apply here. {advice}")
+    node = {**node, "max_epochs": -1}
     require(
         str(node["precision"]) in _PRECISIONS,
         f"trainer.precision={node['precision']} is not supported. Choose 32, bf16-mixed or 16-mixed.",
@@ -55,7 +64,13 @@ def join_ranks(node: Config) -> None:
         f"{trainer.num_devices} × {trainer.num_nodes}. Set them to the processes on each machine, and the machines.",
     )
     if trainer.num_devices > 1 and "OMP_NUM_THREADS" not in os.environ:
-        process = psutil.Process()
-        cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
-        torch.set_num_threads(max(1, min(cores, torch.get_num_threads()) // trainer.num_devices))
+        torch.set_num_threads(_threads_per_rank(trainer.num_devices))
     trainer.strategy.setup_environment()
+
+
+def _threads_per_rank(local_ranks: int) -> int:
+    if "LOCAL_RANK" not in os.environ and "SLURM_CPUS_PER_TASK" in os.environ:  # srun has shared them out already
+        return int(os.environ["SLURM_CPUS_PER_TASK"])
+    process = psutil.Process()
+    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+    return max(1, min(cores, torch.get_num_threads()) // local_ranks)

@@ -10,12 +10,12 @@ import torch.distributed as dist
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from voltrl.callbacks import MetricsCSV
-from voltrl.cli.build import build, build_env, convert, quieten_libraries
+from voltrl.cli.build import build, build_env, convert, overlay_env, quieten_libraries
 from voltrl.cli.compose import Config
 from voltrl.cli.devices import build_trainer, join_ranks
 from voltrl.cli.result import draw_curve, show_result, write_result
 from voltrl.cli.run_folder import Plan, begin_run, plan_run
-from voltrl.core import Algorithm, DataModule, EnvConfig, distributed
+from voltrl.core import Algorithm, DataModule, distributed
 from voltrl.core.checkpoint import read_checkpoint
 from voltrl.core.console import format_duration, say
 from voltrl.core.loading import load_weights
@@ -46,18 +46,15 @@ def settle(config: Config, given: set[str]) -> Config:
     paths = {key: None if config[key] is None else str(config[key]) for key in ("run_dir", "ckpt_path", "init_from")}
     config = {**config, **paths, "seed": convert("seed", config["seed"], int)}
     config["env_steps"] = convert("env_steps", config["env_steps"], int | None)
-    for key in ("max_steps", "max_epochs"):
-        config["trainer"][key] = convert(f"trainer.{key}", config["trainer"][key], int)
+    config["trainer"]["max_steps"] = convert("trainer.max_steps", config["trainer"]["max_steps"], int)
     env = config["env"]
     if "dataset" in config["data"]:
         dataset = config["data"]["dataset"] = convert("data.dataset", config["data"]["dataset"], str)
         if env["id"] == AUTO.id or ("data.dataset" in given and not {"env", "env.id"} & given):
             found = dataset_env(dataset, default=build_env(env))
-            settled = {**EnvConfig("").to_dict(), "id": None} if found is None else found.to_dict()
-            own = {
-                key: value for key, value in env.items() if any(k.startswith(f"env.{key}") for k in given - {"env.id"})
-            }
-            config["env"] = env = json.loads(json.dumps({**settled, **own}))  # tuples become lists, as in YAML
+            if env["id"] not in (AUTO.id, found and found.id):  # the recipe's other settings were for another task
+                env = {key: value for key, value in env.items() if any(k.startswith(f"env.{key}") for k in given)}
+            config["env"] = env = overlay_env(found.to_dict() if found else None, env)
     require(env["id"] != AUTO.id, "The environment is not known. Set env.id, or env.id=null to skip evaluation.")
     return config
 

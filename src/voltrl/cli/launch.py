@@ -5,6 +5,7 @@ reports a rank's failure as the other ranks' lost connections. Ranks started her
 """
 
 import contextlib
+import math
 import multiprocessing
 import os
 import signal
@@ -18,9 +19,10 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
-from voltrl.errors import UserError, require
+from voltrl.errors import Interrupted, UserError, require
 
 _FORWARDED = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+_CLOSING_SECONDS = 120  # for a logger to upload what it still holds
 
 
 class RankError(Exception):
@@ -30,6 +32,7 @@ class RankError(Exception):
 class _Failure(NamedTuple):
     time: float
     error: BaseException
+    grace: float = 2  # seconds that the other ranks get to end by themselves
 
 
 def started_ranks() -> int | None:
@@ -108,9 +111,9 @@ def _wait_for_failures(workers: list[BaseProcess], reports: list[Connection]) ->
                 failure = _Failure(0, _death(rank, workers[rank].exitcode or 0))  # it comes before the others notice
             if failure is not None:
                 failures.append(failure)
-                deadline = deadline or time.monotonic() + 2
+                deadline = min(deadline or math.inf, time.monotonic() + failure.grace)
     for worker in workers:  # a rank that has reported is only closing its loggers
-        worker.join(0 if running else 60)
+        worker.join(0 if running else _CLOSING_SECONDS)
     return failures
 
 
@@ -131,7 +134,8 @@ def _work(
         function(*arguments)
         report.send(None)
     except BaseException as error:
-        report.send(_Failure(time.monotonic(), _portable(error, variables["LOCAL_RANK"])))
+        failure = _Failure(time.monotonic(), _portable(error, variables["LOCAL_RANK"]))
+        report.send(failure._replace(grace=_CLOSING_SECONDS) if isinstance(error, Interrupted) else failure)
         sys.exit(1)
 
 

@@ -57,7 +57,7 @@ def draw_curve(folder: Path, title: str, data_return: float | None) -> None:
     """Plot the evaluations in `metrics.csv` to `media/learning_curve.png`, or the losses if there are none."""
     from matplotlib.figure import Figure
 
-    rows = read_metrics(folder / "metrics.csv")
+    rows = [row for row in read_metrics(folder / "metrics.csv") if "env_steps" in row]  # `self.log` rows have none
     x_name, x_label = (
         ("env_steps", "environment steps") if rows and float(rows[-1]["env_steps"]) else ("step", "updates")
     )

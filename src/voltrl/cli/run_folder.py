@@ -41,32 +41,28 @@ def plan_run(config: Config, cleanup: ExitStack) -> Plan:
     """Lock the run's folder until `cleanup` closes, and work out where the run stands. Changes nothing in it."""
     given = None if config["ckpt_path"] is None else Path(config["ckpt_path"]).expanduser()
     require(not (given and config["init_from"]), "Give ckpt_path to resume a run, or init_from to start one; not both.")
-    checkpoint = None if given is None else _read_resumable(given)
+    require(given is None or given.exists(), f"There is no checkpoint at {given}. Check ckpt_path.")
     folder = _choose_folder(config, given)
     _lock(folder, cleanup)
     stored = _stored_config(folder)
     source = _resume_point(folder, given, stored)
-    if source is not None and source != given:
-        checkpoint = _read_resumable(source)
-    saved = (checkpoint and checkpoint["run"]["config"]) or stored or {}
-    plan = Plan(
-        {
-            **config,
-            "run_dir": str(folder),
-            "run_id": (stored or {}).get("run_id") or config["run_id"] or uuid.uuid4().hex[:12],
-            "ckpt_path": stored["ckpt_path"] if stored else given and str(given.resolve()),
-            "init_from": config["init_from"] or saved.get("init_from"),
-        },
-        source,
-    )
-    if stored:
-        check_changes(stored, plan.config, folder)
-    if saved:
-        plan.changes = check_changes(saved, plan.config, source or folder)
-    if checkpoint is not None:
+    checkpoint = source and _read_resumable(source)
+    is_own = source is not None and source.resolve().parent.parent == folder.resolve()
+    saved = (checkpoint and checkpoint["run"]["config"]) or stored
+    config = {
+        **config,
+        "run_dir": str(folder),
+        "run_id": stored.get("run_id") or config["run_id"] or uuid.uuid4().hex[:12],
+        "ckpt_path": str(source.resolve()) if source and not is_own else stored.get("ckpt_path"),  # its branching point
+        "init_from": config["init_from"] or saved.get("init_from"),
+    }
+    if stored:  # a checkpoint from elsewhere must not bring another experiment into this folder
+        check_changes(stored, config, folder)
+    plan = Plan(config, source, changes=check_changes(saved, config, source or folder) if saved else [])
+    if checkpoint:
         plan.updates, plan.finished = checkpoint["global_step"], _is_finished(checkpoint, config)
         require(
-            not plan.finished or source.parent.parent.resolve() == folder.resolve(),  # type: ignore[union-attr]
+            is_own or not plan.finished,
             f"{source} is the end of its run, at update {plan.updates:,}. Give a larger budget to go on from it.",
         )
     return plan
@@ -131,8 +127,8 @@ def _remove_if_unused(folder: Path) -> None:
             folder.rmdir()
 
 
-def _stored_config(folder: Path) -> Config | None:
-    """The config of the run in the folder, if there is one. Refuses to write over files that are not a run's."""
+def _stored_config(folder: Path) -> Config:
+    """The config of the run in the folder, or an empty one. Refuses to write over files that are not a run's."""
     with suppress(OSError, ValueError, yaml.YAMLError):
         stored = yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8"))
         if isinstance(stored, dict) and {"experiment", "run_id", "ckpt_path"} <= stored.keys():
@@ -141,14 +137,14 @@ def _stored_config(folder: Path) -> Config | None:
         return stored
     found = [name for name in _OUTPUTS if (folder / name).exists()]
     require(not found, f"{folder} has {', '.join(found)}, which no `voltrl train` wrote. Give another run_dir.")
-    return None
+    return {}
 
 
-def _resume_point(folder: Path, given: Path | None, stored: Config | None) -> Path | None:
+def _resume_point(folder: Path, given: Path | None, stored: Config) -> Path | None:
     last, best = folder / "checkpoints" / "last.ckpt", folder / "checkpoints" / "best.ckpt"
     if last.exists():
         require(
-            given is None or given.samefile(last) or (stored and stored["ckpt_path"] == str(given.resolve())),
+            given is None or given.resolve() == last.resolve() or stored.get("ckpt_path") == str(given.resolve()),
             f"{folder} holds a run that resuming from {given} would write over.\n"
             "Leave out ckpt_path to continue that run, or give another run_dir.",
         )
@@ -157,7 +153,9 @@ def _resume_point(folder: Path, given: Path | None, stored: Config | None) -> Pa
         not (folder / "result.json").exists(),
         f"{folder} holds a finished run whose checkpoints/last.ckpt is missing. Give another run_dir.",
     )
-    return given or (best if best.exists() else None)  # best.ckpt is written first, so a kill can leave it alone
+    # Killed before its first last.ckpt: a branch starts again at its origin, and another run may have saved its best.
+    origin = given or stored.get("ckpt_path")
+    return Path(origin) if origin else best if best.exists() else None
 
 
 def _read_resumable(path: Path) -> Checkpoint:
@@ -171,8 +169,8 @@ def _read_resumable(path: Path) -> Checkpoint:
 
 def _is_finished(checkpoint: Checkpoint, config: Config) -> bool:
     run, updates = checkpoint["run"], checkpoint["global_step"]
-    env_steps, max_steps, max_epochs = budget(config)
-    out_of_updates = 0 <= max_steps <= updates or 0 <= max_epochs * config["data"]["eval_every"] <= updates
+    env_steps, max_steps = budget(config)
+    out_of_updates = 0 <= max_steps <= updates
     if run["finished"]:
         same_budget = run["config"] is not None and budget(run["config"]) == budget(config)
         return same_budget or out_of_updates or (env_steps is not None and env_steps <= run["env_steps"])

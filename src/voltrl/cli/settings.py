@@ -25,12 +25,12 @@ def settle_budget(config: Config, given: set[str]) -> None:
     require("data.env_steps" not in given, "Set env_steps, not data.env_steps.")
     if online:
         config["data"]["env_steps"] = config["env_steps"]
-    require(0 not in (trainer["max_steps"], trainer["max_epochs"]), "trainer.max_steps must be at least 1.")
-    require(budget(config) != (None, -1, -1), "The run has no end. Set trainer.max_steps or env_steps.")
+    require(trainer["max_steps"] != 0, "trainer.max_steps must be at least 1.")
+    require(budget(config) != (None, -1), "The run has no end. Set trainer.max_steps or env_steps.")
 
 
-def budget(config: Config) -> tuple[Any, ...]:
-    return config["env_steps"], config["trainer"]["max_steps"], config["trainer"]["max_epochs"]
+def budget(config: Config) -> tuple[int | None, int]:
+    return config["env_steps"], config["trainer"]["max_steps"]
 
 
 def check_changes(saved: Config, config: Config, where: Path) -> list[str]:

@@ -76,7 +76,7 @@ class Algorithm(pl.LightningModule):
         if not mean_loss.isfinite():
             raise UserError(
                 f"The {name} loss is {mean_loss.item()} at update {self.global_step}. No checkpoint was replaced.\n"
-                "Lower the learning rate, check the rewards and observations, or use trainer.precision=32."
+                "Try trainer.precision=32, or a new run with a lower learning rate (init_from= keeps the weights)."
             )
         self.record(**{f"{name}_loss": mean_loss})
         self._apply_schedule(name)

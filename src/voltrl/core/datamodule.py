@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -64,12 +66,13 @@ class DataModule(pl.LightningDataModule):
         """This rank's share of the batch for update `trainer.global_step + 1`."""
         raise NotImplementedError
 
-    def save_files(self, directory: Path) -> list[str]:
-        """Write what is too large for the checkpoint that is about to be saved in `directory`.
+    @contextmanager
+    def files_in(self, directory: Path) -> Iterator[list[str]]:
+        """Write what is too large for a checkpoint to `directory`, and yield this rank's files, relative to it.
 
-        Returns every file that this rank's `state_dict` refers to, relative to `directory`.
+        Within the block, `state_dict` refers to those files. Outside it, `state_dict` holds everything itself.
         """
-        return []
+        yield []
 
     def setup(self, stage: str) -> None:
         self.rank_batch_size = self.split("batch_size", self.batch_size)

@@ -12,6 +12,7 @@ from voltrl.core.seeding import episode_seed
 from voltrl.core.tree import leaves, map_tree
 from voltrl.data.replay import Replay, blank_rows
 from voltrl.envs.rollout import Rollout
+from voltrl.errors import UserError
 
 
 class Collector:
@@ -49,6 +50,7 @@ class Collector:
         spec = self.rollout.envs.spec
         actions = spec.random_actions(len(indices)).numpy() if random else self.rollout.decide(indices, explore=True)
         outcome = self.rollout.step(indices, actions)
+        self._check_finite(indices, {"reward": outcome.reward, "observation": outcome.observation})
         self._last_row[indices] = self.replay.append(
             {
                 **outcome._asdict(),
@@ -86,12 +88,14 @@ class Collector:
     def _replay(self, index: int, saved: dict[str, Any]) -> bool:
         indices, actions = np.array([index]), saved["actions"].numpy()
         self._reset(indices)
+        episode_return = 0.0
         for action in actions:
             outcome = self.rollout.step(indices, action[None])
+            episode_return += outcome.reward[0]
             if outcome.terminated[0] or outcome.truncated[0]:
                 return False
         same = map_tree(np.array_equal, self.rollout.observation(indices), saved["observation"])
-        if not all(equal for _, equal in leaves(same)):
+        if episode_return != saved["return"] or not all(equal for _, equal in leaves(same)):
             return False
         self._open[index], self._actions[index] = True, list(actions)
         self._last_row[index], self._return[index] = saved["last_row"], saved["return"]
@@ -100,10 +104,21 @@ class Collector:
     def _start_episodes(self, indices: np.ndarray) -> None:
         self._episode[indices] += 1
         rows = {"observation": self._reset(indices), **blank_rows(self.rollout.envs.spec, len(indices))}
+        self._check_finite(indices, {"observation": rows["observation"]})
         self._last_row[indices] = self.replay.append(rows)
         self._open[indices], self._return[indices] = True, 0
         for index in indices:
             self._actions[index] = []
+
+    def _check_finite(self, indices: np.ndarray, values: dict[str, Any]) -> None:
+        """Once in the replay, such a value would be saved with it, and end every resume of the run."""
+        for name, array in leaves(values):
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                step = self.rollout.step_count[indices[np.argwhere(~np.isfinite(array))[0, 0]]]
+                raise UserError(
+                    f"{self.rollout.envs.config.id} returned a non-finite {name} at step {step} of an episode.\n"
+                    "No checkpoint holds it. Fix the environment, then run the same command again."
+                )
 
     def _reset(self, indices: np.ndarray) -> Any:
         seeds = [episode_seed(self.seed, "collection", self.numbers[i], self._episode[i]) for i in indices]

@@ -14,7 +14,8 @@ _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 
 def available_memory() -> int:
     """Free RAM in bytes, within the limit of the container or scheduler job if there is one."""
-    return min([psutil.virtual_memory().available, *_cgroup_limits()])
+    ours = psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available, *(max(0, limit - ours) for limit in _cgroup_limits())])
 
 
 def check_replay_fits(size: int, directory: Path | None) -> None:

@@ -2,6 +2,8 @@
 
 import math
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
@@ -64,7 +66,8 @@ class ReplayDataModule(DataModule):
             f"env_steps={env_steps} ends the run before its first update, as data.warmup_steps={warmup_steps}.\n"
             "Raise the first or lower the second.",
         )
-        self._saved: dict[str, Any] | None = None
+        self._saved: list[dict[str, Any]] = []
+        self._in_files = False
         self._collector: Collector | None = None
 
     def window(self) -> Window | None:
@@ -91,16 +94,19 @@ class ReplayDataModule(DataModule):
             self.capacity >= 4 * self._total_envs and (self.budget or math.inf) >= self._total_envs,
             f"{self._total_envs} environments need at least that many env_steps, and four times the data.capacity.",
         )
-        self._directory = None
-        if self.storage == "disk":
-            self._directory = Path(self.trainer.default_root_dir) / f".replay-rank{distributed.rank()}"
-            shutil.rmtree(self._directory, ignore_errors=True)  # a killed run's; checkpoints have their own copy
+        distributed.on_first_rank(self._remove_scratch)  # a killed run's; checkpoints have their own copy of the rows
+        self._directory = self._scratch / f"rank{distributed.rank()}" if self.storage == "disk" else None
+        if self._directory is not None:
             self._directory.mkdir(parents=True)
         check_replay_fits(self.capacity * row_bytes(self.spec) // self.trainer.num_nodes, self._directory)
 
     def train_dataloader(self) -> Any:
-        if self._collector is None:
-            self._start()
+        saved, self._saved = self._saved, []
+        if saved or self._collector is None or self.trainer.global_step == 0:
+            self._make_replay([rank["replay"] for rank in saved])
+            self._make_collector([rank["collector"] for rank in saved])
+        else:  # the same trainer is going on
+            self._make_collector(distributed.gather(self._collector.state_dict()))
         return super().train_dataloader()
 
     def next_batch(self) -> TensorDict:
@@ -115,27 +121,37 @@ class ReplayDataModule(DataModule):
         self._collect_until(due)
         return self.replay.sample(self.rank_batch_size)
 
-    def save_files(self, directory: Path) -> list[str]:
-        return self._shards.save(directory)
+    @contextmanager
+    def files_in(self, directory: Path) -> Iterator[list[str]]:
+        names, self._in_files = self._shards.save(directory), True
+        try:
+            yield names
+        finally:
+            self._in_files = False
 
     def state_dict(self) -> dict[str, Any]:
         assert self._collector is not None
-        ours = {"replay": self._shards.state_dict(), "collector": self._collector.state_dict()}
+        ours = {"replay": self._shards.state_dict(in_files=self._in_files), "collector": self._collector.state_dict()}
         return {"env_steps": self.env_steps, "ranks": distributed.gather(ours)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.env_steps = state_dict["env_steps"]
-        self._saved, self._collector = state_dict, None  # the rest waits until the policy is on its device
+        self._saved = state_dict["ranks"]  # these wait until the policy is on its device
 
     def teardown(self, stage: str) -> None:
         if self._collector is not None:
             self._collector.rollout.envs.close()
-            self._collector = None
-        if directory := getattr(self, "_directory", None):
-            shutil.rmtree(directory, ignore_errors=True)
+        self._remove_scratch()
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("fit")
+
+    @property
+    def _scratch(self) -> Path:
+        return Path(self.trainer.default_root_dir) / ".replay-scratch"
+
+    def _remove_scratch(self) -> None:
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _updates_within(self, env_steps: int) -> int:
         return math.floor((env_steps - self.warmup_steps) * self.updates_per_step)
@@ -154,17 +170,16 @@ class ReplayDataModule(DataModule):
                     self._collector.step(indices, random=random)
                 self.env_steps += count
 
-    def _start(self) -> None:
+    def _make_collector(self, saved: list[dict[str, Any]]) -> None:
+        """This rank's environments, in their open episodes if the same number of ranks saved those."""
         rank, ranks = distributed.rank(), distributed.world_size()
-        saved, self._saved = self._saved["ranks"] if self._saved else [], None
-        first_episode = 1 + max((e["number"] for state in saved for e in state["collector"]["episodes"]), default=-1)
         if not saved:
             self.env_steps = 0
-        self._make_replay([state["replay"] for state in saved])
+        first_episode = 1 + max((episode["number"] for state in saved for episode in state["episodes"]), default=-1)
         numbers = range(rank, self._total_envs, ranks)
         rollout = Rollout(cast(Algorithm, self.trainer.lightning_module).policy(), VectorEnv(self.env, len(numbers)))
         self._collector = Collector(rollout, self.replay, self.metrics, self.seed, numbers, first_episode)
-        if len(saved) == ranks and not all(distributed.gather(self._collector.restore(saved[rank]["collector"]))):
+        if len(saved) == ranks and not all(distributed.gather(self._collector.restore(saved[rank]))):
             say(
                 f"{self.env.id} did not repeat an open episode from its seed and actions, so it is cut short. "
                 "The run is no longer bit-identical to an uninterrupted one."
@@ -174,15 +189,15 @@ class ReplayDataModule(DataModule):
         """This rank's replay: empty, as it was saved, or its share of what another number of ranks saved."""
         rank, ranks = distributed.rank(), distributed.world_size()
         source = Path(self.trainer.ckpt_path or "").parent
-        capacity, first_row, dealt = math.ceil(self.capacity / ranks), 0, None
+        capacity, size = math.ceil(self.capacity / ranks), row_bytes(self.spec)
         if len(saved) == ranks:
-            capacity, first_row = saved[rank]["capacity"], saved[rank]["oldest"]
-        elif saved:
-            dealt = redistribute(saved, source, rank, ranks)
-            capacity = max(capacity, len(dealt["back"]))  # whole episodes do not divide evenly, and none is dropped
-        self.replay = Replay(capacity, self.window(), self._directory, first_row)
-        self._shards = Shards(self.replay, row_bytes(self.spec))
-        if dealt is not None:
-            self.replay.append(dealt)
-        elif saved:
+            self.replay = Replay(saved[rank]["capacity"], self.window(), self._directory, saved[rank]["oldest"])
+            self._shards = Shards(self.replay, size)
             self._shards.restore(saved[rank], source)
+            return
+        count, chunks = redistribute(saved, source, rank, ranks, size) if saved else (0, iter(()))
+        # Whole episodes do not divide evenly, and none is dropped.
+        self.replay = Replay(max(capacity, count), self.window(), self._directory)
+        self._shards = Shards(self.replay, size)
+        for rows in chunks:
+            self.replay.append(rows)

@@ -1,5 +1,6 @@
 """Dealing the replays of one set of ranks out to another."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -7,16 +8,20 @@ import numpy as np
 
 from voltrl.core.tree import map_tree
 from voltrl.data.replay import Rows
-from voltrl.data.shards import read_rows
+from voltrl.data.shards import read_rows, read_shard
+
+CHUNK_BYTES = 256_000_000
 
 
-def redistribute(states: list[dict[str, Any]], directory: Path, rank: int, ranks: int) -> Rows:
-    """The rows that `rank` takes over from the saved replays, oldest episodes first.
+def redistribute(
+    states: list[dict[str, Any]], directory: Path, rank: int, ranks: int, row_bytes: int
+) -> tuple[int, Iterator[Rows]]:
+    """How many rows `rank` takes over from the saved replays, and those rows in chunks, oldest episodes first.
 
     Every rank computes the same plan from the links, and every step goes to exactly one of them. Episodes stay whole
     unless there are fewer than ranks.
     """
-    backs = [np.concatenate([rows["back"] for rows in read_rows(state, directory)]) for state in states]
+    backs = [np.concatenate([rows["back"].copy() for rows in read_rows(state, directory)]) for state in states]
     starts = np.cumsum([0, *map(len, backs)])
     aged = [
         (episode[0] / len(back), start + episode)
@@ -24,9 +29,11 @@ def redistribute(states: list[dict[str, Any]], directory: Path, rank: int, ranks
         for episode in _episodes(back)
     ]
     episodes = _deal([episode for _, episode in sorted(aged, key=lambda pair: pair[0])], ranks)[rank]
-    rows = _gather(states, directory, np.concatenate(episodes))
-    rows["back"] = np.concatenate([np.arange(len(episode)) > 0 for episode in episodes]).astype(np.int32)
-    return rows
+    positions = np.concatenate(episodes)
+    back = np.concatenate([np.arange(len(episode)) > 0 for episode in episodes]).astype(np.int32)
+    size = max(1, CHUNK_BYTES // row_bytes)
+    chunks = (slice(start, start + size) for start in range(0, len(positions), size))
+    return len(positions), ({**_gather(states, directory, positions[chunk]), "back": back[chunk]} for chunk in chunks)
 
 
 def _episodes(back: np.ndarray) -> list[np.ndarray]:
@@ -59,11 +66,13 @@ def _gather(states: list[dict[str, Any]], directory: Path, positions: np.ndarray
     ascending, start = positions[order], 0
     gathered: Rows = {}
     for state in states:
-        for rows in read_rows(state, directory):
-            gathered = gathered or map_tree(lambda a: np.empty((len(positions), *a.shape[1:]), a.dtype), rows)
-            stop = start + len(rows["back"])
+        for shard in state["shards"]:
+            stop = start + shard["stop"] - max(shard["start"], state["oldest"])
             here = slice(*np.searchsorted(ascending, [start, stop]))
-            _copy(gathered, order[here], rows, ascending[here] - start)
+            if here.start < here.stop:
+                rows = read_shard(shard, state["oldest"], directory)
+                gathered = gathered or map_tree(lambda a: np.empty((len(positions), *a.shape[1:]), a.dtype), rows)
+                _copy(gathered, order[here], rows, ascending[here] - start)
             start = stop
     return gathered
 

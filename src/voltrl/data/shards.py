@@ -29,17 +29,17 @@ class Shards:
         if directory.resolve() != self._directory:
             self._directory, self._shards = directory.resolve(), []
         self._shards = [shard for shard in self._shards if shard["stop"] > self._replay.oldest]
-        for shard in self._cut(self._saved_until()):
+        for shard in self._cut(self._shards[-1]["stop"] if self._shards else self._replay.oldest):
             # A name is never used twice: an older checkpoint may hold other rows with the same numbers.
             name = f"replay/{shard['start']:012}-{uuid.uuid4().hex[:12]}.pt"
             write_tensors(directory / name, shard.pop("rows"))
             self._shards.append({**shard, "file": name})
         return [shard["file"] for shard in self._shards]
 
-    def state_dict(self) -> dict[str, Any]:
-        """Names the files that `save` has just written. Without those, it holds the rows themselves."""
+    def state_dict(self, *, in_files: bool) -> dict[str, Any]:
+        """Names the files that `save` has just written, or else holds the rows themselves."""
         replay = self._replay
-        shards = list(self._shards if self._saved_until() == replay.written else self._cut(replay.oldest))
+        shards = list(self._shards if in_files else self._cut(replay.oldest))
         return {"capacity": replay.capacity, "oldest": replay.oldest, "written": replay.written, "shards": shards}
 
     def restore(self, state: dict[str, Any], directory: Path) -> None:
@@ -47,9 +47,6 @@ class Shards:
         for rows in read_rows(state, directory):
             self._replay.append(rows)
         self._directory, self._shards = directory.resolve(), [shard for shard in state["shards"] if "file" in shard]
-
-    def _saved_until(self) -> int:
-        return max(self._replay.oldest, self._shards[-1]["stop"] if self._shards else 0)
 
     def _cut(self, first: int) -> Iterator[dict[str, Any]]:
         for start in range(first, self._replay.written, self._rows_per_shard):
@@ -59,13 +56,16 @@ class Shards:
 
 def read_rows(state: dict[str, Any], directory: Path) -> Iterator[Rows]:
     """The rows of a saved replay, oldest first, a shard at a time."""
-    for shard in state["shards"]:
-        if "file" in shard:
-            require(
-                (directory / shard["file"]).is_file(),
-                f"The checkpoint's replay is missing: there is no {directory / shard['file']}.\n"
-                "Keep the replay/ folder beside the checkpoint, or start a new run from its weights with init_from=.",
-            )
-        rows = read_tensors(directory / shard["file"]) if "file" in shard else shard["rows"]
-        overwritten = max(0, state["oldest"] - shard["start"])
-        yield map_tree(lambda column, skip=overwritten: column[skip:].numpy(), rows)
+    return (read_shard(shard, state["oldest"], directory) for shard in state["shards"])
+
+
+def read_shard(shard: dict[str, Any], oldest: int, directory: Path) -> Rows:
+    """The shard's rows from number `oldest` on. The replay had overwritten the earlier ones."""
+    if "file" in shard:
+        require(
+            (directory / shard["file"]).is_file(),
+            f"The checkpoint's replay is missing: there is no {directory / shard['file']}.\n"
+            "Keep the replay/ folder beside the checkpoint, or start a new run from its weights with init_from=.",
+        )
+    rows = read_tensors(directory / shard["file"]) if "file" in shard else shard["rows"]
+    return map_tree(lambda column: column[max(0, oldest - shard["start"]) :].numpy(), rows)
