@@ -1,0 +1,42 @@
+"""What earlier releases stored must still open, whole."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import voltrl
+from voltrl.core.checkpoint import FORMAT_VERSION
+from voltrl.data import OfflineDataModule
+
+from support import ROOT, metrics, replay_rows, result, train
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def expected(request):
+    shutil.copytree(ROOT / "tests" / "frozen" / f"format{request.param}", ".", dirs_exist_ok=True)
+    with open("expected.json") as file:
+        return json.load(file)
+
+
+def test_policies_act_as_they_did(expected):
+    for name, case in expected.items():
+        actions = voltrl.load_policy(f"{name}/checkpoints/last.ckpt").act(case["observations"])
+        np.testing.assert_allclose(actions, case["actions"], atol=1e-5)
+
+
+def test_runs_resume_with_their_history_and_replay(expected, capsys):
+    for name, case in expected.items():
+        history, stored = metrics(name), replay_rows(name)
+        train(name, *case["overrides"], "trainer.max_steps=20")
+        assert result(name)["updates"] == 20
+        assert metrics(name)[: len(history)] == history
+        for before, after in zip(stored, replay_rows(name), strict=True):
+            assert np.array_equal(before["observation"], after["observation"][: len(before["observation"])])
+    assert "cut short" not in capsys.readouterr().out
+
+
+def test_datasets_keep_their_environment_and_steps(expected):
+    data = OfflineDataModule("point.hdf5")
+    assert (data.env.id, data.episodes.steps) == ("toy_envs:Point-v0", 60)
