@@ -44,6 +44,14 @@ def test_evaluation_repeats_itself_and_follows_the_seed():
     assert first == again != other
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("task", ["HalfCheetah-v4", "Hopper-v4", "Walker2d-v4", "Ant-v4"])
+def test_d4rl_s_tasks_build_in_silence(task, capfd, tmp_path):
+    VectorEnv(task, 2).close()
+    assert capfd.readouterr() == ("", "")
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_actions_are_rescaled_at_the_edge():
     space = env_spec(COUNTING).action
     assert space.decode(np.float32([[-1, 1], [0, 0.5], [3, -3]])).tolist() == [[0, 4], [5, 2], [10, -4]]

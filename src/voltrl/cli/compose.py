@@ -98,9 +98,10 @@ def _explain(error: Exception, command: str, overrides: list[str]) -> str:
         return f"There is no {group} named {name}.{did_you_mean(name, error.options)}\n{choices}"
     if unknown := re.match(r"Could not override '([^']+)'", str(error)):
         key = unknown[1]
+        adding = f" To pass an argument that the config lacks, write +{key}=VALUE." if "." in key else ""
         return (
             f"There is no setting {key}.{did_you_mean(key, _known_keys(command, overrides))}\n"
-            f"Add --help to the command to see all its keys. To pass a key that the config lacks, write +{key}=VALUE."
+            f"Add --help to the command to see all its keys.{adding}"
         )
     return "\n".join(str(error).splitlines()[:4])
 

@@ -1,6 +1,8 @@
 """Building Gymnasium environments, and reading their spaces."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,8 +16,7 @@ def make_env(config: EnvConfig) -> Any:
 
     require_positive(max_episode_steps=config.max_episode_steps)
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*is out of date")  # D4RL's data needs the v4 tasks
+        with _without_deprecations(gymnasium.registry.get(config.id)):
             return gymnasium.make(
                 config.id, max_episode_steps=config.max_episode_steps, disable_env_checker=True, **config.kwargs
             )
@@ -32,6 +33,21 @@ def make_env(config: EnvConfig) -> Any:
         if not config.kwargs:
             raise
         raise UserError(f"{config.id} does not take env.kwargs={config.kwargs}: {error}") from None
+
+
+@contextmanager
+def _without_deprecations(registration: Any) -> Iterator[None]:
+    """D4RL's data needs the v4 tasks, which Gymnasium and MuJoCo would each call old, for every copy."""
+    with warnings.catch_warnings(), ExitStack() as restore:
+        warnings.filterwarnings("ignore", ".*is out of date")
+        if str(getattr(registration, "entry_point", "")).startswith("gymnasium.envs.mujoco"):
+            import mujoco
+
+            restore.callback(mujoco.set_mju_user_warning, mujoco.get_mju_user_warning())
+            mujoco.set_mju_user_warning(
+                lambda text: None if "deprecated" in text else warnings.warn(text, stacklevel=1)
+            )
+        yield
 
 
 def spec_of(env: Any, name: str) -> Spec:
