@@ -41,10 +41,11 @@ def straight(tmp_path_factory):
 
 
 def test_three_resumes_with_the_folder_moved_in_between(straight):
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)}
     for number, (update, name) in enumerate([(3, "SIGTERM"), (20, "SIGINT"), (26, "SIGUSR1")]):
         train_until(update, f"place {number}", *ONLINE, by=name).rename(f"place {number + 1}")
     assert_same_run(straight, train("place 3", *ONLINE))
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert {number: signal.getsignal(number) for number in handlers} == handlers
 
 
 def test_resume_under_a_budget_of_environment_steps():

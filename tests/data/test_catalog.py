@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import torch
 
 from voltrl.core import EnvConfig
 from voltrl.data import OfflineDataModule, catalog
@@ -111,3 +112,13 @@ def test_the_local_hopper_data_is_medium_generated_once_and_labelled(capsys):
         OfflineDataModule("hopper-medium-local", generated_steps=3000).episodes.checksum() == data.episodes.checksum()
     )
     assert capsys.readouterr().out.count("Generating") == 1
+
+
+def test_generated_data_does_not_depend_on_the_thread_count(monkeypatch):
+    checksums = set()
+    for threads in (2, 1):
+        torch.set_num_threads(threads)
+        monkeypatch.setenv("VOLTRL_DATA_DIR", f"data{threads}")
+        checksums.add(OfflineDataModule("hopper-medium-local", generated_steps=9001).episodes.checksum())
+        assert torch.get_num_threads() == threads
+    assert len(checksums) == 1

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from filelock import FileLock
 
 from voltrl.core.console import say
@@ -127,4 +128,9 @@ def _generate(dataset: str, path: Path, steps: int) -> None:
     policy = load_policy(Path(__file__).parent / "policies" / policy_file) if policy_file else RandomPolicy(spec)
     origin = f"voltrl's own SAC policy {policy_file}" if policy_file else "random actions"
     say(f"Generating {dataset}, once: {steps:,} steps of {env.id} from {origin}.")
-    record_dataset(path, policy, env, steps=steps, seed=0, explore=True, origin=origin)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # or the file would depend on the thread count of whichever run came first
+    try:
+        record_dataset(path, policy, env, steps=steps, seed=0, explore=True, origin=origin)
+    finally:
+        torch.set_num_threads(threads)
