@@ -11,6 +11,7 @@ defaults:
   - debug: null
   - optional debug@model: ${debug}/model/${model}
   - optional debug@data: ${debug}/data/${data}
+  - optional debug@env: ${debug}/env/${data}
 
 experiment: ${hydra:runtime.choices.experiment}
 seed: 0
@@ -18,4 +19,5 @@ env_steps: null  # the online budget, summed over devices; trainer.max_steps cou
 run_dir: null  # a folder that holds a run continues it; null makes a new one under runs/
 ckpt_path: null  # resume from this checkpoint
 init_from: null  # start a new run from this checkpoint's weights
+video: false  # film an episode at each evaluation
 run_id: null  # the run's identity in wandb; null makes one up

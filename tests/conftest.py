@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 from pathlib import Path
 
@@ -5,7 +6,14 @@ import pytest
 import torch
 from hypothesis import settings
 
+from voltrl.cli import launch
 from voltrl.cli.build import quieten_libraries
+from voltrl.data import download
+
+FOLDERS = (
+    *("VOLTRL_DATA_DIR", "VOLTRL_CACHE_DIR", "D4RL_DATASET_DIR", "MINARI_DATASETS_PATH"),
+    *("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"),
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -18,9 +26,16 @@ def sealed_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("SLURM_", "WANDB_"))]:
             patch.delenv(name)
-        for name in ("VOLTRL_DATA_DIR", "D4RL_DATASET_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        for name in FOLDERS:
             patch.setenv(name, str(home / name))
-        patch.setenv("VOLTRL_D4RL_URL", (home / "no-mirror").as_uri())
+        for name in ("VOLTRL_D4RL_URL", "VOLTRL_TDMPC2_URL"):
+            patch.setenv(name, (home / "no-mirror").as_uri())
+        patch.setenv("MINARI_REMOTE", "none://none")
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setattr(download, "PAUSES", (0, 0, 0))
+        if not torch.cuda.is_available():  # ranks then share one import of torch; commands in subprocesses still spawn
+            patch.setattr(launch, "START_METHOD", "forkserver")
+            multiprocessing.set_forkserver_preload(["voltrl.cli.fit", "torch._dynamo", "matplotlib.figure"])
         patch.setenv("WANDB_MODE", "offline")
         patch.setenv("WANDB_ERROR_REPORTING", "false")
         patch.setenv("OMP_NUM_THREADS", "1")

@@ -18,11 +18,14 @@ from voltrl.callbacks.loggers import read_metrics
 from voltrl.cli.main import run
 from voltrl.core.checkpoint import read_checkpoint
 from voltrl.core.tree import leaves, map_tree
+from voltrl.data import OfflineDataModule
 from voltrl.data.shards import read_rows
 
 ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared" / "data"
 POINT = ("experiment=sac", "env.id=toy_envs:Point-v0")
 
+needs_real_files = pytest.mark.skipif(not SHARED.is_dir(), reason="needs files that other tools wrote")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
@@ -137,6 +140,15 @@ def write_hdf5(path, rows=8, observation_size=3, **arrays):
             if array is not None:
                 file[name] = array
     return Path(path)
+
+
+def read(dataset, env=None, **settings):
+    return OfflineDataModule(dataset, env, **settings).episodes
+
+
+def described(capsys, dataset, *overrides):
+    run(["describe", f"dataset={dataset}", "json=true", *overrides])
+    return json.loads(capsys.readouterr().out.splitlines()[-1])
 
 
 class SignalAt(pl.Callback):

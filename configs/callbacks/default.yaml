@@ -2,6 +2,11 @@ evaluation:
   _target_: voltrl.callbacks.Evaluation
   episodes: 10
   num_envs: 10
+video:
+  _target_: voltrl.callbacks.Video
+  enabled: ${video}
+  size: 256
+  max_frames: 1000
 progress:
   _target_: voltrl.callbacks.Progress
 checkpoints:

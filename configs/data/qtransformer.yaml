@@ -1,5 +1,8 @@
+defaults:
+  - /reading/default@_here_
+  - _self_
+
 _target_: voltrl.algorithms.qtransformer.QTransformerDataModule
-dataset: hopper-medium-local  # a name or a path
-generated_steps: null  # the size of a -local dataset; null is 100,000
+dataset: hopper-medium-local  # a name, a path, or a list of them
 batch_size: 128
 eval_every: 1000  # updates

@@ -1,5 +1,6 @@
 # @package _global_
-# Seconds, through every phase. An algorithm adds its own sizes in tiny/model/ and tiny/data/, under its configs' names.
+# Seconds, through every phase. An algorithm adds its own sizes in tiny/model/, tiny/data/ and tiny/env/, under the names
+# of its model config, its data config, and its data config again.
 env_steps: null
 trainer:
   max_steps: 30

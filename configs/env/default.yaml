@@ -1,4 +1,12 @@
-id: auto  # a Gymnasium id or my_module:MyEnv-v0; auto takes the dataset's or checkpoint's; null skips evaluation
+# A Gymnasium id, my_module:MyEnv-v0, dmc/walker-walk, metaworld/reach, or a task set: mt30, mt80 or FILE.yaml.
+id: auto  # auto takes the dataset's or checkpoint's; null skips evaluation
 kwargs: {}  # for the environment's constructor: +env.kwargs.NAME=VALUE
-max_episode_steps: null  # null keeps the registered time limit
+max_episode_steps: null  # in simulator steps; null keeps the registered time limit
 reference_returns: null  # [random, expert], which score 0 and 100; null takes D4RL's where there are some
+entry_point: null  # my_module:MyEnv, the class to build if id is not registered
+wrappers: null  # applied in order: [{entry_point: "gymnasium.wrappers:ClipAction", kwargs: {}}]
+action_repeat: null  # null is 2 for dmc/ and metaworld/, and otherwise 1
+obs: null  # state (the default) or pixels
+image_size: null  # of pixels; null is 64
+frame_stack: null  # of pixels; null is 1
+tasks: null  # a list of ids makes this a task set

@@ -1,6 +1,8 @@
 import threading
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +17,10 @@ from support import write_hdf5
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    """A stand-in for D4RL's server on the loopback address. `files` maps a path to (body, declared length)."""
+    """A stand-in for D4RL's server on the loopback address. `files` maps a path to (body, declared length).
+
+    Each of `faults` spoils one answer: "busy", or the number of bytes after which the connection closes.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -24,17 +29,30 @@ def server(tmp_path, monkeypatch):
                 self.send_error(404)
                 return
             body, length = instance.files[self.path]
-            self.send_response(200)
+            fault = instance.faults.pop(0) if instance.faults else None
+            if fault == "busy":
+                self.send_error(503)
+                return
+            start = int((self.headers["Range"] or "bytes=0-")[6:-1]) if instance.resumes else 0
+            instance.starts.append(start)
+            if start >= (length or len(body)):
+                self.send_error(416)
+                return
+            self.send_response(206 if start else 200)
+            self.send_header("ETag", f'"{zlib.crc32(body)}"')
+            if start:
+                self.send_header("Content-Range", f"bytes {start}-{(length or len(body)) - 1}/{length or '*'}")
             if length:
-                self.send_header("Content-Length", str(length))
+                self.send_header("Content-Length", str(length - start))
             self.end_headers()
-            self.wfile.write(body)
+            self.wfile.write(body[start:][:fault])
 
         def log_message(self, *_):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as instance:
         instance.files, instance.requests, instance.url = {}, [], f"http://127.0.0.1:{instance.server_port}"
+        instance.faults, instance.starts, instance.resumes = [], [], True
         instance.content, instance.cache = write_hdf5("source.hdf5").read_bytes(), tmp_path / "cache"
         monkeypatch.setattr(catalog, "D4RL_URL", instance.url)
         monkeypatch.delenv("VOLTRL_D4RL_URL")
@@ -53,6 +71,14 @@ def server(tmp_path, monkeypatch):
         ("walker2d-medium-replay-v0", "/gym_mujoco/walker_mixed.hdf5"),
         ("walker2d-expert-v0", "/gym_mujoco/walker2d_expert.hdf5"),
         ("door-human-v1", "/hand_dapg_v1/door-human-v1.hdf5"),
+        (
+            "antmaze-large-play-v2",
+            "/ant_maze_v2/Ant_maze_hardest-maze_noisy_multistart_True_multigoal_False_sparse_fixed.hdf5",
+        ),
+        ("antmaze-umaze-v0", "/ant_maze_new/Ant_maze_u-maze_noisy_multistart_False_multigoal_False_sparse.hdf5"),
+        ("maze2d-medium-dense-v1", "/maze2d/maze2d-medium-dense-v1.hdf5"),
+        ("maze2d-open-v0", "/maze2d/maze2d-open-sparse.hdf5"),
+        ("kitchen-mixed-v0", "/kitchen/kitchen_microwave_kettle_bottomburner_light-v0.hdf5"),
     ],
 )
 def test_downloads_once_into_d4rl_s_cache(server, name, path):
@@ -86,14 +112,72 @@ def test_a_failed_download_leaves_no_file_and_can_be_repeated(server, answer, me
         server.files[path] = answer(server.content)
     with pytest.raises(UserError, match=f"{message}.*\n.*VOLTRL_D4RL_URL"):
         dataset_file("hopper-medium-v2")
-    assert [file.name for file in server.cache.iterdir() if file.suffix != ".lock"] == []
+    assert list(server.cache.glob("[!.]*")) == []
     server.files[path] = (server.content, None)
     assert dataset_file("hopper-medium-v2").read_bytes() == server.content
 
 
+HOPPER = "/gym_mujoco_v2/hopper_medium-v2.hdf5"
+
+
+@pytest.mark.parametrize(
+    ("faults", "resumes", "states_length", "starts"),
+    [
+        (["busy", "busy"], True, True, [0]),
+        ([300] * 6, True, True, [0, 300, 600, 900, 1200, 1500, 1800]),  # more attempts than failures in a row may take
+        ([1000], True, False, [0, 1000]),
+        ([1000], False, True, [0, 0]),
+    ],
+)
+def test_a_download_retries_and_goes_on_where_it_stopped(server, faults, resumes, states_length, starts):
+    server.files[HOPPER] = (server.content, len(server.content) if states_length else None)
+    server.faults, server.resumes = faults, resumes
+    assert dataset_file("hopper-medium-v2").read_bytes() == server.content
+    assert server.starts == starts
+    assert [file.name for file in server.cache.iterdir() if file.suffix != ".lock"] == ["hopper_medium-v2.hdf5"]
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_a_later_run_resumes_unless_the_file_has_changed(server, changes):
+    server.files[HOPPER], server.faults = (server.content, len(server.content)), [3000, *["busy"] * 3]
+    with pytest.raises(UserError, match=r"503.*first 3,000 bytes are kept"):
+        dataset_file("hopper-medium-v2")
+    content = write_hdf5("new.hdf5", observations=torch.ones(8, 3)).read_bytes() if changes else server.content
+    server.files[HOPPER] = (content, len(content))
+    assert dataset_file("hopper-medium-v2").read_bytes() == content
+    assert server.starts == [0, 3000, 0][: 2 + changes]
+
+
+def test_a_missing_file_is_not_asked_for_again_and_a_huge_one_is_not_fetched(server):
+    with pytest.raises(UserError, match="404"):
+        dataset_file("hopper-medium-v2")
+    assert server.requests == [HOPPER]
+    server.files[HOPPER] = (server.content, 10**18)
+    with pytest.raises(UserError, match="of disk is free"):
+        dataset_file("hopper-medium-v2")
+
+
+def test_tdmpc2_s_data_is_fetched_chunk_by_chunk(server, monkeypatch):
+    monkeypatch.setenv("VOLTRL_TDMPC2_URL", server.url)
+    monkeypatch.setenv("VOLTRL_DATA_DIR", "data")
+    for number in range(4):
+        torch.save(
+            {"obs": torch.ones(1, 3, 2), "action": torch.ones(1, 3, 1), "reward": torch.full((1, 3), number)}, "c"
+        )
+        server.files[f"/mt30/chunk_{number}.pt"] = (Path("c").read_bytes(), None)
+    assert dataset_env("mt30", None) == EnvConfig("mt30")
+    assert OfflineDataModule("mt30", None).episodes.returns.tolist() == [0, 2, 4, 6]
+
+
+def test_datasets_of_different_environments_need_one_chosen():
+    assert dataset_env(["hopper-medium-v2", "hopper-expert-v2"], None) == EnvConfig("Hopper-v4")
+    with pytest.raises(UserError, match=r"Hopper-v4.*Walker2d-v4.*\n.*env\.id"):
+        dataset_env(["hopper-medium-v2", "walker2d-expert-v2"], None)
+
+
 def test_a_name_sets_the_environment_without_a_download(server):
-    names = ["walker2d-medium-v2", "ant-expert-v2", "pendulum-random-local", "pen-human-v1"]
-    expected = [EnvConfig("Walker2d-v4"), EnvConfig("Ant-v4"), EnvConfig("Pendulum-v1"), None]
+    names = ["walker2d-medium-v2", "ant-expert-v2", "pendulum-random-local", "pen-human-v1", "antmaze-umaze-v2"]
+    expected = [EnvConfig("Walker2d-v4"), EnvConfig("Ant-v4"), EnvConfig("Pendulum-v1"), None, None]
     assert [dataset_env(name, EnvConfig("other")) for name in names] == expected
     assert server.requests == []
 

@@ -4,31 +4,26 @@ import pytest
 
 from voltrl.core import Box, Discrete, Spec
 from voltrl.data import OfflineDataModule
+from voltrl.data.episode_sampler import EpisodeSampler
 from voltrl.data.fitting import fit_to_spec
-from voltrl.data.formats import d4rl
-from voltrl.data.replay import Replay
 from voltrl.errors import UserError
 
-from support import ROOT, result, train, write_hdf5
+from support import read, write_hdf5
 
-SHARED = ROOT.parent / "shared" / "data"
 ROWS = np.arange(8)
 
 
 def transitions(path, env=None):
     """The distinct (observation, next observation, terminated, truncated) that training draws."""
     data = OfflineDataModule(path, env)
-    rows = data.episodes.to_rows(data.spec)
-    replay = Replay(len(rows["back"]))
-    replay.append(rows)
-    batch = replay.sample(500)
+    batch = EpisodeSampler(data.episodes, data.spec).sample(500)
     keys = ["observation", ("next", "observation"), ("next", "terminated"), ("next", "truncated")]
     return sorted(set(zip(*(batch[key][:, 0].tolist() for key in keys), strict=True)))
 
 
 def test_without_next_observations_only_truncated_last_rows_are_dropped():
     path = write_hdf5("data.hdf5", terminals=ROWS == 2, timeouts=ROWS == 5)
-    episodes = d4rl.read(path)
+    episodes = read(path)
     assert (episodes.lengths.tolist(), episodes.returns.tolist()) == ([3, 3, 2], [3, 12, 13])
     assert transitions(path) == [(0, 1, 0, 0), (1, 2, 0, 0), (2, 2, 1, 0), (3, 4, 0, 0), (4, 5, 0, 1), (6, 7, 0, 1)]
 
@@ -42,14 +37,16 @@ def test_stored_next_observations_end_each_episode():
 
 def test_a_jump_without_a_flag_ends_an_episode():
     following = np.float32([1, 2, 3, 30, 5, 6, 7, 8])[:, None].repeat(3, 1)
-    episodes = d4rl.read(write_hdf5("data.hdf5", next_observations=following))
+    episodes = read(write_hdf5("data.hdf5", next_observations=following))
     assert episodes.lengths.tolist() == [4, 4]
     assert "1 unflagged" in episodes.notes[0]
 
 
 @pytest.mark.parametrize(("terminal_row", "lengths"), [(-1, [3, 3, 3, 1]), (1, [2, 3, 3, 2]), (2, [3, 3, 3, 1])])
 def test_without_timeouts_steps_are_counted_up_to_the_limit(terminal_row, lengths):
-    episodes = d4rl.read(write_hdf5("data.hdf5", 10, timeouts=None, terminals=np.arange(10) == terminal_row), 3)
+    episodes = read(
+        write_hdf5("data.hdf5", 10, timeouts=None, terminals=np.arange(10) == terminal_row), episode_length=3
+    )
     assert episodes.lengths.tolist() == lengths
     assert "time limit of 3" in episodes.notes[0]
 
@@ -60,7 +57,7 @@ def test_column_vectors_float_flags_doubles_and_metadata():
         "terminals": (ROWS == 2)[:, None] * 1.0,
         "timeouts": (ROWS == 5) * 1.0,
     }
-    episodes = d4rl.read(write_hdf5("data.hdf5", **arrays, **{"metadata/algorithm": b"SAC", "metadata/iteration": 3}))
+    episodes = read(write_hdf5("data.hdf5", **arrays, **{"metadata/algorithm": b"SAC", "metadata/iteration": 3}))
     assert (episodes.rewards.shape, episodes.rewards.dtype) == ((8,), np.float32)
     assert (episodes.returns.tolist(), episodes.terminated.tolist()) == ([3, 12, 13], [True, False, False])
 
@@ -81,7 +78,7 @@ def test_spaces_come_from_the_data_when_there_is_no_environment():
 
 
 def test_images_as_fractions_do_not_fit_a_task_that_observes_bytes():
-    episodes = d4rl.read(write_hdf5("data.hdf5", observations=np.full((8, 2, 2), 0.5)))
+    episodes = read(write_hdf5("data.hdf5", observations=np.full((8, 2, 2), 0.5)))
     with pytest.raises(UserError, match=r"row 0 is 0\.5, not one of 0 to 255"):
         fit_to_spec(episodes, Spec(Box((2, 2), "uint8"), Discrete(2)), "data", "task")
 
@@ -100,10 +97,9 @@ def with_value(value, row=5):
         ({"rewards": np.zeros(7)}, "rewards has 7 rows and actions has 8"),
         ({"rewards": np.zeros((8, 2))}, "not one value a step"),
         ({"rewards": np.array([b"x"] * 8)}, "rewards must be an array of numbers"),
-        ({"terminals": None}, "lacks terminals"),
+        ({"terminals": with_value(0.5)}, r"terminals is 0\.5 in row 5"),
+        ({"actions": None}, r"lacks actions.*\n.*\+data\.columns\.actions"),
         ({"next_observations": np.zeros((8, 2))}, "next_observations"),
-        ({"episode_terminals": ROWS == 3}, "d3rlpy's layout"),
-        ({"infos/goal": np.zeros((8, 2)), "terminals": ROWS > 3}, "antmaze's layout"),
         ({"rows": 0}, "holds no steps"),
         ({"observation_size": 4}, r"does not fit Pendulum-v1.*observations \[4\].*observations \[3\].*\n.*env\.id"),
         ({"actions": np.zeros((8, 2))}, r"actions \[2\].*actions \[1\]"),
@@ -121,24 +117,6 @@ def test_continuous_actions_do_not_fit_a_discrete_task():
         ).prepare_data()
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda content: content[: len(content) // 2], "is truncated"),
-        (lambda content: content[:20], "is truncated"),
-        (lambda _: b"", "is empty"),
-        (lambda _: b"\n<!DOCTYPE html><html>Not found", "is a web page"),
-        (lambda _: b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
-        (lambda _: b"a,b\n1,2\n", "is not an HDF5 file"),
-    ],
-)
-def test_bad_files_are_called_what_they_are(change, message):
-    path = write_hdf5("data.hdf5")
-    path.write_bytes(change(path.read_bytes()))
-    with pytest.raises(UserError, match=message):
-        d4rl.read(path)
-
-
 def test_a_file_from_a_newer_release_is_refused():
     with h5py.File(write_hdf5("data.hdf5"), "a") as file:
         file.attrs["voltrl"] = '{"format": 99}'
@@ -146,31 +124,40 @@ def test_a_file_from_a_newer_release_is_refused():
         OfflineDataModule("data.hdf5")
 
 
-@pytest.mark.skipif(not SHARED.is_dir(), reason="needs the excerpts of D4RL's files")
-@pytest.mark.parametrize(
-    ("name", "env", "steps", "terminations", "mean_return"),
-    [
-        ("hopper_medium-v2", "Hopper-v4", 911, 2, 1438.95),
-        ("hopper_medium", "Hopper-v4", 524, 2, 860.02),
-        ("hopper_medium_replay-v1", "Hopper-v4", 49, 2, 24.12),
-        ("hopper_random-v1", "Hopper-v4", 50, 2, 24.23),
-        ("halfcheetah_medium-v2", "HalfCheetah-v4", 2000, 0, 4774.75),
-        ("halfcheetah_medium", "HalfCheetah-v4", 1898, 1, 3986.30),
-        ("halfcheetah_medium_replay-v1", "HalfCheetah-v4", 2000, 0, -304.30),
-        ("halfcheetah_random-v1", "HalfCheetah-v4", 2000, 0, -299.68),
-        ("ant_medium_replay-v1", "Ant-v4", 70, 2, -42.80),
-        ("door-human-v0", None, 300, 1, 260.21),
-        ("door-human-v1", None, 600, 0, 375.28),
-        ("door-cloned-v1", None, 400, 0, -62.38),
-    ],
-)
-def test_real_files_read_right_and_train(name, env, steps, terminations, mean_return):
-    path = SHARED / "d4rl" / f"{name}.hdf5"
+def antmaze(**changes):
+    """Two trajectories of six steps. The first is at the goal in steps 2 and 3, and the second from step 4 on."""
+    at_goal = np.isin(np.arange(12), [2, 3, 10, 11])
+    arrays = {"actions": np.zeros((12, 8)), "rewards": at_goal * 1.0, "infos/goal": np.zeros((12, 2)), **changes}
+    return write_hdf5("maze.hdf5", 12, 29, terminals=at_goal, timeouts=np.arange(12) % 6 == 5, **arrays)
+
+
+@pytest.mark.parametrize("changes", [{}, {"infos/goal": None}, {"rewards": np.zeros(12)}])
+def test_antmaze_s_terminals_stop_bootstrapping_and_do_not_end_episodes(changes):
+    episodes = read(antmaze(**changes))
+    assert (episodes.lengths.tolist(), episodes.terminated.tolist()) == ([6, 6], [False, True])
+    assert "antmaze" in episodes.notes[0]
+    steps = transitions("maze.hdf5")
+    assert [step[:2] for step in steps if step[2]] == [(2, 3), (3, 4), (10, 11), (11, 11)]
+    assert [step[0] for step in steps] == [0, 1, 2, 3, 4, 6, 7, 8, 9, 10, 11]
+
+
+def test_other_goal_tasks_end_at_their_terminals_unless_told_otherwise():
+    assert read(antmaze(), terminals="terminate").lengths.tolist() == [3, 1, 2, 5, 1]
+    path = write_hdf5("goal.hdf5", terminals=ROWS == 3, timeouts=ROWS == 7, **{"infos/goal": np.zeros((8, 2))})
+    assert read(path).lengths.tolist() == [4, 4]
+    assert read(path, terminals="continue").lengths.tolist() == [8]
+
+
+@pytest.mark.parametrize(("force", "words"), [(0, "all-zero"), (1, "not all zero")])
+def test_ant_s_contact_forces_are_dropped_for_ant_v4(force, words):
+    observations = np.hstack([np.ones((8, 27)), np.full((8, 84), force)])
+    path = write_hdf5("ant_medium-v2.hdf5", observations=observations, actions=np.zeros((8, 8)), timeouts=ROWS == 7)
     episodes = OfflineDataModule(path).episodes
-    assert (episodes.steps, len(episodes.lengths), episodes.terminated.sum()) == (steps, 2, terminations)
-    folder = train(
-        "run", "experiment=qtransformer", f"data.dataset={path}", "trainer.max_steps=2", "env.max_episode_steps=5"
-    )
-    assert (result(folder)["env"], result(folder)["updates"]) == (env, 2)
-    assert result(folder)["data_return"] == pytest.approx(mean_return, abs=0.01)
-    assert (result(folder)["score"] is None) == (env is None)
+    assert np.array_equal(episodes.observations, np.ones((8, 27)))
+    assert words in episodes.notes[0]
+
+
+def test_d4rl_s_own_names_win_over_other_arrays_with_a_note():
+    episodes = read(write_hdf5("data.hdf5", states=np.zeros((8, 3)), dones=ROWS == 1, timeouts=ROWS == 7))
+    assert (episodes.observations[:, 0].tolist(), episodes.lengths.tolist()) == (ROWS.tolist(), [8])
+    assert "observations and states" in episodes.notes[0]

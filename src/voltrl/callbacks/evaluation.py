@@ -9,10 +9,11 @@ from voltrl.core.console import say
 from voltrl.core.loop import data_of, log_metrics
 from voltrl.envs.evaluation import evaluate, summarize
 from voltrl.envs.scores import reference_returns
+from voltrl.envs.tasks import tasks_of
 from voltrl.envs.vector import VectorEnv
 from voltrl.errors import require_positive
 
-_LOGGED = ("return_mean", "return_std", "length_mean", "score")
+_LOGGED = ("return_mean", "return_std", "length_mean", "score", "success")
 
 
 class Evaluation(pl.Callback):
@@ -22,7 +23,7 @@ class Evaluation(pl.Callback):
     Does nothing if the DataModule has no environment.
 
     Args:
-        episodes: Summed over ranks.
+        episodes: Summed over ranks. In a task set, for each task.
         num_envs: Episodes that one rank plays side by side.
     """
 
@@ -41,7 +42,7 @@ class Evaluation(pl.Callback):
         if env is None:
             return
         reference_returns(env)  # refuses wrong ones before any training
-        self._numbers = range(distributed.rank(), self.episodes, distributed.world_size())
+        self._numbers = range(distributed.rank(), self.episodes * (len(tasks_of(env)) or 1), distributed.world_size())
         self._envs = VectorEnv(env, max(1, min(self.num_envs, len(self._numbers))))
         if self._envs.max_episode_steps is None:
             say(f"{env.id} has no time limit. If its episodes may never end, set env.max_episode_steps.")
@@ -52,7 +53,9 @@ class Evaluation(pl.Callback):
         seed = data_of(trainer).seed
         shares = distributed.gather(evaluate(pl_module.policy(), self._envs, self._numbers, seed))
         self.latest = summarize((episode for share in shares for episode in share), self._envs.config)
-        metrics = {f"eval/{name}": self.latest[name] for name in _LOGGED if self.latest[name] is not None}
+        metrics = {f"eval/{name}": self.latest[name] for name in _LOGGED if self.latest.get(name) is not None}
+        for task, summary in self.latest.get("tasks", {}).items():
+            metrics |= {f"eval/{name}/{task}": summary[name] for name in ("return_mean", "success") if name in summary}
         log_metrics(trainer, metrics)
         pl_module.log_dict(metrics, logger=False)  # for callbacks that monitor a metric
 

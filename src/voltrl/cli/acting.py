@@ -1,10 +1,12 @@
 """What `eval` and `collect` share: a checkpoint's policy, and an environment that it fits."""
 
+from pathlib import Path
+
 from voltrl.cli.build import build_env, overlay_env
 from voltrl.cli.compose import Config
 from voltrl.core import EnvConfig, Policy
 from voltrl.core.checkpoint import Checkpoint
-from voltrl.core.loading import policy_of
+from voltrl.core.loading import policy_of, read_weights
 from voltrl.envs.vector import env_spec
 from voltrl.errors import UserError, require
 
@@ -14,16 +16,30 @@ def choose_env(node: Config, checkpoint: Checkpoint) -> EnvConfig:
     if node["id"] == "auto":
         node = overlay_env(checkpoint.get("run", {}).get("env"), node)
     if (env := build_env(node)) is None:
-        raise UserError("There is no environment to act in. Set env.id, for example env.id=Hopper-v4.")
+        raise UserError(
+            "There is no environment to act in. Set env.id to the task or the task set, such as Hopper-v4, "
+            "dmc/walker-walk or mt30."
+        )
     return env
 
 
-def policy_for(env: EnvConfig, checkpoint: Checkpoint) -> Policy:
-    policy, spec = policy_of(checkpoint), env_spec(env)
+def model_settings(model: Config, mpc: bool | None) -> Config:
+    return model if mpc is None else {**model, "mpc": mpc}
+
+
+def open_policy(path: Path, env: Config | EnvConfig, settings: Config) -> tuple[Policy, EnvConfig, Checkpoint]:
+    """`env` is the environment, or the user's `env` keys. `settings` replace the model's own."""
+
+    def chosen(checkpoint: Checkpoint) -> EnvConfig:
+        return env if isinstance(env, EnvConfig) else choose_env(env, checkpoint)
+
+    checkpoint = read_weights(path, lambda: env_spec(chosen({})), **settings)
+    config = chosen(checkpoint)
+    policy, spec = policy_of(checkpoint), env_spec(config)
     require(
         policy.spec == spec,
-        f"The policy does not fit {env.id}. It is for {policy.spec}; the environment has {spec}"
-        f"{', with other bounds or types' if str(spec) == str(policy.spec) else ''}.\n"
+        f"The policy does not fit {config.id}. It is for {policy.spec}; the environment has {spec}"
+        f"{', with other bounds, types or tasks' if str(spec) == str(policy.spec) else ''}.\n"
         "Set env.id to the task that it was trained for.",
     )
-    return policy
+    return policy, config, checkpoint

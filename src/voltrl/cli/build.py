@@ -15,6 +15,7 @@ from hydra.utils import instantiate
 
 from voltrl.cli.compose import Config
 from voltrl.core import EnvConfig
+from voltrl.envs.tasks import with_tasks
 from voltrl.errors import UserError, did_you_mean, require
 
 T = TypeVar("T")
@@ -54,7 +55,7 @@ def convert(key: str, value: Any, annotation: Any) -> Any:
 
 
 def build_env(node: Config) -> EnvConfig | None:
-    return None if node["id"] is None else call(EnvConfig, node, prefix="env.")
+    return None if node["id"] is None else with_tasks(call(EnvConfig, node, prefix="env."))
 
 
 def overlay_env(found: Config | None, node: Config) -> Config:

@@ -1,15 +1,21 @@
 """`voltrl collect`: record a policy's episodes as a dataset."""
 
+import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from voltrl.cli.acting import choose_env, policy_for
+from voltrl.cli.acting import choose_env, model_settings, open_policy
 from voltrl.cli.build import call, quieten_libraries
 from voltrl.cli.compose import Config
-from voltrl.core.checkpoint import read_checkpoint
 from voltrl.core.console import say
-from voltrl.core.policy import RandomPolicy
+from voltrl.core.policy import Policy, RandomPolicy
+from voltrl.data.folders import minari_folder
+from voltrl.data.formats import d4rl, minari
+from voltrl.data.minari_hub import is_minari_id
 from voltrl.data.recording import record_dataset
+from voltrl.envs.tasks import tasks_of
 from voltrl.envs.vector import env_spec
 from voltrl.errors import require
 
@@ -21,23 +27,58 @@ def run(config: Config, given: set[str]) -> None:
 
 
 def _collect(
-    ckpt_path: Path | None,
+    ckpt_path: Path | list[Path] | None,
     policy: Literal["checkpoint", "random"],
     steps: int,
-    out: Path,
+    out: str,
+    format: Literal["hdf5", "minari"],
     explore: bool,
     seed: int,
     overwrite: bool,
+    mpc: bool | None,
+    model: Config,
     env: Config,
 ) -> None:
-    out = out.expanduser()
     require((policy == "random") == (ckpt_path is None), "Give either ckpt_path=FILE, or policy=random env.id=ID.")
-    require(out.suffix in (".hdf5", ".h5"), f"out={out} must end in .hdf5, the format that is written.")
-    require(overwrite or not out.exists(), f"{out} exists. Choose another name, or add overwrite=true.")
-    checkpoint = {} if ckpt_path is None else read_checkpoint(ckpt_path)
-    chosen = choose_env(env, checkpoint)
-    actor = policy_for(chosen, checkpoint) if checkpoint else RandomPolicy(env_spec(chosen))
-    origin = f"{checkpoint['voltrl']['algorithm']} from {ckpt_path}" if checkpoint else "random actions"
-    episodes = record_dataset(out, actor, chosen, steps=steps, seed=seed, explore=explore, origin=origin)
+    path, write = _minari_target(out) if format == "minari" else _hdf5_target(out)
+    require(overwrite or not path.exists(), f"{path} exists. Choose another name, or add overwrite=true.")
+    settings = model_settings(model, mpc)
+    actor: Policy | list[Policy]
+    if ckpt_path is None:
+        chosen = choose_env(env, {})
+        actor, origin = RandomPolicy(env_spec(chosen)), "random actions"
+    elif isinstance(ckpt_path, list):
+        chosen = choose_env(env, {})
+        tasks = tasks_of(chosen)
+        require(
+            len(tasks) == len(ckpt_path),
+            f"A list of checkpoints has one for each task of a task set, and {chosen.id} has {len(tasks)} for these "
+            f"{len(ckpt_path)}.",
+        )
+        actor = [open_policy(file, task, settings)[0] for file, task in zip(ckpt_path, tasks, strict=True)]
+        origin = f"one policy for each task, from {', '.join(map(str, ckpt_path))}"
+    else:
+        actor, chosen, checkpoint = open_policy(ckpt_path, env, settings)
+        origin = f"{checkpoint['voltrl']['algorithm']} from {ckpt_path}"
+    require(format == "hdf5" or not tasks_of(chosen), "Minari holds one environment. Write a task set as FILE.hdf5.")
+    episodes = record_dataset(path, actor, chosen, steps=steps, seed=seed, explore=explore, origin=origin, write=write)
     size = f"{episodes.steps:,} steps in {len(episodes.lengths):,} episodes"
-    say(f"Wrote {out}: {size} of {chosen.id}, mean return {episodes.returns.mean():.1f}.")
+    say(f"Wrote {path}: {size} of {chosen.id}, mean return {episodes.returns.mean():.1f}.")
+
+
+def _hdf5_target(out: str) -> tuple[Path, Callable[..., None]]:
+    path = Path(out).expanduser()
+    require(path.suffix in (".hdf5", ".h5"), f"out={out} must end in .hdf5. For a Minari dataset, add format=minari.")
+    return path, d4rl.write
+
+
+def _minari_target(out: str) -> tuple[Path, Callable[..., None]]:
+    """An id goes under Minari's root, where `minari.load_dataset` finds it. Anything else is a folder."""
+    path = minari_folder() / out if is_minari_id(out) else Path(out).expanduser().resolve()
+    name = re.sub(r"[^\w-]", "_", path.name)
+    require(
+        not path.exists() or (minari.data_folder(path) and [item.name for item in path.iterdir()] == ["data"]),
+        f"{path} exists, and is not just a Minari dataset. Choose another name.",
+    )
+    dataset_id = next(candidate for candidate in (out, name, f"{name}-v0") if is_minari_id(candidate))
+    return path, partial(minari.write, dataset_id=dataset_id)

@@ -12,7 +12,7 @@ from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEn
 
 from voltrl.cli.build import build
 from voltrl.cli.compose import Config
-from voltrl.cli.launch import started_ranks
+from voltrl.cli.launch import is_started_by_srun, started_ranks
 from voltrl.errors import UserError, require
 
 _PRECISIONS = ("32", "32-true", "bf16", "bf16-mixed", "16", "16-mixed")
@@ -42,8 +42,7 @@ def build_trainer(node: Config, **extra: Any) -> pl.Trainer:
     try:
         # Inside a SLURM job, Lightning takes it that srun started the ranks, and requeues in the middle of an update.
         if SLURMEnvironment.detect() and "TORCHELASTIC_RUN_ID" not in os.environ:
-            by_srun = started_ranks() is not None and "LOCAL_RANK" not in os.environ
-            plugins.append(SLURMEnvironment(auto_requeue=False) if by_srun else LightningEnvironment())
+            plugins.append(SLURMEnvironment(auto_requeue=False) if is_started_by_srun() else LightningEnvironment())
         return build("trainer", node, **({"plugins": plugins} if plugins else {}), **extra)
     except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
         raise UserError(f"The trainer settings do not work here: {error}") from None
@@ -69,7 +68,7 @@ def join_ranks(node: Config) -> None:
 
 
 def _threads_per_rank(local_ranks: int) -> int:
-    if "LOCAL_RANK" not in os.environ and "SLURM_CPUS_PER_TASK" in os.environ:  # srun has shared them out already
+    if is_started_by_srun() and "SLURM_CPUS_PER_TASK" in os.environ:  # srun has shared them out already
         return int(os.environ["SLURM_CPUS_PER_TASK"])
     process = psutil.Process()
     cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1

@@ -3,15 +3,15 @@
 import time
 from pathlib import Path
 
-from voltrl.cli.acting import choose_env, policy_for
+from voltrl.cli.acting import model_settings, open_policy
 from voltrl.cli.build import call, quieten_libraries
 from voltrl.cli.compose import Config
 from voltrl.cli.result import show_result, write_result
 from voltrl.cli.run_folder import new_folder
-from voltrl.core.checkpoint import read_checkpoint
 from voltrl.core.console import say
 from voltrl.envs.evaluation import evaluate, summarize
 from voltrl.envs.vector import VectorEnv
+from voltrl.envs.video import film
 from voltrl.errors import require, require_positive
 
 
@@ -21,7 +21,16 @@ def run(config: Config, given: set[str]) -> None:
     call(_evaluate, config)
 
 
-def _evaluate(ckpt_path: Path, episodes: int | None, seed: int | None, run_dir: Path | None, env: Config) -> None:
+def _evaluate(
+    ckpt_path: Path,
+    episodes: int | None,
+    seed: int | None,
+    run_dir: Path | None,
+    video: bool,
+    mpc: bool | None,
+    model: Config,
+    env: Config,
+) -> None:
     """By default this repeats the evaluation that was logged for the checkpoint, batch for batch."""
     started = time.monotonic()
     require_positive(episodes=episodes)
@@ -29,17 +38,21 @@ def _evaluate(ckpt_path: Path, episodes: int | None, seed: int | None, run_dir: 
         run_dir is None or not (run_dir.expanduser() / "config.yaml").exists(),
         f"{run_dir} holds a training run, whose result.json this would replace. Give another run_dir.",
     )
-    checkpoint = read_checkpoint(ckpt_path)
-    chosen = choose_env(env, checkpoint)
-    policy = policy_for(chosen, checkpoint)
+    policy, chosen, checkpoint = open_policy(ckpt_path, env, model_settings(model, mpc))
     trained, logged = checkpoint.get("run", {}), checkpoint.get("callbacks", {}).get("Evaluation", {})
     episodes = episodes or logged.get("episodes", 10)
     seed = trained.get("seed", 0) if seed is None else seed
     # A matrix product's last bits depend on its batch, so the episodes are grouped as the run's ranks grouped them.
-    ranks = trained.get("layout", {}).get("devices", 1)
-    with VectorEnv(chosen, min(episodes, logged.get("num_envs", 10))) as envs:
-        results = [row for rank in range(ranks) for row in evaluate(policy, envs, range(rank, episodes, ranks), seed)]
+    ranks, tasks = trained.get("layout", {}).get("devices", 1), len(policy.spec.tasks) or 1
+    total = episodes * tasks
+    with VectorEnv(chosen, min(total, logged.get("num_envs", 10))) as envs:
+        results = [row for rank in range(ranks) for row in evaluate(policy, envs, range(rank, total, ranks), seed)]
     folder = new_folder("eval") if run_dir is None else run_dir.expanduser()
     facts = {"ckpt_path": str(ckpt_path), "evaluation_seed": seed, "wall_seconds": time.monotonic() - started}
+    facts |= {"settings": settings} if (settings := model_settings(model, mpc)) else {}
     show_result(write_result(folder, checkpoint, chosen, summarize(results, chosen), **facts))
     say(f"{'Saved':<12}{folder / 'result.json'}")
+    if video:
+        with VectorEnv(chosen, render=True) as envs:
+            for task in range(tasks):
+                say(f"{'Video':<12}{film(policy, envs, folder / 'media' / 'eval', seed, task)}")

@@ -3,6 +3,7 @@
 import json
 import signal
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
@@ -16,9 +17,10 @@ from voltrl.cli.devices import build_trainer, join_ranks
 from voltrl.cli.result import draw_curve, show_result, write_result
 from voltrl.cli.run_folder import Plan, begin_run, plan_run
 from voltrl.core import Algorithm, DataModule, distributed
-from voltrl.core.checkpoint import read_checkpoint
+from voltrl.core.checkpoint import read_checkpoint, read_content
 from voltrl.core.console import format_duration, say
 from voltrl.core.loading import load_weights
+from voltrl.core.released import importer_for
 from voltrl.core.seeding import seed_generators
 from voltrl.data.catalog import dataset_env
 from voltrl.data.offline import AUTO
@@ -49,14 +51,31 @@ def settle(config: Config, given: set[str]) -> Config:
     config["trainer"]["max_steps"] = convert("trainer.max_steps", config["trainer"]["max_steps"], int)
     env = config["env"]
     if "dataset" in config["data"]:
-        dataset = config["data"]["dataset"] = convert("data.dataset", config["data"]["dataset"], str)
+        dataset = config["data"]["dataset"] = convert("data.dataset", config["data"]["dataset"], str | list[str])
         if env["id"] == AUTO.id or ("data.dataset" in given and not {"env", "env.id"} & given):
             found = dataset_env(dataset, default=build_env(env))
             if env["id"] not in (AUTO.id, found and found.id):  # the recipe's other settings were for another task
                 env = {key: value for key, value in env.items() if any(k.startswith(f"env.{key}") for k in given)}
             config["env"] = env = overlay_env(found.to_dict() if found else None, env)
     require(env["id"] != AUTO.id, "The environment is not known. Set env.id, or env.id=null to skip evaluation.")
+    if (chosen := build_env(env)) and chosen.tasks is not None:  # the run must not depend on a file that may change
+        config["env"] = {**env, "tasks": chosen.tasks}
+    if config["init_from"] is not None and Path(config["init_from"]).expanduser().is_file():
+        config["model"] |= {key: value for key, value in _released_sizes(config).items() if f"model.{key}" not in given}
     return config
+
+
+def _released_sizes(config: Config) -> Config:
+    """The model's settings that the shapes in `init_from` decide, if that is a reference implementation's file."""
+    content = read_content(config["init_from"])
+    if (importer := importer_for(content)) is None:
+        return {}
+    sizes = importer.arguments(content, config["init_from"])
+    require(
+        sizes.keys() <= config["model"].keys(),
+        f"{config['init_from']} holds a {importer.ALGORITHM.__name__} model. Choose one of its experiments.",
+    )
+    return sizes
 
 
 def build_experiment(config: Config) -> tuple[Algorithm, DataModule]:

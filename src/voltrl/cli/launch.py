@@ -21,6 +21,8 @@ from typing import Any, NamedTuple
 
 from voltrl.errors import Interrupted, UserError, require
 
+START_METHOD = "spawn"  # a fork of a process that has touched CUDA cannot use it
+
 _FORWARDED = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 _CLOSING_SECONDS = 120  # for a logger to upload what it still holds
 
@@ -43,9 +45,14 @@ def started_ranks() -> int | None:
     return tasks if tasks > 1 else None
 
 
+def is_started_by_srun() -> bool:
+    return "LOCAL_RANK" not in os.environ and started_ranks() is not None
+
+
 def launch(function: Callable[..., None], arguments: tuple[Any, ...], processes: int, nodes: int = 1) -> None:
     """Call `function(*arguments)` in each of `processes` new ranks. Raises the error of the first one that fails."""
-    context, environment = multiprocessing.get_context("spawn"), _rendezvous(processes, nodes)
+    context: Any = multiprocessing.get_context(START_METHOD)
+    environment = {**os.environ, **_rendezvous(processes, nodes)}
     workers: list[BaseProcess] = []
     reports: list[Connection] = []
     with _forwarding_signals(workers):
@@ -128,6 +135,7 @@ def _death(rank: int, exit_code: int) -> BaseException:
 def _work(
     function: Callable[..., None], arguments: tuple[Any, ...], variables: dict[str, str], report: Connection
 ) -> None:
+    os.environ.clear()
     os.environ.update(variables)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:

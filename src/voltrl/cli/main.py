@@ -9,8 +9,9 @@ from voltrl.errors import UserError, did_you_mean, require
 
 COMMANDS = {
     "train": "experiment=NAME [seed=N] [run_dir=DIR] [ckpt_path=FILE] [trainer.devices=N] [debug=tiny]",
-    "eval": "ckpt_path=FILE [episodes=N] [run_dir=DIR]",
+    "eval": "ckpt_path=FILE [episodes=N] [video=true] [run_dir=DIR]",
     "collect": "ckpt_path=FILE steps=N out=FILE.hdf5    (or: policy=random env.id=ID)",
+    "describe": "dataset=NAME_OR_PATH [json=true]",
 }
 
 
@@ -29,7 +30,7 @@ def run(arguments: Sequence[str]) -> None:
     from voltrl.cli.compose import experiment_list, run_with_config
 
     if list(arguments) in ([], ["-h"], ["--help"], ["train"]):
-        usage = "\n".join(f"  voltrl {command:<8}{keys}" for command, keys in COMMANDS.items())
+        usage = "\n".join(f"  voltrl {command:<9}{keys}" for command, keys in COMMANDS.items())
         print(f"Commands (add --help to one to see all its keys):\n{usage}\n\n{experiment_list()}")
         return
     command, *rest = arguments

@@ -7,6 +7,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import rich
+from rich.box import SIMPLE_HEAD
+from rich.table import Column, Table
+from rich.text import Text
+
 from voltrl.callbacks.loggers import read_metrics
 from voltrl.core import EnvConfig
 from voltrl.core.checkpoint import Checkpoint
@@ -17,7 +22,7 @@ from voltrl.envs.scores import reference_returns
 FORMAT_VERSION = 1
 
 _NO_EVALUATION = {"return_mean": None, "return_std": None, "length_mean": None, "score": None, "episodes": 0}
-_PACKAGES = ("voltrl", "torch", "pytorch-lightning", "gymnasium", "mujoco")
+_PACKAGES = ("voltrl", "torch", "pytorch-lightning", "gymnasium", "mujoco", "dm_control", "metaworld")
 
 
 def write_result(
@@ -44,13 +49,28 @@ def show_result(result: dict[str, Any]) -> None:
     if not result["episodes"]:
         say(f"{'Result':<12}{result['updates']:,} updates, not evaluated")
         return
+    if "tasks" in result:
+        show_tasks(result["tasks"])
     text = f"return {result['return_mean']:.1f} ± {result['return_std']:.1f} over {result['episodes']} episodes"
     text += f" of {result['env']}"
+    if "success" in result and "tasks" not in result:
+        text += f", success {result['success']:.0%}"
     if result["score"] is not None:
         text += f", normalised score {result['score']:.1f}"
     if result["data_return"] is not None:
         text += f" (the data's mean return is {result['data_return']:.1f})"
     say(f"{'Result':<12}{text}", style="bold")
+
+
+def show_tasks(tasks: dict[str, dict[str, Any]]) -> None:
+    table = Table("Task", *(Column(name, justify="right") for name in ("Return", "Success", "Score")), box=SIMPLE_HEAD)
+    for name, task in tasks.items():
+        success, score = task.get("success"), task["score"]
+        returns = f"{task['return_mean']:.1f} ± {task['return_std']:.1f}"
+        table.add_row(
+            Text(name), returns, "" if success is None else f"{success:.0%}", "" if score is None else f"{score:.1f}"
+        )
+    rich.get_console().print(table)
 
 
 def draw_curve(folder: Path, title: str, data_return: float | None) -> None:

@@ -7,7 +7,7 @@ from voltrl.cli.compose import Config, experiment_list, flatten
 from voltrl.errors import require
 
 _BOOKKEEPING = ("run_dir", "run_id", "ckpt_path", "data.env_steps")
-_MAY_CHANGE = ("env_steps", "trainer.", "logger", "callbacks.", "data.eval_every", "data.storage")
+_MAY_CHANGE = ("env_steps", "trainer.", "logger", "video", "callbacks.", "data.eval_every", "data.storage")
 
 
 def settle_budget(config: Config, given: set[str]) -> None:
@@ -46,14 +46,19 @@ def check_changes(saved: Config, config: Config, where: Path) -> list[str]:
     lines = "".join(f"\n  {key} is {_show(new.get(key))}, but was {_show(old.get(key))}" for key in refused[:8])
     more = f"\n  and {len(refused) - 8} more" if len(refused) > 8 else ""
     require(not refused, f"These settings cannot change in the run at {where}:{lines}{more}\nSet them back. {fix}")
-    return [f"{key} {_show(old.get(key))} → {_show(new.get(key))}" for key in changed]
+    told = [key for key in changed if key in old or (new[key] and not key.startswith("callbacks."))]  # not new defaults
+    return [f"{key} {_show(old.get(key))} → {_show(new.get(key))}" for key in told]
 
 
 def _may_change(key: str, old: Config, new: Config) -> bool:
     if key == "data.dataset":  # the file may have moved; the DataModule compares its content
-        return Path(str(old.get(key))).name == Path(str(new.get(key))).name
+        return _file_names(old.get(key)) == _file_names(new.get(key))
     added_by_a_later_release = key not in old and not key.startswith("env.kwargs.")
     return added_by_a_later_release or key.startswith(_MAY_CHANGE)
+
+
+def _file_names(dataset: Any) -> list[str]:
+    return [Path(str(member)).name for member in (dataset if isinstance(dataset, list) else [dataset])]
 
 
 def _show(value: Any) -> str:

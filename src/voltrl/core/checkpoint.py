@@ -45,10 +45,17 @@ def read_tensors(path: Path) -> Any:
 
 
 def read_checkpoint(path: PathLike) -> Checkpoint:
+    return as_checkpoint(read_content(path), path)
+
+
+def read_content(path: PathLike) -> Any:
     path = Path(path).expanduser()
     require(not path.is_dir(), f"{path} is a folder. Give a checkpoint file, such as RUN/checkpoints/last.ckpt.")
     require(path.is_file(), f"There is no checkpoint at {path}. A run keeps them in its checkpoints/ folder.")
-    checkpoint = read_tensors(path)
+    return read_tensors(path)
+
+
+def as_checkpoint(checkpoint: Any, path: PathLike) -> Checkpoint:
     header = checkpoint.get("voltrl") if isinstance(checkpoint, dict) else None
     if not isinstance(header, dict) or not isinstance(header.get("format"), int):
         raise UserError(f"{path} is a PyTorch file, but not a voltrl checkpoint. Give one that voltrl wrote.")

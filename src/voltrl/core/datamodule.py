@@ -85,6 +85,10 @@ class DataModule(pl.LightningDataModule):
             say(f"data.{name} is rounded up from {total} to {share * ranks}, to split evenly over {ranks} devices.")
         return share
 
+    def random_stream(self, updates: int) -> tuple[int | str, ...]:
+        """The name of the stream that this rank's generators start on after this many updates."""
+        return self.seed, "update", updates, distributed.rank()
+
     def train_dataloader(self) -> _Batches:
         return _Batches(self)
 
@@ -108,7 +112,7 @@ class _Batches:
         return self
 
     def __next__(self) -> TensorDict:
-        seed_generators(self._data.seed, "update", self._data.trainer.global_step, distributed.rank())
+        seed_generators(*self._data.random_stream(self._data.trainer.global_step))
         return self._data.next_batch()
 
     def state_dict(self) -> dict[str, Any]:

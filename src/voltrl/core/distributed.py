@@ -40,6 +40,15 @@ def average_(tensors: Sequence[Tensor]) -> None:
         tensor.copy_(part.view_as(tensor))
 
 
+def concatenate(tensor: Tensor) -> Tensor:
+    """Every rank's tensor, which must be of one shape, joined along the first axis. No gradient flows."""
+    if world_size() == 1:
+        return tensor
+    parts = [torch.empty_like(tensor, memory_format=torch.contiguous_format) for _ in range(world_size())]
+    dist.all_gather(parts, tensor.contiguous())
+    return torch.cat(parts)
+
+
 def maximum(values: Sequence[int], device: torch.device) -> list[int]:
     """The element-wise maximum over ranks: how they agree on a decision that one of them has taken."""
     if world_size() == 1:

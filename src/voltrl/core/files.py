@@ -1,6 +1,7 @@
 """Writing files that are either whole or absent."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,6 +29,26 @@ def replacing(path: Path) -> Iterator[Path]:
         raise write_error(path, error) from None
 
 
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Like `replacing`, for a folder. An earlier one is moved aside, and deleted once the new one is in place."""
+    partial, earlier = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "earlier"))
+    try:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        try:
+            yield partial
+            if path.exists():
+                shutil.rmtree(earlier, ignore_errors=True)
+                os.replace(path, earlier)
+            os.replace(partial, path)
+            shutil.rmtree(earlier, ignore_errors=True)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    except OSError as error:
+        raise write_error(path, error) from None
+
+
 def write_file(path: Path, content: bytes | memoryview) -> None:
     with replacing(path) as partial:
         partial.write_bytes(content)
@@ -39,8 +60,6 @@ def sync(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def write_error(path: Path, error: OSError) -> UserError:
-    return UserError(
-        f"Cannot write {path}: {error.strerror or error}.\n"
-        "Files written earlier are whole. Free some space or fix the path, then run the same command again."
-    )
+def write_error(path: Path, error: OSError, fix: str | None = None) -> UserError:
+    fix = fix or "Files written earlier are whole. Free some space or fix the path, then run the same command again."
+    return UserError(f"Cannot write {path}: {error.strerror or error}.\n{fix}")

@@ -1,19 +1,40 @@
 """Turning a checkpoint back into a policy or a model's weights."""
 
 import importlib
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 
 from voltrl.core.algorithm import Algorithm
-from voltrl.core.checkpoint import Checkpoint, PathLike, read_checkpoint
+from voltrl.core.checkpoint import Checkpoint, PathLike, as_checkpoint, read_content
 from voltrl.core.console import say
 from voltrl.core.policy import Policy
+from voltrl.core.released import importer_for
 from voltrl.core.spec import Spec
-from voltrl.errors import UserError, require
+from voltrl.errors import UserError, did_you_mean, require
 
 
-def load_policy(path: PathLike) -> Policy:
-    return policy_of(read_checkpoint(path))
+def load_policy(path: PathLike, **settings: Any) -> Policy:
+    return policy_of(read_weights(path, **settings))
+
+
+def read_weights(path: PathLike, spec: Callable[[], Spec] | None = None, /, **settings: Any) -> Checkpoint:
+    """A checkpoint of ours, or one of a reference implementation as if it were. `settings` replace its model's.
+
+    `spec()` is asked only for a file that does not hold its spaces.
+    """
+    content = read_content(path)
+    if (importer := importer_for(content)) is None:
+        header = as_checkpoint(content, path)["voltrl"]
+        _require_known(settings, [_algorithm_class(header["algorithm"])] if settings else [], header["arguments"])
+        return {**content, "voltrl": {**header, "arguments": {**header["arguments"], **settings}}}
+    _require_known(settings, [importer.ALGORITHM, importer.convert])
+    algorithm = importer.convert(content, path, spec and spec(), **settings)
+    checkpoint: Checkpoint = {"state_dict": algorithm.state_dict()}
+    algorithm.on_save_checkpoint(checkpoint)
+    return checkpoint
 
 
 def policy_of(checkpoint: Checkpoint) -> Policy:
@@ -21,13 +42,18 @@ def policy_of(checkpoint: Checkpoint) -> Policy:
     with torch.random.fork_rng(devices=[]):  # the initial weights are thrown away, so they cost the caller no draws
         algorithm = _algorithm_class(header["algorithm"])(Spec.from_dict(header["spec"]), **header["arguments"])
     policy = algorithm.policy()
-    policy.load_state_dict(header["policy"])
+    try:
+        policy.load_state_dict(header["policy"])
+    except RuntimeError as error:
+        raise UserError(
+            f"The weights do not fit a model with these settings. {str(error).splitlines()[1].strip()}"
+        ) from None
     return policy.eval().requires_grad_(False)
 
 
 def load_weights(model: Algorithm, path: PathLike) -> None:
     """Give `model` the weights, targets and normalisers of a checkpoint, and nothing else of its run."""
-    checkpoint = read_checkpoint(path)
+    checkpoint = read_weights(path, lambda: model.spec)
     spec = Spec.from_dict(checkpoint["voltrl"]["spec"])
     require(spec == model.spec, f"{path} is for other spaces or action bounds: {spec}. This task has {model.spec}.")
     saved, wanted = checkpoint.get("state_dict", {}), model.state_dict()
@@ -40,9 +66,16 @@ def load_weights(model: Algorithm, path: PathLike) -> None:
         )
     model.load_state_dict({name: saved[name] for name in wanted})
     say(f"Starting from the weights of {path}.")
-    for key, value in checkpoint["voltrl"]["arguments"].items():
+    for key, value in checkpoint["voltrl"]["arguments"].items() if "global_step" in checkpoint else ():
         if model.hparams.get(key, value) != value:
             say(f"They were trained with model.{key}={value}, which is now {model.hparams[key]}.")
+
+
+def _require_known(settings: dict[str, Any], takers: list[Any], saved: Iterable[str] = ()) -> None:
+    parameters = [parameter for taker in takers for parameter in inspect.signature(taker).parameters.values()]
+    known = {*saved, *(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)}
+    for name in settings:
+        require(name in known, f"This checkpoint's model has no setting {name}.{did_you_mean(name, known)}")
 
 
 def _algorithm_class(name: str) -> type[Algorithm]:

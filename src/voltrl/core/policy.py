@@ -9,7 +9,7 @@ from torch import nn
 
 from voltrl.core.spec import Spec
 from voltrl.core.tree import Tree, leaves, map_tree
-from voltrl.errors import UserError, require
+from voltrl.errors import UserError, did_you_mean, require
 
 
 class Policy(nn.Module):
@@ -33,15 +33,23 @@ class Policy(nn.Module):
         return TensorDict(batch_size=[count])
 
     def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
-        """From `observation` and `is_init`, both `[B]`, to an output with `action`, and the next state."""
+        """From `observation`, `is_init` and any `task`, all `[B]`, to an output with `action`, and the next state."""
         raise NotImplementedError
 
     @torch.no_grad()
     def decide(
-        self, observation: Tree, is_init: np.ndarray, state: TensorDict, *, explore: bool
+        self,
+        observation: Tree,
+        is_init: np.ndarray,
+        state: TensorDict,
+        *,
+        explore: bool,
+        task: np.ndarray | None = None,
     ) -> tuple[np.ndarray, TensorDict]:
         """`forward` for NumPy batches in our units, with dropout off while the shared networks are in training."""
         step = TensorDict({"observation": observation, "is_init": is_init[:, None]}, [len(is_init)], self.device)
+        if task is not None:
+            step["task"] = torch.as_tensor(task, dtype=torch.int64)
         training = [module for module in self.modules() if module.training]
         for module in training:
             module.training = False
@@ -57,31 +65,59 @@ class Policy(nn.Module):
         """Start a new episode for `act`."""
         self._act_state = None
 
-    def act(self, observation: Any, *, explore: bool = False) -> Any:
-        """The action for one observation, or for a batch of them: NumPy in and out, in the environment's units."""
-        encoded, count = self._as_batch(observation)
+    def act(self, observation: Any, *, explore: bool = False, task: int | str | None = None) -> Any:
+        """The action for one observation, or for a batch of them: NumPy in and out, in the environment's units.
+
+        A policy for a task set also needs the `task`'s id or name. Padding is added and removed here.
+        """
+        number = self._task_number(task)
+        own = self.spec if number is None else self.spec.tasks[number].spec
+        is_padded = number is not None and np.shape(observation)[-1:] == (self.spec.feature_size,)
+        encoded, count = _as_batch(self.spec if is_padded else own, observation)
+        if number is not None:
+            encoded = np.pad(encoded, ((0, 0), (0, self.spec.feature_size - encoded.shape[1])))
         size = 1 if count is None else count
-        is_init = np.full(size, self._act_state is None)
+        is_init, tasks = np.full(size, self._act_state is None), None if number is None else np.full(size, number)
         state = self.initial_state(size) if self._act_state is None else self._act_state
         require(len(state) == size, f"act() got {size} observations after {len(state)}. Call reset() in between.")
-        actions, self._act_state = self.decide(encoded, is_init, state, explore=explore)
-        actions = self.spec.action.decode(actions)
+        actions, self._act_state = self.decide(encoded, is_init, state, explore=explore, **for_tasks(tasks))
+        actions = own.action.decode(actions if number is None else actions[:, : own.action.size])
         return actions[0] if count is None else actions
 
-    def _as_batch(self, observation: Any) -> tuple[Tree, int | None]:
-        """The encoded observation with a batch axis, and that axis's size if it came with one."""
-        expected = f"This policy is for {self.spec}"
-        try:
-            encoded = self.spec.encode_observation(observation)
-        except (KeyError, IndexError, TypeError, ValueError) as error:
-            raise UserError(f"{expected}, and cannot read this observation ({error!r}).") from None
-        shapes = [array.shape for _, array in leaves(encoded)]
-        wanted = [space.shape for _, space in leaves(self.spec.observation)]
-        if shapes == wanted:
-            return map_tree(lambda array: array[None].copy(), encoded), None
-        batch = shapes[0][:1]
-        require(shapes == [batch + shape for shape in wanted], f"{expected}, but got shapes {shapes}.")
-        return map_tree(np.copy, encoded), batch[0]
+    def _task_number(self, task: int | str | None) -> int | None:
+        names = [member.name for member in self.spec.tasks]
+        if not names:
+            require(task is None, "This policy is for a single task. Call act() without task=.")
+            return None
+        if isinstance(task, str) and task in names:
+            return names.index(task)
+        require(
+            task in range(len(names)),
+            f"This policy is for {len(names)} tasks, and act() got task={task!r}.{did_you_mean(str(task), names)} "
+            f"Give an id from 0 to {len(names) - 1}, or a name such as {names[0]!r}.",
+        )
+        return int(task or 0)
+
+
+def for_tasks(tasks: np.ndarray | None) -> dict[str, Any]:
+    """The `task` argument of `decide`, left out for a single task, as a subclass's own `decide` may not take it."""
+    return {} if tasks is None else {"task": tasks}
+
+
+def _as_batch(spec: Spec, observation: Any) -> tuple[Tree, int | None]:
+    """The encoded observation with a batch axis, and that axis's size if it came with one."""
+    expected = f"This policy is for {spec}"
+    try:
+        encoded = spec.encode_observation(observation)
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise UserError(f"{expected}, and cannot read this observation ({error!r}).") from None
+    shapes = [array.shape for _, array in leaves(encoded)]
+    wanted = [space.shape for _, space in leaves(spec.observation)]
+    if shapes == wanted:
+        return map_tree(lambda array: array[None].copy(), encoded), None
+    batch = shapes[0][:1]
+    require(shapes == [batch + shape for shape in wanted], f"{expected}, but got shapes {shapes}.")
+    return map_tree(np.copy, encoded), batch[0]
 
 
 class RandomPolicy(Policy):

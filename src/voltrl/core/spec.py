@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -21,6 +21,11 @@ class Box:
     dtype: str = "float32"
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
+
+    @classmethod
+    def unit(cls, size: int) -> Box:
+        """`size` action values in [−1, 1]."""
+        return cls((size,), low=(-1.0,) * size, high=(1.0,) * size)
 
     @property
     def size(self) -> int:
@@ -65,11 +70,37 @@ class Discrete:
 
 
 @dataclass(frozen=True)
+class Task:
+    """One task of a set, with its own spaces."""
+
+    name: str
+    spec: Spec
+
+
+@dataclass(frozen=True)
 class Spec:
-    """The spaces that a model is built for. `observation` is a space or a nested dict of spaces."""
+    """The spaces that a model is built for.
+
+    Attributes:
+        observation: A space, or a nested dict of spaces.
+        tasks: Those of a task set, by id. The spaces are then their widest, with zeros as padding on the right.
+        episode_length: The time limit, in actions.
+        terminates: Whether an episode can end before that.
+    """
 
     observation: Box | Discrete | dict[str, Any]
     action: Box | Discrete
+    tasks: tuple[Task, ...] = ()
+    episode_length: int | None = field(default=None, compare=False)
+    terminates: bool = field(default=False, compare=False)
+
+    @classmethod
+    def of_tasks(cls, tasks: tuple[Task, ...]) -> Spec:
+        specs = [task.spec for task in tasks]
+        features, actions = max(s.feature_size for s in specs), max(s.action.size for s in specs)
+        lengths = [spec.episode_length or 0 for spec in specs]
+        length, terminates = max(lengths) if all(lengths) else None, any(spec.terminates for spec in specs)
+        return cls(Box((features,)), Box.unit(actions), tasks, length, terminates)
 
     @property
     def feature_size(self) -> int:
@@ -93,15 +124,25 @@ class Spec:
 
     def to_dict(self) -> dict[str, Any]:
         """Only primitives, for checkpoints and datasets."""
-        return {"observation": _dump(self.observation), "action": _dump(self.action)}
+        return {
+            "observation": _dump(self.observation),
+            "action": _dump(self.action),
+            "tasks": [{"name": task.name, "spec": task.spec.to_dict()} for task in self.tasks],
+            "episode_length": self.episode_length,
+            "terminates": self.terminates,
+        }
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> Spec:
-        return cls(_load(saved["observation"]), _load(saved["action"]))
+        tasks = tuple(Task(task["name"], cls.from_dict(task["spec"])) for task in saved.get("tasks", ()))
+        facts = {key: saved[key] for key in ("episode_length", "terminates") if key in saved}
+        return cls(_load(saved["observation"]), _load(saved["action"]), tasks, **facts)
 
     def __str__(self) -> str:
         parts = ", ".join(f"{name} {space}".strip() for name, space in leaves(self.observation))
-        return f"observations {parts} and actions {self.action}"
+        return f"observations {parts} and actions {self.action}" + (
+            f", for {len(self.tasks)} tasks" if self.tasks else ""
+        )
 
 
 @dataclass(frozen=True)
@@ -109,16 +150,29 @@ class EnvConfig:
     """How to build an environment.
 
     Args:
-        id: A Gymnasium id, or `my_module:MyEnv-v0` to import the module that registers it.
+        id: A Gymnasium id; `my_module:MyEnv-v0`, to import the module that registers it; `dmc/walker-walk`;
+            `metaworld/reach`; or a task set's name or YAML file.
         kwargs: Passed to the environment's constructor.
-        max_episode_steps: Replaces the registered time limit.
+        max_episode_steps: Replaces the registered time limit. It counts the simulator's steps.
         reference_returns: The returns that score 0 and 100. By default D4RL's, for the tasks that have them.
+        entry_point: `my_module:MyEnv`. Its module is imported, and the class is built if `id` is still not registered.
+        wrappers: Applied in order, each `{"entry_point": "my_module:MyWrapper", "kwargs": {...}}`.
+        action_repeat: By default 2 for dm_control and Meta-World, and otherwise 1.
+        obs: `pixels` observes `frame_stack` (1) rendered images of `image_size` (64) in place of the `state`.
+        tasks: Makes this a task set. Each is an id, or a dict of these settings.
     """
 
     id: str
     kwargs: dict[str, Any] = field(default_factory=dict)
     max_episode_steps: int | None = None
     reference_returns: tuple[float, float] | None = None
+    entry_point: str | None = None
+    wrappers: list[dict[str, Any]] | None = None
+    action_repeat: int | None = None
+    obs: Literal["state", "pixels"] | None = None
+    image_size: int | None = None
+    frame_stack: int | None = None
+    tasks: list[str | dict[str, Any]] | None = None
 
     @classmethod
     def of(cls, env: EnvConfig | str) -> EnvConfig:

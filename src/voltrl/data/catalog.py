@@ -1,8 +1,7 @@
 """From a dataset's name or path to its file and its environment."""
 
 import os
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,95 +11,112 @@ from filelock import FileLock
 from voltrl.core.console import say
 from voltrl.core.files import write_error
 from voltrl.core.loading import load_policy
-from voltrl.core.policy import RandomPolicy
+from voltrl.core.policy import Policy, RandomPolicy
 from voltrl.core.spec import EnvConfig
+from voltrl.data.containers import open_arrays
+from voltrl.data.d4rl_names import D4RL_FILES, d4rl_env
 from voltrl.data.download import download
-from voltrl.data.formats import d4rl
+from voltrl.data.folders import d4rl_folder, data_folder, minari_folder
+from voltrl.data.formats import header, minari, tdmpc2
+from voltrl.data.formats.recognition import files_of
+from voltrl.data.minari_hub import download_minari, is_minari_id
 from voltrl.data.recording import record_dataset
+from voltrl.data.scripted import ScriptedPolicy
+from voltrl.envs.tasks import tasks_of
 from voltrl.envs.vector import env_spec
 from voltrl.errors import did_you_mean, require
 
 D4RL_URL = "http://rail.eecs.berkeley.edu/datasets/offline_rl"
+TDMPC2_URL = "https://huggingface.co/datasets/nicklashansen/tdmpc2/resolve/main"
 
-# D4RL recorded in Gym's v2 tasks, which no longer run. The v4 tasks are the closest; its hand tasks have no stand-in.
-_LOCOMOTION = {"hopper": "Hopper-v4", "halfcheetah": "HalfCheetah-v4", "walker2d": "Walker2d-v4", "ant": "Ant-v4"}
-_HAND = ("pen", "door", "hammer", "relocate")
+_UNKNOWN = EnvConfig("unknown")
 
 
 class _Local(NamedTuple):
     env: str
-    policy_file: str | None  # None acts at random
+    policy: str  # random, scripted, or a file in policies/
     steps: int
 
 
 _LOCAL = {
     "hopper-medium-local": _Local("Hopper-v4", "hopper-medium.ckpt", 100_000),
-    "pendulum-random-local": _Local("Pendulum-v1", None, 100_000),
+    "pendulum-random-local": _Local("Pendulum-v1", "random", 100_000),
+    "mt3-scripted-local": _Local("mt3", "scripted", 45_000),
+    "mt30-random-local": _Local("mt30", "random", 150_000),
+    "mt80-random-local": _Local("mt80", "random", 400_000),
 }
-
-
-def _d4rl_files() -> dict[str, str]:
-    """Each D4RL dataset's path on its server, by name."""
-    files: dict[str, str] = {}
-    for task in _LOCOMOTION:
-        for quality in ("random", "medium", "expert", "medium-expert", "medium-replay", "full-replay"):
-            stem = f"{task}_{quality.replace('-', '_')}"
-            files |= {f"{task}-{quality}-{v}": f"gym_mujoco_{v}/{stem}-{v}.hdf5" for v in ("v1", "v2")}
-            if quality == "medium-replay":
-                stem = f"{task.removesuffix('2d')}_mixed"
-            if quality != "full-replay":
-                files[f"{task}-{quality}-v0"] = f"gym_mujoco/{stem}.hdf5"
-    for name in (f"{task}-{quality}-v1" for task in _HAND for quality in ("human", "cloned", "expert")):
-        files[name] = f"hand_dapg_v1/{name}.hdf5"
-    return files
-
-
-_D4RL = _d4rl_files()
+_BUILT_IN: dict[str, tuple[type[Policy], str]] = {
+    "random": (RandomPolicy, "random actions"),
+    "scripted": (ScriptedPolicy, "scripted controllers with noise"),
+}
+_TDMPC2_CHUNKS = {"mt30": 4, "mt80": 20}
+_NAMES = [*_LOCAL, *_TDMPC2_CHUNKS, *D4RL_FILES]
 
 
 def dataset_file(dataset: str, generated_steps: int | None = None) -> Path:
-    """The dataset's file, downloaded or generated first if this is its first use."""
-    if dataset in _D4RL:
-        folder = Path(os.environ.get("D4RL_DATASET_DIR") or "~/.d4rl/datasets").expanduser()
-        return _once(folder / Path(_D4RL[dataset]).name, lambda path: _download(dataset, path))
+    """The dataset's file or folder, downloaded or generated first if this is its first use."""
+    if dataset in D4RL_FILES:
+        return _once(d4rl_folder() / Path(D4RL_FILES[dataset]).name, lambda path: _download(dataset, path))
     if dataset in _LOCAL:
         steps = _LOCAL[dataset].steps if generated_steps is None else generated_steps
         return _once(data_folder() / f"{dataset}-{steps}.hdf5", lambda path: _generate(dataset, path, steps))
     path = Path(dataset).expanduser()
+    if dataset in _TDMPC2_CHUNKS and not path.exists():
+        for number in range(_TDMPC2_CHUNKS[dataset]):
+            _once(data_folder() / dataset / f"chunk_{number}.pt", _download_chunk)
+        return data_folder() / dataset
+    # The ids on Minari's server all have a namespace. One that is a folder here is taken for a mistyped path.
+    is_remote = "/" in dataset and not path.parent.is_dir()
+    if not path.exists() and is_minari_id(dataset) and (is_remote or (minari_folder() / dataset).exists()):
+        return _once(minari_folder() / dataset, lambda path: download_minari(dataset, path))
     require(
-        path.exists(),
-        f"There is no file {path}, and no dataset of that name.{did_you_mean(dataset, [*_LOCAL, *_D4RL])}\n"
-        f"Set data.dataset to an HDF5 file, a D4RL name such as hopper-medium-v2, or {' or '.join(_LOCAL)}.",
+        dataset and path.exists(),
+        f"There is no file {dataset}, and no dataset of that name.{did_you_mean(dataset, _NAMES)}\n"
+        "Give a file, a folder, a D4RL name such as hopper-medium-v2, a Minari id such as D4RL/door/human-v2, or "
+        "hopper-medium-local.",
     )
     return path
 
 
-def dataset_env(dataset: str, default: EnvConfig | None) -> EnvConfig | None:
-    """The environment that the dataset's name, header or D4RL file name points to, and otherwise `default`.
+def dataset_env(datasets: str | Sequence[str], default: EnvConfig | None) -> EnvConfig | None:
+    """The environment that the datasets' names, headers or D4RL file names point to, and otherwise `default`.
 
-    None means that the dataset is known to have no environment here. Nothing is downloaded or generated.
+    None means that they are known to have no environment here. Only a Minari dataset is downloaded to find out.
     """
+    found = {name: _env(name, default) for name in ([datasets] if isinstance(datasets, str) else datasets)}
+    envs = [(name, env) for name, env in found.items() if env is not None and env is not _UNKNOWN]
+    if not envs:
+        return None if None in found.values() else default
+    (first, model), *others = envs
+    for name, env in others:
+        require(
+            (env.id, env.kwargs) == (model.id, model.kwargs),
+            f"{first} comes from {model.id}{model.kwargs or ''}, and {name} from {env.id}{env.kwargs or ''}.\n"
+            "Choose the environment with env.id, or env.id=null for none.",
+        )
+    return model
+
+
+def is_generated(dataset: object) -> bool:
+    return isinstance(dataset, str) and dataset in _LOCAL
+
+
+def _env(dataset: str, default: EnvConfig | None) -> EnvConfig | None:
     if dataset in _LOCAL:
         return EnvConfig(_LOCAL[dataset].env)
-    if dataset not in _D4RL and (recorded := d4rl.read_header(dataset_file(dataset)).get("env")):
-        return EnvConfig(**recorded)
-    named = re.match(r"([a-z2]+)[-_](random|medium|expert|mixed|full|human|cloned)", Path(dataset).name)
-    task = {"walker": "walker2d"}.get(named[1], named[1]) if named else None
-    if task in _LOCOMOTION:
-        return EnvConfig(_LOCOMOTION[task])
-    return None if task in _HAND else default
-
-
-def is_generated(dataset: str) -> bool:
-    return dataset in _LOCAL
-
-
-def data_folder() -> Path:
-    """Where generated datasets are kept: `$VOLTRL_DATA_DIR`, the checkout's `data/`, or the user's cache."""
-    if folder := os.environ.get("VOLTRL_DATA_DIR"):
-        return Path(folder).expanduser()
-    checkout = Path(__file__).resolve().parents[3]
-    return checkout / "data" if (checkout / "src" / "voltrl").is_dir() else Path.home() / ".cache" / "voltrl"
+    if dataset in _TDMPC2_CHUNKS:
+        return EnvConfig(dataset)
+    if dataset not in D4RL_FILES:
+        path = dataset_file(dataset)
+        if folder := minari.data_folder(path):
+            return minari.read_env(folder)
+        first = files_of(path)[0]
+        with open_arrays(first) as arrays:
+            if tdmpc2.recognizes(arrays) and "task" in arrays:
+                return _UNKNOWN if default and tasks_of(default) else None
+            if "voltrl" in getattr(arrays, "attrs", {}) and (env := header.load(arrays.attrs["voltrl"], first)[1]):
+                return env
+    return d4rl_env(Path(dataset).name, default=_UNKNOWN)
 
 
 def _once(path: Path, create: Callable[[Path], None]) -> Path:
@@ -118,15 +134,25 @@ def _once(path: Path, create: Callable[[Path], None]) -> Path:
 
 def _download(dataset: str, path: Path) -> None:
     mirror = os.environ.get("VOLTRL_D4RL_URL", "").rstrip("/")
-    urls = [f"{mirror}/{path.name}", f"{mirror}/{_D4RL[dataset]}"] if mirror else [f"{D4RL_URL}/{_D4RL[dataset]}"]
+    urls = (
+        [f"{mirror}/{path.name}", f"{mirror}/{D4RL_FILES[dataset]}"]
+        if mirror
+        else [f"{D4RL_URL}/{D4RL_FILES[dataset]}"]
+    )
     download(urls, path, f"Try again, set VOLTRL_D4RL_URL to a mirror, or put the file at {path} yourself.")
 
 
+def _download_chunk(path: Path) -> None:
+    url = f"{(os.environ.get('VOLTRL_TDMPC2_URL') or TDMPC2_URL).rstrip('/')}/{path.parent.name}/{path.name}"
+    download([url], path, f"Try again, set VOLTRL_TDMPC2_URL to a mirror, or put the file at {path} yourself.")
+
+
 def _generate(dataset: str, path: Path, steps: int) -> None:
-    env, policy_file = EnvConfig(_LOCAL[dataset].env), _LOCAL[dataset].policy_file
-    spec = env_spec(env)
-    policy = load_policy(Path(__file__).parent / "policies" / policy_file) if policy_file else RandomPolicy(spec)
-    origin = f"voltrl's own SAC policy {policy_file}" if policy_file else "random actions"
+    env, kind = EnvConfig(_LOCAL[dataset].env), _LOCAL[dataset].policy
+    if kind in _BUILT_IN:
+        policy, origin = _BUILT_IN[kind][0](env_spec(env)), _BUILT_IN[kind][1]
+    else:
+        policy, origin = load_policy(Path(__file__).parent / "policies" / kind), f"voltrl's own SAC policy {kind}"
     say(f"Generating {dataset}, once: {steps:,} steps of {env.id} from {origin}.")
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # or the file would depend on the thread count of whichever run came first

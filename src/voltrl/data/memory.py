@@ -18,17 +18,24 @@ def available_memory() -> int:
     return min([psutil.virtual_memory().available, *(max(0, limit - ours) for limit in _cgroup_limits())])
 
 
+def require_memory(size: int, subject: str, fix: str) -> None:
+    free = available_memory()
+    require(size <= free, f"{subject} needs {format_bytes(size)}, and {format_bytes(free)} of RAM is free.\n{fix}")
+
+
+def require_disk(size: int, directory: Path, subject: str, fix: str) -> None:
+    free = shutil.disk_usage(directory).free
+    room = f"{format_bytes(free)} of disk is free in {directory}"
+    require(size <= free, f"{subject} needs {format_bytes(size)}, and {room}.\n{fix}")
+
+
 def check_replay_fits(size: int, directory: Path | None) -> None:
     """Refuse a replay of `size` bytes on this machine, in RAM or in `directory`, if it will not fit when full."""
-    needs = f"The full replay needs {format_bytes(size)} on this machine"
+    subject = "On this machine, the full replay"
     if directory is None:
-        free = available_memory()
-        fix = "Lower data.capacity, or keep the replay in a memory-mapped file with data.storage=disk."
-        require(size <= free, f"{needs}, and {format_bytes(free)} of RAM is free.\n{fix}")
+        require_memory(size, subject, "Lower data.capacity, or keep it in a memory-mapped file with data.storage=disk.")
     else:
-        free = shutil.disk_usage(directory).free
-        fix = "Lower data.capacity, or choose a run_dir on a larger disk."
-        require(size <= free, f"{needs}, and {format_bytes(free)} is free in {directory}.\n{fix}")
+        require_disk(size, directory, subject, "Lower data.capacity, or choose a run_dir on a larger disk.")
 
 
 def _cgroup_limits() -> list[int]:

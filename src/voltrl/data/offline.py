@@ -1,6 +1,6 @@
 """The DataModule of offline learning."""
 
-import os
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,14 +9,17 @@ from tensordict import TensorDict
 
 from voltrl.core import DataModule, EnvConfig, Spec
 from voltrl.core.console import say
-from voltrl.data.catalog import dataset_env, dataset_file, is_generated
+from voltrl.core.seeding import derive_seed
+from voltrl.data.catalog import dataset_env, is_generated
+from voltrl.data.episode_sampler import EpisodeSampler
 from voltrl.data.episodes import Episodes
-from voltrl.data.fitting import fit_to_spec, infer_spec
-from voltrl.data.formats import d4rl
-from voltrl.data.replay import Replay
+from voltrl.data.fitting import infer_spec
+from voltrl.data.loading import Dataset, load, members, name_of
+from voltrl.data.prefetch import Prefetcher
+from voltrl.data.reading import ActionUnits, Columns, Reading, Select, Storage, Terminals
 from voltrl.data.sampler import Window
-from voltrl.envs.vector import VectorEnv, env_spec
-from voltrl.errors import require, require_positive
+from voltrl.envs.vector import VectorEnv
+from voltrl.errors import require
 
 AUTO = EnvConfig("auto")
 
@@ -25,29 +28,47 @@ class OfflineDataModule(DataModule):
     """Samples a fixed dataset uniformly, with replacement. Each rank draws its own samples from all of it.
 
     Args:
-        dataset: A name or a path.
+        dataset: A name, a path, a dict of arrays, a TensorDict or `Episodes`. A list of them is joined.
         env: Gives the spaces, and is where evaluation plays. By default, the one that the dataset points to.
             With None, the spaces come from the data.
+        columns: The key of a role's array, such as `{"observations": "state"}`, where the usual spellings fail.
+        episode_length: The time limit that the data was recorded with, if not the environment's.
+        terminals: What a flagged end is: a true termination (`terminate`), a time limit (`truncate`), or a termination
+            after which the recording goes on (`continue`).
+        action_units: Whether the actions are in the environment's units, or `normalized` to [−1, 1].
+        num_episodes: Keeps only this many: the `first`, a `random` few or the `best`, as `select` says.
+        storage: By default, large data is memory-mapped from a cache on `disk`, and small data is held in `memory`.
         generated_steps: The size of a `-local` dataset, if not its usual one.
     """
 
     def __init__(
         self,
-        dataset: str | os.PathLike[str],
+        dataset: Dataset | Sequence[Dataset],
         env: EnvConfig | str | None = AUTO,
         *,
+        columns: Columns | None = None,
+        episode_length: int | None = None,
+        terminals: Terminals | None = None,
+        action_units: ActionUnits | None = None,
+        num_episodes: int | None = None,
+        select: Select | None = None,
+        storage: Storage | None = None,
         generated_steps: int | None = None,
         batch_size: int = 128,
         eval_every: int = 1000,
         seed: int = 0,
     ) -> None:
-        self.dataset = os.fspath(dataset)
+        self._members = members(dataset)
+        self.dataset = name_of(self._members)
         if env is not None and EnvConfig.of(env) == AUTO:
-            env = dataset_env(self.dataset, default=AUTO)
-            require(env != AUTO, f"{dataset} does not name its environment. Set env.id, or env.id=null for none.")
+            env = dataset_env([member for member in self._members if isinstance(member, str)], default=AUTO)
+            require(env != AUTO, f"{self.dataset} does not name its environment. Set env.id, or env.id=null for none.")
         super().__init__(env, batch_size=batch_size, eval_every=eval_every, seed=seed)
-        require_positive(generated_steps=generated_steps)
         self.generated_steps = generated_steps
+        self._reading = Reading(
+            columns or {}, episode_length, terminals, action_units, num_episodes, select, storage, generated_steps
+        )
+        self._prefetcher: Prefetcher | None = None
 
     def window(self) -> Window | None:
         """The shape of a sample. None gives single steps."""
@@ -58,45 +79,69 @@ class OfflineDataModule(DataModule):
         return True
 
     def extras(self) -> dict[str, np.ndarray]:
-        """Further keys for the batches, with one value for each step of `episodes`."""
+        """Further keys for the batches, with one value for each step of `episodes`. See `Episodes.per_step`."""
         return {}
 
     @cached_property
     def spec(self) -> Spec:
-        return infer_spec(self.episodes) if self.env is None else env_spec(self.env)
+        return self._task[0] or infer_spec(self.episodes)
 
     @cached_property
     def episodes(self) -> Episodes:
-        """The dataset, checked against the environment. The first use may download or generate it."""
+        """The dataset, checked against the environment. The first use may download, generate or convert it."""
+        spec, time_limit = self._task
+        loaded = load(self._members, self._reading, spec, time_limit, self.seed)
+        require(
+            not loaded.questions, "\n".join([f"{self.dataset} can be read in more than one way.", *loaded.questions])
+        )
+        return loaded.fitted(self.dataset, spec, self.env.id if self.env else "")
+
+    @cached_property
+    def _task(self) -> tuple[Spec | None, int | None]:
+        """The environment's spaces and time limit."""
         if self.env is None:
-            episodes = d4rl.read(dataset_file(self.dataset, self.generated_steps))
-            return fit_to_spec(episodes, infer_spec(episodes), self.dataset, "its own spaces")
+            return None, None
         with VectorEnv(self.env) as envs:
-            episodes = d4rl.read(dataset_file(self.dataset, self.generated_steps), envs.max_episode_steps)
-        return fit_to_spec(episodes, self.spec, self.dataset, self.env.id)
+            return envs.spec, envs.max_episode_steps
 
     @property
     def data_return(self) -> float:
         return float(self.episodes.returns.mean())
 
     def summary(self) -> str:
-        origin = " (generated here, not D4RL's)" if is_generated(self.dataset) else ""
+        origin = " (generated here, not D4RL's or another paper's)" if any(map(is_generated, self._members)) else ""
         size = f"{self.episodes.steps:,} steps in {len(self.episodes.lengths):,} episodes"
         return f"{self.dataset}{origin}: {size}, mean return {self.data_return:.1f}"
 
     def prepare_data(self) -> None:
+        """Lightning lets the other ranks wait for this without a time limit, so the long passes happen here."""
         for note in self.episodes.notes:
             say(f"{self.dataset}: {note}")
+        _ = self._checksum, self.data_return
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        rows = self.episodes.to_rows(self.spec, self.extras(), bootstraps=self.bootstraps())
-        self.replay = Replay(len(rows["back"]), self.window())
-        self.replay.append(rows)
-        self._checksum = self.episodes.checksum()
+        self.replay = EpisodeSampler(
+            self.episodes, self.spec, self.window(), self.extras(), bootstraps=self.bootstraps()
+        )
 
     def next_batch(self) -> TensorDict:
-        return self.replay.sample(self.rank_batch_size)
+        if not self.episodes.store.on_disk or not isinstance(self.replay, EpisodeSampler):
+            return self.replay.sample(self.rank_batch_size)
+        if self._prefetcher is None:
+            self._prefetcher = Prefetcher(
+                lambda generator: self.replay.sample(self.rank_batch_size, generator),
+                lambda update: derive_seed(*self.random_stream(update)),
+            )
+        return self._prefetcher.batch(self.trainer.global_step)
+
+    def teardown(self, stage: str) -> None:
+        if self._prefetcher is not None:
+            self._prefetcher.close()
+            self._prefetcher = None
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
 
     def state_dict(self) -> dict[str, Any]:
         return {"checksum": self._checksum}
@@ -107,3 +152,7 @@ class OfflineDataModule(DataModule):
             f"data.dataset={self.dataset} is not the data that this run was trained on: its content differs.\n"
             "Use the original file, or start a new run from these weights with init_from=.",
         )
+
+    @cached_property
+    def _checksum(self) -> int:
+        return self.episodes.checksum()

@@ -21,6 +21,8 @@ from voltrl.data.replay import Replay, row_bytes
 from voltrl.data.sampler import Window
 from voltrl.data.shards import Shards
 from voltrl.envs.rollout import Rollout
+from voltrl.envs.suites import action_repeat
+from voltrl.envs.tasks import tasks_of
 from voltrl.envs.vector import VectorEnv, env_spec
 from voltrl.errors import require, require_positive
 
@@ -31,9 +33,10 @@ class ReplayDataModule(DataModule):
     All amounts are summed over ranks. Each rank has its own share of the environments and its own replay.
 
     Args:
-        env_steps: Ends the run after exactly this many environment steps.
-        warmup_steps: Steps with random actions, before the first update.
-        updates_per_step: Updates for each environment step after the warm-up. May be a fraction.
+        env_steps: Ends the run after exactly this many of the simulator's steps, in whole actions if those repeat.
+        warmup_steps: Random actions, before the first update.
+        warmup_updates: Updates on the warm-up's data alone.
+        updates_per_step: Updates for each action after the warm-up. May be a fraction.
         capacity: Rows in the replay. An episode takes one more row than it has steps.
         storage: `disk` keeps the replay in memory-mapped files under the trainer's root folder.
     """
@@ -47,6 +50,7 @@ class ReplayDataModule(DataModule):
         env_steps: int | None = None,
         num_envs: int = 1,
         warmup_steps: int = 1000,
+        warmup_updates: int = 0,
         updates_per_step: float = 1.0,
         capacity: int = 1_000_000,
         storage: Literal["memory", "disk"] = "memory",
@@ -58,12 +62,19 @@ class ReplayDataModule(DataModule):
         super().__init__(env, batch_size=batch_size, eval_every=eval_every, seed=seed)
         require_positive(env_steps=env_steps, num_envs=num_envs, updates_per_step=updates_per_step, capacity=capacity)
         require(warmup_steps >= 0, f"warmup_steps must not be negative, and is {warmup_steps}.")
-        self.budget, self.num_envs, self.warmup_steps = env_steps, num_envs, warmup_steps
+        require(warmup_updates >= 0, f"warmup_updates must not be negative, and is {warmup_updates}.")
+        require(
+            not tasks_of(self.env), f"{self.env.id} is a task set, which is learned offline. Set env.id to one task."
+        )
+        self._repeat = action_repeat(self.env)
+        self.budget = None if env_steps is None else env_steps // self._repeat  # in actions, as all counts here
+        self.num_envs, self.warmup_steps, self.warmup_updates = num_envs, warmup_steps, warmup_updates
         self.updates_per_step = Fraction(updates_per_step).limit_denominator(100_000)
         self.capacity, self.storage = capacity, storage
         require(
-            env_steps is None or self._updates_within(env_steps) > 0,
-            f"env_steps={env_steps} ends the run before its first update, as data.warmup_steps={warmup_steps}.\n"
+            self.budget is None or (self.budget >= warmup_steps and self._updates_within(self.budget) > 0),
+            f"env_steps={env_steps} ends the run before its first update, as data.warmup_steps={warmup_steps}"
+            f"{f' actions of {self._repeat} steps each' * (self._repeat > 1)}.\n"
             "Raise the first or lower the second.",
         )
         self._saved: list[dict[str, Any]] = []
@@ -112,7 +123,7 @@ class ReplayDataModule(DataModule):
     def next_batch(self) -> TensorDict:
         update = self.trainer.global_step + 1
         # Whole rounds of all environments, except that the budget is met to the step.
-        due = self.warmup_steps + math.ceil(update / self.updates_per_step)
+        due = self.warmup_steps + math.ceil(max(0, update - self.warmup_updates) / self.updates_per_step)
         due = math.ceil(due / self._total_envs) * self._total_envs
         if self.budget is not None:
             if update >= self._updates_within(self.budget):
@@ -153,22 +164,21 @@ class ReplayDataModule(DataModule):
     def _remove_scratch(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def _updates_within(self, env_steps: int) -> int:
-        return math.floor((env_steps - self.warmup_steps) * self.updates_per_step)
+    def _updates_within(self, actions: int) -> int:
+        return self.warmup_updates + math.floor((actions - self.warmup_steps) * self.updates_per_step)
 
     def _collect_until(self, due: int) -> None:
         """Environments take turns by number, so every rank can tell whose turn it is without asking the others."""
         assert self._collector is not None
         numbers = self._collector.numbers
         with self.trainer.precision_plugin.forward_context():
-            while self.env_steps < due:
-                random = self.env_steps < self.warmup_steps
-                first = self.env_steps % self._total_envs
-                count = min(self._total_envs - first, (min(due, self.warmup_steps) if random else due) - self.env_steps)
+            while (taken := self.env_steps // self._repeat) < due:
+                random, first = taken < self.warmup_steps, taken % self._total_envs
+                count = min(self._total_envs - first, (min(due, self.warmup_steps) if random else due) - taken)
                 indices = np.flatnonzero((numbers >= first) & (numbers < first + count))
                 if len(indices):
                     self._collector.step(indices, random=random)
-                self.env_steps += count
+                self.env_steps += count * self._repeat
 
     def _make_collector(self, saved: list[dict[str, Any]]) -> None:
         """This rank's environments, in their open episodes if the same number of ranks saved those."""

@@ -1,5 +1,6 @@
 """Drawing windows of consecutive steps in constant time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,26 @@ class Window:
     length: int = 1
     before: int = 0
     after: int = 0
+
+
+def draw_windows(
+    size: int, count: int, whole_windows: Callable[[np.ndarray], np.ndarray], generator: torch.Generator | None = None
+) -> np.ndarray:
+    """`count` windows, uniformly. `whole_windows` gives one for each of the rows, out of `size`, that starts one."""
+    tries = count + count // 4 + 8
+    found: list[np.ndarray] = []
+    while sum(map(len, found)) < count:
+        if tries < size:
+            found.append(whole_windows(torch.randint(size, (tries,), generator=generator).numpy()))
+            tries *= 2
+        else:  # looking at every row is now no dearer than guessing
+            if not len(windows := whole_windows(np.arange(size))):
+                raise UserError(
+                    "The data holds no episode with enough consecutive steps for a window.\n"
+                    "Use shorter windows, more data, or a larger data.warmup_steps or data.capacity."
+                )
+            found.append(windows[torch.randint(len(windows), (count,), generator=generator).numpy()])
+    return np.concatenate(found)[:count]
 
 
 class WindowSampler(Sampler):
@@ -55,21 +76,10 @@ class WindowSampler(Sampler):
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[torch.Tensor, dict[str, Any]]:
         """Storage slots `[B, T + 1]`: the row that each window starts from, then the row that each step led to."""
-        size, tries = self.written - self.oldest, batch_size + batch_size // 4 + 8
-        found: list[np.ndarray] = []
-        while sum(map(len, found)) < batch_size:
-            if tries < size:
-                found.append(self._whole_windows(self.oldest + torch.randint(size, (tries,)).numpy()))
-                tries *= 2
-            else:  # looking at every row is now no dearer than guessing
-                windows = self._whole_windows(np.arange(self.oldest, self.written))
-                if not len(windows):
-                    raise UserError(
-                        f"The data holds no episode with {self.window.length} consecutive steps.\n"
-                        "Use shorter windows, more data, or a larger data.warmup_steps or data.capacity."
-                    )
-                found.append(windows[torch.randint(len(windows), (batch_size,)).numpy()])
-        return torch.from_numpy(self.slots(np.concatenate(found)[:batch_size])), {}
+        windows = draw_windows(
+            self.written - self.oldest, batch_size, lambda rows: self._whole_windows(self.oldest + rows)
+        )
+        return torch.from_numpy(self.slots(windows)), {}
 
     def _whole_windows(self, rows: np.ndarray) -> np.ndarray:
         """The windows whose first step, padding aside, led to each of `rows`. Padding repeats the nearest row."""

@@ -1,5 +1,6 @@
 """Measuring a policy."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -10,37 +11,62 @@ from voltrl.core.seeding import episode_seed, seed_generators
 from voltrl.core.spec import EnvConfig
 from voltrl.envs.rollout import play
 from voltrl.envs.scores import normalized_score
+from voltrl.envs.tasks import task_names, tasks_of
 from voltrl.envs.vector import VectorEnv
 
 
-class EpisodeResult(NamedTuple):
+class _Episode(NamedTuple):
     number: int
     episode_return: float
     length: int
 
 
+class EpisodeResult(_Episode):
+    """`success` is the environment's flag at the last step, if it has one."""
+
+    success: float | None = None
+
+
 def evaluate(policy: Policy, envs: VectorEnv, episodes: int | range, seed: int = 0) -> list[EpisodeResult]:
     """Play the numbered episodes without exploration. An episode's start depends only on `seed` and its number.
 
+    In a set of K tasks, episode n plays task n mod K, and a count of `episodes` is for each task.
     This reseeds the global generators, so that a policy that samples gives the same result each time.
     """
-    numbers = range(episodes) if isinstance(episodes, int) else episodes
+    count = len(envs.spec.tasks) or 1
+    numbers = range(episodes * count) if isinstance(episodes, int) else episodes
     seed_generators(seed, "evaluation", numbers.start)
-    returns, lengths = np.zeros(len(numbers)), np.zeros(len(numbers), int)
-    for tick in play(policy, envs, [episode_seed(seed, "evaluation", number) for number in numbers], explore=False):
+    seeds = [episode_seed(seed, "evaluation", number) for number in numbers]
+    returns, lengths, successes = np.zeros(len(numbers)), np.zeros(len(numbers), int), np.zeros(len(numbers))
+    for tick in play(policy, envs, seeds, explore=False, tasks=[number % count for number in numbers]):
         returns[tick.episodes] += tick.outcome.reward
         lengths[tick.episodes] += 1
-    return [EpisodeResult(*row) for row in zip(numbers, returns.tolist(), lengths.tolist(), strict=True)]
+        successes[tick.episodes] = envs.success[tick.episodes % len(envs)]
+    results = [EpisodeResult(*row) for row in zip(numbers, returns.tolist(), lengths.tolist(), strict=True)]
+    for result, success in zip(results, successes.tolist(), strict=True):
+        result.success = None if math.isnan(success) else success
+    return results
 
 
 def summarize(results: Iterable[EpisodeResult], env: EnvConfig) -> dict[str, Any]:
-    _, returns, lengths = zip(*sorted(results), strict=True)
-    mean = float(np.mean(returns))
-    return {
+    """A task set's score is the mean of its tasks' scores, and `tasks` has a summary of each."""
+    ordered, tasks = sorted(results), tasks_of(env)
+    _, returns, lengths = zip(*ordered, strict=True)
+    flags = [result.success for result in ordered if result.success is not None]
+    mean, success = float(np.mean(returns)), float(np.mean(flags)) if flags else None
+    by_success = env.id.startswith("metaworld/") and env.reference_returns is None and success is not None
+    summary: dict[str, Any] = {
         "return_mean": mean,
         "return_std": float(np.std(returns)),
         "length_mean": float(np.mean(lengths)),
-        "score": normalized_score(mean, env),
+        "score": 100 * (success or 0) if by_success else normalized_score(mean, env),
         "episodes": len(returns),
         "returns": list(returns),
+        **({} if success is None else {"success": success}),
     }
+    if tasks:
+        shares = ([result for result in ordered if result.number % len(tasks) == n] for n in range(len(tasks)))
+        summary["tasks"] = dict(zip(task_names(tasks), map(summarize, shares, tasks), strict=True))
+        scores = [task["score"] for task in summary["tasks"].values()]
+        summary["score"] = None if None in scores else float(np.mean(scores))
+    return summary

@@ -1,38 +1,118 @@
 """Building Gymnasium environments, and reading their spaces."""
 
+import importlib
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from voltrl.core.spec import Box, Discrete, EnvConfig, Spec
+from voltrl.envs.suites import action_repeat, suite_of
 from voltrl.errors import UserError, require, require_positive
 
 
-def make_env(config: EnvConfig) -> Any:
-    import gymnasium
+def make_env(config: EnvConfig, *, render: bool = False) -> Any:
+    """With its time limit, the user's wrappers, action repeat and pixels, in that order from the inside."""
+    from voltrl.envs.wrappers import ActionRepeat, Pixels
 
-    require_positive(max_episode_steps=config.max_episode_steps)
+    sizes = ("max_episode_steps", "action_repeat", "image_size", "frame_stack")
+    require_positive(**{f"env.{key}": getattr(config, key) for key in sizes})
+    require(config.obs in (None, "state", "pixels"), f"env.obs is state or pixels, not {config.obs}.")
+    env = _make_simulator(config, render or config.obs == "pixels")
+    for wrapper in config.wrappers or []:
+        env = _wrap(env, wrapper)
+    if action_repeat(config) > 1:
+        env = ActionRepeat(env, action_repeat(config))
+    return Pixels(env, config.image_size or 64, config.frame_stack or 1) if config.obs == "pixels" else env
+
+
+def env_facts(env: Any, config: EnvConfig) -> Spec:
+    """The spec of an environment that `make_env` built. Gymnasium does not say which of its tasks never terminate."""
+    length = _in_actions(env.spec.max_episode_steps, config)
+    return replace(spec_of(env, config.id), episode_length=length, terminates=suite_of(config) is None)
+
+
+def _in_actions(time_limit: int | None, config: EnvConfig) -> int | None:
+    return time_limit and math.ceil(time_limit / action_repeat(config))
+
+
+def _make_simulator(config: EnvConfig, render: bool) -> Any:
+    import gymnasium
+    from gymnasium.envs.registration import EnvSpec
+
+    target: Any = config.id
+    suite, kwargs = suite_of(config), {**config.kwargs, **({"render_mode": "rgb_array"} if render else {})}
     try:
+        if suite is not None:
+            name = config.id.partition("/")[2]
+            target = EnvSpec(config.id, suite.entry_point, max_episode_steps=suite.time_limit, kwargs={"name": name})
+            kwargs = {**suite.for_video, **kwargs} if render and config.obs != "pixels" else kwargs
+        elif config.entry_point is not None:
+            importlib.import_module(config.entry_point.partition(":")[0])  # its package may register the id
+            if config.id not in gymnasium.registry:
+                load_class(config.entry_point, gymnasium.Env)
+                target = EnvSpec(config.id, config.entry_point)
         with _without_deprecations(gymnasium.registry.get(config.id)):
             return gymnasium.make(
-                config.id, max_episode_steps=config.max_episode_steps, disable_env_checker=True, **config.kwargs
+                target, max_episode_steps=config.max_episode_steps, disable_env_checker=True, **kwargs
             )
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
+        extras = 'Simulators are extras: pip install ".[mujoco,robotics]". Your own module must be on PYTHONPATH.'
+        fix = f"Install it: {suite.install}." if suite else extras
         raise UserError(
-            f"Cannot build {config.id}: {error}\n"
-            'Simulators are extras (pip install ".[mujoco]"), and a module of your own must be on PYTHONPATH.'
+            f"Cannot build {config.id}: {error}\n{fix}\nOffline training can also use env.id=null."
         ) from None
     except gymnasium.error.Error as error:
         raise UserError(
-            f"Unknown environment {config.id}. {error}\nSet env.id to a Gymnasium id, or to my_module:MyEnv-v0."
+            f"Unknown environment {config.id}. {error}\n"
+            "Set env.id to a Gymnasium id, my_module:MyEnv-v0, dmc/walker-walk or metaworld/reach."
         ) from None
     except TypeError as error:
+        if render and "render_mode" in str(error):
+            raise UserError(f"{config.id} takes no render_mode, so it gives no pixels and no videos.") from None
         if not config.kwargs:
             raise
         raise UserError(f"{config.id} does not take env.kwargs={config.kwargs}: {error}") from None
+
+
+def registered_time_limit(config: EnvConfig) -> int | None:
+    """The time limit in actions, if it is known without building the environment."""
+    import gymnasium
+
+    suite, registration = suite_of(config), gymnasium.registry.get(config.id)
+    usual = suite.time_limit if suite else getattr(registration, "max_episode_steps", None)
+    return _in_actions(config.max_episode_steps or usual, config)
+
+
+def load_class(entry_point: str, base: type) -> Any:
+    """The class that `module:Name` names. A dataset can name it, so anything but a subclass of `base` is refused."""
+    module, _, name = entry_point.partition(":")
+    try:
+        found = getattr(importlib.import_module(module), name, None)
+    except (ImportError, ValueError) as error:
+        raise UserError(
+            f"Cannot import {entry_point}: {error}.\nInstall its package, or put it on PYTHONPATH."
+        ) from None
+    require(
+        isinstance(found, type) and issubclass(found, base),
+        f"{entry_point} is not a gymnasium.{base.__name__} class, and is not called.\n"
+        "Register the environment, and set env.id=my_module:MyEnv-v0.",
+    )
+    return found
+
+
+def _wrap(env: Any, wrapper: dict[str, Any]) -> Any:
+    import gymnasium
+
+    require("entry_point" in wrapper, f"Each of env.wrappers needs an entry_point, and one is {wrapper}.")
+    try:
+        return load_class(wrapper["entry_point"], gymnasium.Wrapper)(env, **(wrapper.get("kwargs") or {}))
+    except TypeError as error:
+        raise UserError(f"Cannot apply the wrapper {wrapper['entry_point']}: {error}\nCheck env.wrappers.") from None
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from voltrl.core.policy import Policy
+from voltrl.core.policy import Policy, for_tasks
 from voltrl.core.tree import Tree, map_tree
 from voltrl.envs.vector import Outcome, VectorEnv
 
@@ -20,12 +20,17 @@ class Rollout:
         self.state = policy.initial_state(len(envs))
         self.step_count = np.zeros(len(envs), np.int64)
         self._observation: Tree = None
+        self._tasks = np.zeros(len(envs), np.int64) if envs.spec.tasks else None
 
     def observation(self, indices: np.ndarray) -> Tree:
         return map_tree(lambda array: array[indices], self._observation)
 
-    def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> Tree:
-        observation = self.envs.reset(indices, seeds)
+    def reset(self, indices: np.ndarray, seeds: Sequence[int], tasks: Sequence[int] | None = None) -> Tree:
+        """`tasks` count only in a task set."""
+        if self._tasks is None or tasks is None:
+            observation = self.envs.reset(indices, seeds)
+        else:
+            observation, self._tasks[indices] = self.envs.reset(indices, seeds, tasks), tasks
         self._remember(indices, observation)
         self.state[torch.from_numpy(indices)] = self.policy.initial_state(len(indices))
         self.step_count[indices] = 0
@@ -34,11 +39,12 @@ class Rollout:
     def decide(self, indices: np.ndarray, *, explore: bool) -> np.ndarray:
         """The policy's actions for these environments. Advances its state."""
         observation, is_init = self.observation(indices), self.step_count[indices] == 0
+        options = {"explore": explore, **for_tasks(None if self._tasks is None else self._tasks[indices])}
         if len(indices) == len(self.envs):
-            actions, self.state = self.policy.decide(observation, is_init, self.state, explore=explore)
+            actions, self.state = self.policy.decide(observation, is_init, self.state, **options)
         else:
             rows = torch.from_numpy(indices)
-            actions, self.state[rows] = self.policy.decide(observation, is_init, self.state[rows], explore=explore)
+            actions, self.state[rows] = self.policy.decide(observation, is_init, self.state[rows], **options)
         return actions
 
     def step(self, indices: np.ndarray, actions: np.ndarray) -> Outcome:
@@ -62,13 +68,15 @@ class Tick(NamedTuple):
     outcome: Outcome
 
 
-def play(policy: Policy, envs: VectorEnv, seeds: Sequence[int], *, explore: bool) -> Iterator[Tick]:
+def play(
+    policy: Policy, envs: VectorEnv, seeds: Sequence[int], *, explore: bool, tasks: Sequence[int] | None = None
+) -> Iterator[Tick]:
     """Play exactly one whole episode for each seed, `len(envs)` at a time, so short episodes are not favoured."""
     rollout = Rollout(policy, envs)
     for first in range(0, len(seeds), len(envs)):
         wave = seeds[first : first + len(envs)]
         running = np.arange(len(wave))
-        rollout.reset(running, wave)
+        rollout.reset(running, wave, tasks and tasks[first : first + len(envs)])
         while len(running):
             observation, action = rollout.observation(running), rollout.decide(running, explore=explore)
             outcome = rollout.step(running, action)

@@ -1,4 +1,4 @@
-"""D4RL's normalised score (Fu et al., 2020)."""
+"""Normalised scores: D4RL's (Fu et al., 2020), and a tenth of the return for dm_control."""
 
 from voltrl.core.spec import EnvConfig
 from voltrl.errors import require
@@ -18,6 +18,8 @@ _REFERENCE_RETURNS = {
 
 def reference_returns(env: EnvConfig) -> tuple[float, float] | None:
     if env.reference_returns is None:
+        if env.id.startswith("dmc/"):
+            return 0.0, 1000.0
         return _REFERENCE_RETURNS.get(env.id.rpartition(":")[2].partition("-v")[0])
     low, high = env.reference_returns
     require(low < high, f"env.reference_returns is [random, expert], with the lower first, not [{low}, {high}].")

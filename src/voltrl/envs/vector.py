@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from voltrl.core.spec import EnvConfig, Spec
 from voltrl.core.tree import Tree, map_tree
-from voltrl.envs.gym import make_env, spec_of
+from voltrl.envs.gym import env_facts, make_env
+from voltrl.envs.rendering import draw
+from voltrl.envs.tasks import tasks_of, with_tasks
 
 
 class Outcome(NamedTuple):
@@ -29,28 +31,49 @@ class VectorEnv:
     and evaluation quotas need.
     """
 
-    def __init__(self, env: EnvConfig | str, count: int = 1) -> None:
-        self.config = EnvConfig.of(env)
-        self._envs = [make_env(self.config) for _ in range(count)]
-        self.spec: Spec = spec_of(self._envs[0], self.config.id)
-        self.max_episode_steps: int | None = self._envs[0].spec.max_episode_steps
+    def __init__(self, env: EnvConfig | str, count: int = 1, *, render: bool = False) -> None:
+        """`render` prepares them for `draw`."""
+        self.config = with_tasks(EnvConfig.of(env))
+        self._envs: list[Any]
+        if tasks := tasks_of(self.config):
+            from voltrl.envs.multitask import TaskSetEnv
+
+            self._envs = [TaskSetEnv(self.config.id, tasks, render=render) for _ in range(count)]
+            self.spec: Spec = self._envs[0].task_spec
+        else:
+            self._envs = [make_env(self.config, render=render) for _ in range(count)]
+            self.spec = env_facts(self._envs[0], self.config)
+        self.max_episode_steps: int | None = self.spec.episode_length
+        self.success = np.full(count, np.nan)
+        """Each environment's latest `success` or `is_success`, where its info has one."""
 
     def __len__(self) -> int:
         return len(self._envs)
 
-    def reset(self, indices: np.ndarray, seeds: Sequence[int]) -> Tree:
-        return self._stack([self._envs[i].reset(seed=seed)[0] for i, seed in zip(indices, seeds, strict=True)])
+    def reset(self, indices: np.ndarray, seeds: Sequence[int], tasks: Sequence[int] | None = None) -> Tree:
+        options = [{}] * len(indices) if tasks is None else [{"options": {"task": task}} for task in tasks]
+        starts = zip(indices, seeds, options, strict=True)
+        return self._stack([self._envs[i].reset(seed=seed, **option)[0] for i, seed, option in starts])
 
     def step(self, indices: np.ndarray, actions: np.ndarray) -> Outcome:
         decoded = self.spec.action.decode(actions)
         results = [self._envs[i].step(action) for i, action in zip(indices, decoded, strict=True)]
-        observations, rewards, terminated, truncated, _ = zip(*results, strict=True)
+        observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
+        self.success[indices] = [_success(info) for info in infos]
         return Outcome(
             self._stack(observations),
             np.array(rewards, np.float64).reshape(-1),
             np.array(terminated, bool).reshape(-1),
             np.array(truncated, bool).reshape(-1),
         )
+
+    def draw(self, index: int, size: int) -> np.ndarray:
+        """An image `[size, size, 3]` of one environment."""
+        return draw(self._envs[index], size)
+
+    def frames_per_second(self, index: int) -> float:
+        """The simulator's steps in a second of its own time."""
+        return self._envs[index].metadata.get("render_fps") or 30
 
     def close(self) -> None:
         for env in self._envs:
@@ -64,6 +87,11 @@ class VectorEnv:
 
     def _stack(self, observations: Sequence[Tree]) -> Tree:
         return map_tree(lambda space, *values: space.encode(np.array(values)), self.spec.observation, *observations)
+
+
+def _success(info: Any) -> float:
+    flag = info.get("success", info.get("is_success")) if isinstance(info, dict) else None
+    return float(flag) if isinstance(flag, int | float | np.number | np.bool_) else np.nan
 
 
 def env_spec(env: EnvConfig | str) -> Spec:

@@ -23,6 +23,7 @@ def n_step_return(reward: Tensor, terminated: Tensor, mask: Tensor, bootstrap: T
 
     `reward`, `terminated` and `mask` are `[B, n]`, with the kept steps first. `bootstrap` and the result are `[B]`.
     """
+    mask = mask & (terminated.cumsum(1) == terminated)  # a recording may go on after a termination
     weights = discount ** torch.arange(reward.shape[1], device=reward.device)
     continues = ~(terminated & mask).any(1)
     return (weights * reward * mask).sum(1) + discount ** mask.sum(1) * continues * bootstrap

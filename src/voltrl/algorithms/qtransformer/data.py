@@ -11,7 +11,7 @@ from torch import Tensor
 from voltrl.algorithms.qtransformer.module import QTransformer, QTransformerBase
 from voltrl.core.console import say
 from voltrl.core.tree import map_tree
-from voltrl.data import OfflineDataModule, Window
+from voltrl.data import Episodes, OfflineDataModule, Window
 from voltrl.functional.returns import returns_to_go
 
 _CHUNK = 4096
@@ -37,8 +37,13 @@ class QTransformerDataModule(OfflineDataModule):
     def extras(self) -> dict[str, np.ndarray]:
         if not isinstance(self.model, QTransformer):
             return {}
-        returns, tail = self._returns(self.model.discount)
-        return {"return_to_go": returns.float().numpy(), "tail_discount": tail.float().numpy()}
+        discount = self.model.discount
+
+        def columns(part: Episodes) -> dict[str, np.ndarray]:
+            returns, tail = _returns(part, discount)
+            return {"return_to_go": returns.float().numpy(), "tail_discount": tail.float().numpy()}
+
+        return self.episodes.per_step(columns)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -46,33 +51,39 @@ class QTransformerDataModule(OfflineDataModule):
         fresh = not model.calibrated  # weights from another run keep the scales that they were trained with
         if fresh:
             model.calibrate(self._states())
-        if isinstance(model, QTransformer):
-            values = self._values(model.discount)
-            if fresh:
-                model.value_scale.fit(values)
-            outside = ((model.value_scale.returns(values) - 0.5).abs() > 0.51).float().mean()
-            if outside > 0:
-                say(f"Warning: {outside:.1%} of the data's returns lie outside the range of these weights.")
-
-    def _returns(self, discount: float) -> tuple[Tensor, Tensor]:
-        """Each step's return G, and the weight of what follows: γ^(steps left) if the episode was cut short, or 0."""
-        episodes = self.episodes
-        last = torch.from_numpy(np.logical_or(*episodes.flags()))
-        steps_left = np.repeat(episodes.lengths, episodes.lengths) - episodes.step_counts
-        tail = discount**steps_left * np.repeat(~episodes.terminated, episodes.lengths)
-        return returns_to_go(torch.from_numpy(episodes.rewards), last, discount), torch.from_numpy(tail)
-
-    def _values(self, discount: float) -> Tensor:
-        """The values that Q must be able to reach.
-
-        Bootstrapping through a time limit leads beyond the logged returns. G / (1 − tail) is the value if the rest of
-        the episode went on repeating, and counts where that rest is at least one horizon long, or the whole episode.
-        """
-        returns, tail = self._returns(discount)
-        long_enough = (tail <= 1 / math.e) | torch.from_numpy(self.episodes.step_counts == 0)
-        return torch.cat([returns, (returns / (1 - tail))[long_enough & (tail > 0) & (tail < 1)]]).float()
+        if not isinstance(model, QTransformer):
+            return
+        values = (_values(part, model.discount) for part in self.episodes.parts())
+        if fresh:
+            model.value_scale.fit(torch.tensor([float(extreme) for part in values for extreme in part.aminmax()]))
+            return
+        counts = [(int(((model.value_scale.returns(part) - 0.5).abs() > 0.51).sum()), len(part)) for part in values]
+        outside, total = np.sum(counts, 0)
+        if outside:
+            say(f"Warning: {outside / total:.1%} of the data's returns lie outside the range of these weights.")
 
     def _states(self) -> Iterator[Tensor]:
-        observations = map_tree(torch.from_numpy, self.spec.encode_observation(self.episodes.observations))
         for start in range(0, self.episodes.steps, _CHUNK):
-            yield self.spec.features(map_tree(lambda column, at=start: column[at : at + _CHUNK], observations))
+            rows = self.episodes.take(("observations",), slice(start, start + _CHUNK))["observations"]
+            yield self.spec.features(map_tree(torch.tensor, self.spec.encode_observation(rows)))
+
+
+def _returns(episodes: Episodes, discount: float) -> tuple[Tensor, Tensor]:
+    """Each step's return G, and the weight of what follows: γ^(steps left) if the episode was cut short, or 0."""
+    terminated, truncated = episodes.flags()
+    last = terminated | truncated
+    stops = np.flatnonzero(last)
+    stop = np.repeat(stops, np.diff(stops, prepend=-1))
+    tail = discount ** (stop + 1 - np.arange(episodes.steps)) * truncated[stop]
+    return returns_to_go(torch.tensor(episodes.rewards), torch.from_numpy(last), discount), torch.from_numpy(tail)
+
+
+def _values(episodes: Episodes, discount: float) -> Tensor:
+    """The values that Q must be able to reach.
+
+    Bootstrapping through a time limit leads beyond the logged returns. G / (1 − tail) is the value if the rest of the
+    episode went on repeating, and counts where that rest is at least one horizon long, or the whole episode.
+    """
+    returns, tail = _returns(episodes, discount)
+    long_enough = (tail <= 1 / math.e) | torch.from_numpy(episodes.step_counts == 0)
+    return torch.cat([returns, (returns / (1 - tail))[long_enough & (tail > 0) & (tail < 1)]]).float()

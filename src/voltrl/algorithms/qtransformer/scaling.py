@@ -18,9 +18,14 @@ class StateScale(nn.Module):
         self.register_buffer("std", torch.ones(size))
 
     def fit(self, chunks: Iterable[Tensor]) -> None:
-        moments = [(len(chunk), chunk.double().sum(0), chunk.double().square().sum(0)) for chunk in chunks]
-        count, total, squares = (sum(column) for column in zip(*moments, strict=True))
-        mean = torch.as_tensor(total / count)
+        count, (total, squares) = 0, self.mean.new_zeros(2, len(self.mean), dtype=torch.float64, device="cpu")
+        for chunk in chunks:
+            count, total, squares = (
+                count + len(chunk),
+                total + chunk.double().sum(0),
+                squares + chunk.double().square().sum(0),
+            )
+        mean = total / count
         self.mean.copy_(mean)
         self.std.copy_((squares / count - mean.square()).clamp(min=0).sqrt() + 1e-3)  # a column may be constant
 

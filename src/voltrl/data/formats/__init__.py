@@ -1,1 +1,1 @@
-"""One module for each file format. Readers return `Episodes`."""
+"""One reader for each format. A reader has `recognizes` and `read`, which returns a `Source`."""

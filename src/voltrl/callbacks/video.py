@@ -1,0 +1,78 @@
+"""Filming an episode at each evaluation."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytorch_lightning as pl
+from pytorch_lightning.loggers import Logger, TensorBoardLogger, WandbLogger
+
+from voltrl.core import distributed
+from voltrl.core.loop import data_of
+from voltrl.envs.vector import VectorEnv
+from voltrl.envs.video import film, read_mp4
+from voltrl.errors import require, require_positive
+
+_GIF_RATE = 25
+
+
+class Video(pl.Callback):
+    """After each epoch, writes `media/eval-UPDATE.mp4` under the trainer's root folder, and gives it to the loggers.
+
+    A task set gets a file for each task, and the ranks share them out.
+
+    Args:
+        size: The height and width.
+        max_frames: A longer episode is cut there.
+    """
+
+    def __init__(self, enabled: bool = True, size: int = 256, max_frames: int = 1000) -> None:
+        require_positive(size=size, max_frames=max_frames)
+        self.enabled, self.size, self.max_frames = enabled, size, max_frames
+        self._envs: VectorEnv | None = None
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        env = data_of(trainer).env
+        require(env is not None or not self.enabled, "video=true needs an environment. Set env.id.")
+        if self.enabled and env is not None:
+            self._envs = VectorEnv(env, render=True)
+            self._envs.reset(np.array([0]), [0])
+            self._envs.draw(0, self.size)  # what rendering lacks is reported before any training
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: Any) -> None:
+        if self._envs is None:
+            return
+        envs, policy, seed = self._envs, pl_module.policy(), data_of(trainer).seed
+        stem = Path(trainer.default_root_dir) / "media" / f"eval-{trainer.global_step:08}"
+        tasks = range(distributed.rank(), len(envs.spec.tasks) or 1, distributed.world_size())
+        ours = {
+            task: film(policy, envs, stem, seed, task, size=self.size, max_frames=self.max_frames) for task in tasks
+        }
+        for task, path in (item for paths in distributed.gather(ours) for item in paths.items()):
+            for logger in trainer.loggers if trainer.is_global_zero and path.exists() else []:
+                name = f"eval/video/{envs.spec.tasks[task].name}" if envs.spec.tasks else "eval/video"
+                log_video(logger, name, path, trainer.global_step)
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if self._envs is not None:
+            self._envs.close()
+            self._envs = None
+
+
+def log_video(logger: Logger, name: str, path: Path, step: int) -> None:
+    """For wandb and TensorBoard. Both get the file as it is made here, as their own encoders need moviepy."""
+    if isinstance(logger, WandbLogger):
+        import wandb
+
+        logger.log_metrics({name: wandb.Video(str(path), format="mp4")}, step)  # type: ignore[dict-item]
+    elif isinstance(logger, TensorBoardLogger):
+        from PIL import Image
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        (frames, rate), gif = read_mp4(path), io.BytesIO()
+        stride = max(1, round(rate / _GIF_RATE))
+        first, *others = map(Image.fromarray, frames[::stride])
+        first.save(gif, "GIF", save_all=True, append_images=others, duration=1000 * stride / rate, loop=0)
+        image = Summary.Image(height=first.height, width=first.width, colorspace=3, encoded_image_string=gif.getvalue())
+        logger.experiment._get_file_writer().add_summary(Summary(value=[Summary.Value(tag=name, image=image)]), step)

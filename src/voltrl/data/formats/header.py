@@ -1,0 +1,24 @@
+"""What `voltrl collect` records beside the steps: the spaces, the environment, and where the policy came from."""
+
+import json
+from typing import Any
+
+from voltrl.core.spec import EnvConfig, Spec
+from voltrl.errors import UserError, require
+
+FORMAT_VERSION = 1
+
+
+def dump(spec: Spec, origin: dict[str, Any]) -> str:
+    return json.dumps({"format": FORMAT_VERSION, "spec": spec.to_dict(), **origin})
+
+
+def load(text: str, file: object) -> tuple[Spec | None, EnvConfig | None]:
+    try:
+        header = json.loads(text)
+        is_known = header.get("format", 0) <= FORMAT_VERSION
+        require(is_known, f"{file} comes from a newer release. Upgrade voltrl to read it.")
+        spec = Spec.from_dict(header["spec"]) if "spec" in header else None
+        return spec, EnvConfig(**header["env"]) if header.get("env") else None
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise UserError(f"{file} has a damaged voltrl header ({error!r}). Collect it again.") from None

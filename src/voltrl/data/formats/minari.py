@@ -1,0 +1,189 @@
+"""Minari datasets (Younis et al., 2024), through the `minari` library, which is imported only when one is used."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from importlib import metadata as packages
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from voltrl.core.files import replacing_folder
+from voltrl.core.spec import EnvConfig, Spec
+from voltrl.core.tree import Tree, map_tree
+from voltrl.data.containers import open_arrays
+from voltrl.data.containers.damage import reporting_damage
+from voltrl.data.episodes import Episodes
+from voltrl.data.formats import header
+from voltrl.data.formats.columns import open_column
+from voltrl.data.formats.source import Block, Column, Source, whole_episode
+from voltrl.data.reading import Reading
+from voltrl.envs.gym import load_class, make_env, spec_of
+from voltrl.envs.scores import reference_returns
+from voltrl.errors import UserError, require
+
+_METADATA = "metadata.json"
+
+
+def data_folder(path: Path) -> Path | None:
+    """The `data` folder of the dataset at `path`, which may also be that folder or a file in it."""
+    if path.name in ("main_data.hdf5", _METADATA):
+        return path.parent if (path.parent / _METADATA).is_file() else None
+    if (path / "data" / _METADATA).is_file():
+        return path / "data"
+    return path if (path / _METADATA).is_file() and any((path / n).exists() for n in ("main_data.hdf5", "0")) else None
+
+
+def read_env(folder: Path) -> EnvConfig | None:
+    """The environment that the dataset is to be evaluated in, with its reference returns."""
+    facts = _metadata(folder)
+    if "voltrl" in facts:
+        return header.load(facts["voltrl"], folder)[1]
+    if not (text := facts.get("eval_env_spec") or facts.get("env_spec")):
+        return None
+    with reporting_damage(folder / _METADATA, ValueError, TypeError, KeyError):
+        saved, scores = json.loads(text), (facts.get("ref_min_score"), facts.get("ref_max_score"))
+        wrappers = [{key: wrapper[key] for key in ("entry_point", "kwargs")} for wrapper in _wrappers(saved)]
+        return EnvConfig(
+            saved["id"],
+            saved.get("kwargs") or {},
+            saved.get("max_episode_steps"),
+            None if None in scores else (float(scores[0]), float(scores[1])),  # type: ignore[arg-type]
+            entry_point=saved.get("entry_point"),
+            wrappers=wrappers or None,
+        )
+
+
+def read(folder: Path, reading: Reading) -> Source:
+    dataset = _open(folder)
+    require(dataset.total_episodes > 0, f"{folder} holds no steps. Give a dataset with at least one episode.")
+    keys = reading.columns.get("observations") or "observations"
+    left_out: list[str] = []
+    spaces = {"observations": _numeric(dataset.observation_space, "observations", left_out)}
+    require(dataset.action_space.shape is not None, f"{folder} acts in {dataset.action_space}. An action is one array.")
+    if keys != "observations":  # the names within a dict observation
+        keys = f"observations/{keys}" if isinstance(keys, str) else [f"observations/{key}" for key in keys]
+
+    def blocks() -> Iterator[Block]:
+        with reporting_damage(folder, Exception):  # the library and its storage back ends raise many kinds
+            for episode in dataset.iterate_episodes():
+                name, arrays = f"{folder}, episode {episode.id}", vars(episode)
+                seen = open_column({"observations": _take(episode.observations, spaces["observations"])}, keys, name)
+                actions, rewards, ends = (Column(arrays[k], k, name) for k in ("actions", "rewards", "terminations"))
+                seen.require_rows(actions.rows + 1, "actions, with one more for the final observation,")
+                for column in (rewards, ends):
+                    column.require_rows(actions.rows, "actions")
+                if actions.rows:
+                    yield whole_episode(seen.read(), actions.read(), rewards.scalars(), ends.flags()[-1])
+
+    observations = open_column(spaces, keys, folder).empty
+    return Source(
+        "minari",
+        dataset.total_steps,
+        observations,
+        Column(_numeric(dataset.action_space, "actions", left_out), "actions", folder).empty,
+        blocks,
+        spec=None if reading.columns or left_out else _spec(dataset),
+        env=read_env(folder),
+        choices=str(keys),
+        notes=(f"Left out, as not numbers: {', '.join(left_out)}.",) if left_out else (),
+    )
+
+
+def write(path: Path, episodes: Episodes, origin: dict[str, Any], *, dataset_id: str) -> None:
+    """Write episodes that have final observations and a spec. The folder appears whole or not at all."""
+    from minari.data_collector import EpisodeBuffer
+    from minari.dataset.minari_storage import MinariStorage
+
+    assert episodes.spec is not None
+    config = EnvConfig(**origin["env"])
+    facts = {
+        "dataset_id": dataset_id,
+        "minari_version": packages.version("minari"),
+        "algorithm_name": origin["policy"],
+        "description": f"Recorded by voltrl in {config.id}, from {origin['policy']}.",
+        "voltrl": header.dump(episodes.spec, origin),
+        **dict(zip(("ref_min_score", "ref_max_score"), reference_returns(config) or (), strict=False)),
+    }
+    with make_env(config) as env, replacing_folder(path) as partial:
+        types = _numeric(env.observation_space, "observations", [])
+
+        def buffer(episode: Episodes) -> Any:
+            seen = map_tree(_with_final, types, episode.observations, episode.final_observations)
+            terminations, truncations = episode.flags()
+            outcomes: Any = {"rewards": episode.rewards, "terminations": terminations, "truncations": truncations}
+            return EpisodeBuffer(observations=seen, actions=episode.actions.astype(env.action_space.dtype), **outcomes)
+
+        spaces = env.observation_space, env.action_space
+        storage = MinariStorage.new(partial / "data", *spaces, env_spec=_by_name(env.spec), jpeg_encoding=False)
+        storage.update_metadata(facts)
+        storage.update_episodes(map(buffer, episodes.parts(1)))
+
+
+def _by_name(spec: Any) -> Any:
+    """Minari stores the spec as JSON, so an environment that was registered as a class must be named."""
+    made_by = spec.entry_point
+    return replace(spec, entry_point=f"{made_by.__module__}:{made_by.__name__}") if callable(made_by) else spec
+
+
+def _with_final(empty: np.ndarray, observations: np.ndarray, final: np.ndarray) -> np.ndarray:
+    return np.concatenate([observations, final]).astype(empty.dtype)
+
+
+def _metadata(folder: Path) -> dict[str, Any]:
+    try:
+        facts = json.loads((folder / _METADATA).read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        facts = None
+    require(isinstance(facts, dict), f"{folder / _METADATA} is not Minari's JSON. Delete the dataset and get it again.")
+    return facts
+
+
+def _open(folder: Path) -> Any:
+    import gymnasium
+    import minari
+
+    facts = _metadata(folder)
+    if facts.get("data_format", "hdf5") == "hdf5":
+        with open_arrays(folder / "main_data.hdf5"):  # which says what the file is, if it is not HDF5
+            pass
+    with reporting_damage(folder / _METADATA, Exception):
+        if not {"observation_space", "action_space"} <= facts.keys():  # Minari will call what the file names
+            saved = json.loads(facts["env_spec"])
+            load_class(saved["entry_point"], gymnasium.Env)
+            for wrapper in _wrappers(saved):
+                load_class(wrapper["entry_point"], gymnasium.Wrapper)
+        try:
+            return minari.MinariDataset(folder)
+        except (ImportError, ValueError) as error:  # a missing back end, or a version that it does not support
+            raise UserError(f"Minari cannot open {folder}: {error}") from None
+
+
+def _wrappers(saved: dict[str, Any]) -> list[dict[str, Any]]:
+    return saved.get("additional_wrappers") or []
+
+
+def _spec(dataset: Any) -> Spec | None:
+    try:
+        return spec_of(dataset, "")
+    except UserError:  # spaces that no environment of ours has; the data's shapes stand in
+        return None
+
+
+def _numeric(space: Any, name: str, left_out: list[str]) -> Tree:
+    """Arrays of no rows for the parts of a space that are numbers. A tuple's parts are named by their positions."""
+    if hasattr(space, "spaces"):
+        named = space.spaces.items() if isinstance(space.spaces, Mapping) else enumerate(space.spaces)
+        parts = {str(key): _numeric(part, f"{name}/{key}", left_out) for key, part in named}
+        return {key: part for key, part in parts.items() if part is not None} or None
+    if space.shape is None:
+        left_out.append(name)
+        return None
+    return np.empty((0, *space.shape), space.dtype)
+
+
+def _take(values: Any, wanted: Tree) -> Tree:
+    if not isinstance(wanted, dict):
+        return values
+    return {key: _take(values[key if isinstance(values, dict) else int(key)], part) for key, part in wanted.items()}

@@ -1,0 +1,90 @@
+"""Getting images from an environment, on machines without a screen."""
+
+import functools
+import importlib
+import os
+import subprocess
+import sys
+from typing import Any
+
+import numpy as np
+
+from voltrl.errors import UserError
+
+DEFAULT_SIZE = 256
+
+_PROBE = "import mujoco; mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco/>'), 8, 8).close()"
+_PACKAGES = "apt install libegl1 libegl-mesa0 libgl1-mesa-dri (EGL), or apt install libosmesa6 (OSMesa)"
+
+
+def draw(env: Any, size: int) -> np.ndarray:
+    """`[size, size, 3]` uint8."""
+    import gymnasium
+
+    base = env.unwrapped
+    if hasattr(base, "draw"):
+        return base.draw(size)
+    if hasattr(base, "mujoco_renderer") or type(base).__module__.startswith("gymnasium_robotics"):
+        enable_opengl()
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")  # pygame looks for a sound card even to draw
+    try:
+        image = env.render()
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise UserError(f"Cannot render {env.spec.id}: {error}") from None
+    except NotImplementedError:
+        image = None
+    if not isinstance(image, np.ndarray):
+        raise UserError(f"{env.spec.id} gives no images. Pixels and videos need an environment that renders rgb_array.")
+    return resized(image, size)
+
+
+def resized(image: np.ndarray, size: int) -> np.ndarray:
+    """Fitted into a square, with bars where it is not one."""
+    from PIL import Image, ImageOps
+
+    return np.asarray(
+        ImageOps.pad(Image.fromarray(np.ascontiguousarray(image)), (size, size), Image.Resampling.BILINEAR)
+    )
+
+
+@functools.cache
+def enable_opengl() -> str:
+    """Set up the first of MuJoCo's back ends that works here, and name it. State tasks never call this.
+
+    Each is tried in a process of its own, because a wrong one can crash, and spoils the process for the next.
+    """
+    for settings in _candidates():
+        probe = subprocess.run([sys.executable, "-c", _PROBE], env=os.environ | settings, capture_output=True)
+        if probe.returncode == 0:
+            os.environ.update(settings)
+            if chooser := sys.modules.get("dm_control._render"):  # it has chosen on import, and must choose again
+                importlib.reload(chooser)
+            return os.environ["MUJOCO_GL"]
+    chosen = os.environ.get("MUJOCO_GL")
+    cause = (
+        f"MUJOCO_GL={chosen} does not work here. Unset it, or"
+        if chosen
+        else "Neither EGL nor OSMesa works here. Please"
+    )
+    raise UserError(
+        f"Pixels and videos need OpenGL. {cause} install its libraries:\n{_PACKAGES}.\nState observations need neither."
+    )
+
+
+def _candidates() -> list[dict[str, str]]:
+    chosen = os.environ.get("MUJOCO_GL")
+    if chosen not in (None, "", "egl"):
+        return [{}]
+    if sys.platform != "linux":
+        return [{"MUJOCO_GL": "glfw"}]
+    egl = [{"MUJOCO_GL": "egl"}]
+    if "MUJOCO_EGL_DEVICE_ID" not in os.environ and (device := _own_gpu()) is not None:
+        egl.insert(0, {"MUJOCO_GL": "egl", "MUJOCO_EGL_DEVICE_ID": device})
+    return egl if chosen else [*egl, {"MUJOCO_GL": "osmesa"}]
+
+
+def _own_gpu() -> str | None:
+    """The number of this rank's GPU. EGL counts all of a machine's, whatever CUDA may see."""
+    rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
+    visible = [device for device in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if device.isdigit()]
+    return visible[rank % len(visible)] if visible else str(rank) if rank else None

@@ -1,0 +1,32 @@
+# TD-MPC2's 30 dm_control tasks. A task's id is its position, which the published data and checkpoints rely on.
+tasks:
+  - dmc/walker-stand
+  - dmc/walker-walk
+  - dmc/walker-run
+  - dmc/cheetah-run
+  - dmc/reacher-easy
+  - dmc/reacher-hard
+  - dmc/acrobot-swingup
+  - dmc/pendulum-swingup
+  - dmc/cartpole-balance
+  - dmc/cartpole-balance-sparse
+  - dmc/cartpole-swingup
+  - dmc/cartpole-swingup-sparse
+  - dmc/cup-catch
+  - dmc/finger-spin
+  - dmc/finger-turn-easy
+  - dmc/finger-turn-hard
+  - dmc/fish-swim
+  - dmc/hopper-stand
+  - dmc/hopper-hop
+  - dmc/walker-walk-backwards
+  - dmc/walker-run-backwards
+  - dmc/cheetah-run-backwards
+  - dmc/cheetah-run-front
+  - dmc/cheetah-run-back
+  - dmc/cheetah-jump
+  - dmc/hopper-hop-backwards
+  - dmc/reacher-three-easy
+  - dmc/reacher-three-hard
+  - dmc/cup-spin
+  - dmc/pendulum-spin

@@ -1,0 +1,62 @@
+"""Filming a policy."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from voltrl.core.files import replacing
+from voltrl.core.policy import Policy
+from voltrl.core.seeding import episode_seed, seed_generators
+from voltrl.envs.rollout import Rollout
+from voltrl.envs.suites import action_repeat
+from voltrl.envs.tasks import tasks_of
+from voltrl.envs.vector import VectorEnv
+
+_FIRST = np.array([0])
+
+
+def film(
+    policy: Policy, envs: VectorEnv, stem: Path, seed: int, task: int = 0, *, size: int = 256, max_frames: int = 1000
+) -> Path:
+    """Write an MP4 of the task's first evaluation episode, at its own speed. A task set's files get the task's name."""
+    name = "-" + re.sub(r"[^\w-]+", "-", envs.spec.tasks[task].name) if envs.spec.tasks else ""
+    path, rollout = stem.with_name(f"{stem.name}{name}.mp4"), Rollout(policy, envs)
+    seed_generators(seed, "video", task)
+    rollout.reset(_FIRST, [episode_seed(seed, "evaluation", task)], [task])
+
+    def frames() -> Iterator[np.ndarray]:
+        yield envs.draw(0, size)
+        for _ in range(max_frames - 1):
+            outcome = rollout.step(_FIRST, rollout.decide(_FIRST, explore=False))
+            yield envs.draw(0, size)
+            if outcome.terminated[0] or outcome.truncated[0]:
+                return
+
+    repeat = action_repeat((tasks_of(envs.config) or [envs.config])[task])
+    write_mp4(path, frames(), (size, size), envs.frames_per_second(0) / repeat)
+    return path
+
+
+def write_mp4(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int], rate: float) -> None:
+    """`frames` are `[height, width, 3]` uint8, and `size` is (width, height). The file appears whole or not at all."""
+    import imageio_ffmpeg
+
+    with replacing(path) as partial:
+        options = {"fps": rate, "macro_block_size": 2, "output_params": ["-f", "mp4"], "ffmpeg_log_level": "error"}
+        writer = imageio_ffmpeg.write_frames(str(partial), size, **options)
+        try:
+            writer.send(None)
+            for frame in frames:
+                writer.send(np.ascontiguousarray(frame))
+        finally:
+            writer.close()
+
+
+def read_mp4(path: Path) -> tuple[np.ndarray, float]:
+    """The frames `[T, height, width, 3]`, and their rate."""
+    import imageio_ffmpeg
+
+    facts, *frames = imageio_ffmpeg.read_frames(str(path))
+    return np.frombuffer(b"".join(frames), np.uint8).reshape(-1, *facts["size"][::-1], 3), facts["fps"]

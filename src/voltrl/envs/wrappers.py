@@ -1,0 +1,50 @@
+"""Action repeat and pixel observations, for any Gymnasium environment."""
+
+from collections import deque
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from voltrl.envs.rendering import draw
+
+
+class ActionRepeat(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
+    """Holds each action for `count` steps or until the episode ends, and sums their rewards."""
+
+    def __init__(self, env: gymnasium.Env, count: int) -> None:
+        gymnasium.utils.RecordConstructorArgs.__init__(self, count=count)
+        super().__init__(env)
+        self.count = count
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        total = 0.0
+        for _ in range(self.count):
+            observation, reward, terminated, truncated, info = self.env.step(action)
+            total += np.asarray(reward).item()
+            if terminated or truncated:
+                break
+        return observation, total, terminated, truncated, info
+
+
+class Pixels(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
+    """Observes the last `stack` images, oldest first, as `[3 × stack, size, size]` uint8. A reset repeats its image."""
+
+    def __init__(self, env: gymnasium.Env, size: int, stack: int) -> None:
+        gymnasium.utils.RecordConstructorArgs.__init__(self, size=size, stack=stack)
+        super().__init__(env)
+        self.size, self.stack = size, stack
+        self.observation_space = gymnasium.spaces.Box(0, 255, (3 * stack, size, size), np.uint8)
+        self._frames: deque[np.ndarray] = deque(maxlen=stack)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        _, info = self.env.reset(seed=seed, options=options)
+        return self._observe(self.stack), info
+
+    def step(self, action: Any) -> tuple[np.ndarray, Any, bool, bool, dict[str, Any]]:
+        _, reward, terminated, truncated, info = self.env.step(action)
+        return self._observe(1), reward, terminated, truncated, info
+
+    def _observe(self, copies: int) -> np.ndarray:
+        self._frames.extend([draw(self.env, self.size).transpose(2, 0, 1)] * copies)
+        return np.concatenate(self._frames)
