@@ -28,7 +28,8 @@ from support import (
 )
 
 ALL = sorted(path.stem for path in (CONFIGS / "experiment").glob("*.yaml"))
-LAPTOP = [name for name in ALL if not name.endswith("_paper")]
+PUBLISHED = [name for name in ALL if name.endswith(("_paper", "_mt30", "_mt80"))]
+LAPTOP = [name for name in ALL if name not in PUBLISHED]
 CUDA = "trainer.accelerator=cuda"
 
 
@@ -62,6 +63,13 @@ def test_composes_and_builds_at_full_size(name):
     assert model.optimizations()
 
 
+@pytest.mark.parametrize("name", [name for name in PUBLISHED if name.startswith("tdmpc2")])
+def test_a_published_recipe_that_needs_no_download_when_tiny_runs(name):
+    outcome = result(train("run", f"experiment={name}", "trainer.max_steps=2", "callbacks.evaluation.episodes=1"))
+    assert outcome["episodes"] == {"mt30": 30, "mt80": 80}.get(outcome["env"], 1)
+    assert 0 <= outcome["score"] < 5
+
+
 def test_leaves_a_complete_run_folder(straight):
     for name in ("config.yaml", "checkpoints/best.ckpt", "media/learning_curve.png"):
         assert (straight / name).stat().st_size > 0
@@ -80,7 +88,7 @@ def test_update_budget_is_exact(experiment):
 def test_environment_budget_is_exact(experiment, straight):
     if not (steps := result(straight)["env_steps"]):
         pytest.skip("learns offline")
-    assert result(train("run", experiment, f"env_steps={steps + 7}"))["env_steps"] == steps + 7
+    assert result(train("run", experiment, f"env_steps={steps + 14}"))["env_steps"] == steps + 14
 
 
 def test_same_seed_same_bits(experiment, straight):

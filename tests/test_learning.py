@@ -1,10 +1,11 @@
 """The recipes' targets on their real tasks, for one seed. docs/results.md has three. Run with `make test-slow`."""
 
+import numpy as np
 import pytest
 
 from voltrl.cli.main import run
 
-from support import result
+from support import read, result
 
 pytestmark = pytest.mark.slow
 
@@ -26,6 +27,21 @@ def test_qtransformer_swings_up_from_random_data():
 def test_cloning_random_data_does_not():
     cloning = ["experiment=qtransformer_bc", "data.dataset=pendulum-random-local", "model.bins=16"]
     assert final(*cloning, "trainer.max_steps=10000")["return_mean"] < -1000
+
+
+def test_tdmpc2_swings_up_the_cartpole():
+    assert final("experiment=tdmpc2")["return_mean"] >= 750
+
+
+def test_tdmpc2_learns_a_task_that_terminates():
+    assert final("experiment=tdmpc2", "env.id=InvertedPendulum-v5", "env_steps=12000")["return_mean"] >= 900
+
+
+def test_tdmpc2_nears_the_best_of_its_data_on_every_task():
+    outcome, data = final("experiment=tdmpc2_multitask"), read("mt3-scripted-local")
+    for number, task in enumerate(outcome["tasks"].values()):
+        returns = np.sort(data.returns[data.tasks == number])
+        assert task["return_mean"] >= 0.8 * returns[-len(returns) // 10 :].mean()
 
 
 def test_sac_swings_up():

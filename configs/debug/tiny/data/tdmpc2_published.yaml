@@ -1,0 +1,2 @@
+dataset: ${env.id}-random-local
+generated_steps: 800

@@ -1,0 +1,11 @@
+encoder_width: 16
+encoder_layers: 2
+width: 16
+latent_size: 16
+num_q: 3
+task_size: 4
+dropout: 0.01
+iterations: 2
+samples: 12
+prior_samples: 2
+elites: 4

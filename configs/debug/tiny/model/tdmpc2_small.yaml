@@ -1,0 +1,2 @@
+defaults:
+  - /debug/tiny/model/tdmpc2@_here_

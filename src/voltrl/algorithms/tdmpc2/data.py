@@ -1,0 +1,35 @@
+"""TD-MPC2's samples: windows `[B, H]` within an episode, as long as the model's horizon."""
+
+from typing import Any, cast
+
+from voltrl.algorithms.tdmpc2.module import TDMPC2
+from voltrl.core import EnvConfig
+from voltrl.data import OfflineDataModule, ReplayDataModule, Window
+from voltrl.envs.vector import env_spec
+
+
+class TDMPC2DataModule(ReplayDataModule):
+    """Online. Unless given, the warm-up is five episodes or 1,000 steps, and as many updates follow it at once."""
+
+    def __init__(
+        self,
+        env: EnvConfig | str,
+        *,
+        warmup_steps: int | None = None,
+        warmup_updates: int | None = None,
+        **settings: Any,
+    ) -> None:
+        if warmup_steps is None:
+            warmup_steps = max(1000, 5 * ((env and env_spec(env).episode_length) or 0))
+        updates = warmup_steps if warmup_updates is None else warmup_updates
+        super().__init__(env, warmup_steps=warmup_steps, warmup_updates=updates, **settings)
+
+    def window(self) -> Window:
+        return Window(cast(TDMPC2, self.trainer.lightning_module).horizon)
+
+
+class TDMPC2OfflineDataModule(OfflineDataModule):
+    """Offline, for one task or many. Every rank samples all the data, so tasks weigh by their share of it."""
+
+    def window(self) -> Window:
+        return Window(cast(TDMPC2, self.trainer.lightning_module).horizon)

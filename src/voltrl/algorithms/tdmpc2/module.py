@@ -1,0 +1,172 @@
+"""TD-MPC2 (Hansen, Su and Wang, 2024): learn a latent model with reward, Q and a policy prior, and plan in it."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from tensordict import TensorDict
+from torch import Tensor
+
+from voltrl.algorithms.tdmpc2.networks import TaskInputs, WorldModel, join
+from voltrl.algorithms.tdmpc2.planner import Planner
+from voltrl.algorithms.tdmpc2.policy import TDMPC2Policy
+from voltrl.algorithms.tdmpc2.sizes import sizes_of
+from voltrl.core import Algorithm, Box, Optimization, Spec, distributed
+from voltrl.errors import require, require_fraction, require_positive
+from voltrl.functional.two_hot import two_hot_loss, two_hot_value
+from voltrl.nn import Target
+
+
+def discount_for(episode_length: int | None, highest: float = 0.995) -> float:
+    """γ = 1 − 5/T for episodes of T actions, within [0.95, highest]. Without a time limit, T is taken as 500."""
+    return min(max(1 - 5 / (episode_length or 500), 0.95), highest)
+
+
+class TDMPC2(Algorithm):
+    """Batches are windows `[B, H]`. If the spec has tasks, it learns them all, with an embedding for each.
+
+    Args:
+        size: A preset: 1, 5, 19, 48 or 317 million parameters. The next six arguments replace its values.
+        episodic: Learns when episodes terminate, and plans with that. By default, on for a task that can terminate.
+        discount: By default from each task's time limit, and at most 0.99 if episodic.
+        rho: The weight of step t of a window is ρ^t. By default 0.5, and 0.7 if episodic.
+        target_rate: τ, for the target Q networks and for the running scale.
+        mpc: Plans each action. Otherwise the prior acts.
+        iterations: Of planning. Two more are made for 20 or more action values.
+        samples, prior_samples, elites: Sequences in an iteration, those of them from the prior, and those kept.
+        temperature: Multiplies the elites' returns before their softmax.
+    """
+
+    scale: Tensor
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        size: int = 5,
+        encoder_width: int | None = None,
+        encoder_layers: int | None = None,
+        width: int | None = None,
+        latent_size: int | None = None,
+        num_q: int | None = None,
+        task_size: int | None = None,
+        dropout: float = 0.01,
+        episodic: bool | None = None,
+        horizon: int = 3,
+        discount: float | None = None,
+        rho: float | None = None,
+        consistency_weight: float = 20.0,
+        reward_weight: float = 0.1,
+        value_weight: float = 0.1,
+        termination_weight: float = 1.0,
+        entropy_weight: float = 1e-4,
+        lr: float = 3e-4,
+        encoder_lr_scale: float = 0.3,
+        max_grad_norm: float = 20.0,
+        target_rate: float = 0.01,
+        mpc: bool = True,
+        iterations: int = 6,
+        samples: int = 512,
+        prior_samples: int = 24,
+        elites: int = 64,
+        temperature: float = 0.5,
+        min_std: float = 0.05,
+        max_std: float = 2.0,
+    ) -> None:
+        super().__init__(spec)
+        require(
+            isinstance(spec.action, Box),
+            f"TD-MPC2 needs continuous actions, and this task's are discrete ({spec.action}). Choose another env.id.",
+        )
+        require_positive(horizon=horizon, lr=lr, max_grad_norm=max_grad_norm, iterations=iterations, elites=elites)
+        require_fraction(dropout=dropout, discount=discount or 0, rho=rho or 0, target_rate=target_rate)
+        require(0 <= prior_samples <= samples >= elites, "model.samples must be at least elites and prior_samples.")
+        require(0 <= min_std <= max_std, "model.min_std must lie between 0 and model.max_std.")
+        episodic = spec.terminates if episodic is None else episodic
+        self.horizon, self.rho = horizon, (0.7 if episodic else 0.5) if rho is None else rho
+        self.lr, self.encoder_lr_scale, self.max_grad_norm = lr, encoder_lr_scale, max_grad_norm
+        self.weights = {"consistency": consistency_weight, "reward": reward_weight, "value": value_weight}
+        self.weights["termination"], self.entropy_weight = termination_weight, entropy_weight
+        widths = {"encoder_width": encoder_width, "width": width, "latent_size": latent_size, "task_size": task_size}
+        sizes = sizes_of(size, len(spec.tasks), encoder_layers=encoder_layers, num_q=num_q, **widths)
+        lengths = [task.spec.episode_length for task in spec.tasks] or [spec.episode_length]
+        discounts = [discount_for(n, 0.99 if episodic else 0.995) if discount is None else discount for n in lengths]
+        self.model = WorldModel(spec, sizes, discounts, dropout=dropout, episodic=episodic)
+        self.target_q = Target(self.model.q, target_rate)
+        self.register_buffer("scale", torch.tensor(1.0))
+        iterations += 2 * (spec.action.size >= 20)
+        planner = Planner(horizon, iterations, samples, elites, prior_samples, temperature, min_std, max_std)
+        self.planner = planner if mpc else None
+
+    def training_step(self, batch: TensorDict) -> None:
+        losses, latents = self.model_losses(batch)
+        self.optimize("model", torch.stack([self.weights[name] * loss for name, loss in losses.items()]).sum())
+        self.model.limit_embeddings()
+        self.optimize("prior", self.prior_loss(latents.detach(), self.task_of(batch).detach()))
+        self.target_q.track(self.model.q)
+        self.record(**{f"{name}_loss": loss for name, loss in losses.items()}, scale=self.scale)
+
+    def model_losses(self, batch: TensorDict) -> tuple[dict[str, Tensor], Tensor]:
+        """The terms of the paper's equation 3, and the latents z_0 … z_H `[B, H + 1, L]` that the model rolled out."""
+        model, task, outcome, actions = self.model, self.task_of(batch), batch["next"], batch["action"]
+        with torch.no_grad():
+            encoded = model.encode(outcome["observation"], task)
+            targets = self.td_targets(encoded, outcome["reward"], outcome["terminated"], task)
+        rollout = [model.encode(batch["observation"][:, :1], task)]
+        for action in actions.split(1, 1):
+            rollout.append(model.dynamics(join(rollout[-1], task, action)))
+        latents = torch.cat(rollout, 1)
+        inputs, predicted = join(latents[:, :-1], task, actions), latents[:, 1:]
+        losses = {
+            "consistency": self.mean_over_time((predicted - encoded).square()),
+            "reward": self.mean_over_time(two_hot_loss(model.reward(inputs), outcome["reward"])),
+            "value": self.mean_over_time(two_hot_loss(model.q(inputs), targets)),
+        }
+        if model.termination is not None:
+            logits = model.termination(join(predicted, task)).float()
+            losses["termination"] = F.binary_cross_entropy_with_logits(logits, outcome["terminated"].float())
+        elif self.spec.terminates:
+            require(not outcome["terminated"].any(), "This task terminates, so it needs model.episodic=true.")
+        return losses, latents
+
+    def td_targets(self, next_latent: Tensor, reward: Tensor, terminated: Tensor, task: TaskInputs) -> Tensor:
+        """y = r + γ(1 − terminated)·min of two random target Qs at (z′, a′ ∼ π), with a flag for each step."""
+        inputs = join(next_latent, task, self.model.sample_prior(next_latent, task).action)
+        next_value = two_hot_value(self.target_q(inputs, self.model.q.pair())).amin(0)
+        return reward + task.discount * ~terminated * next_value
+
+    def prior_loss(self, latents: Tensor, task: TaskInputs) -> Tensor:
+        """Equation 4: the prior maximises Q, in units of the running scale, and its entropy."""
+        sample = self.model.sample_prior(latents, task)
+        value = self.model.value(latents, sample.action, task)
+        self.update_scale(value[:, 0].detach())
+        self.record(entropy=sample.entropy, value=value)
+        return -self.mean_over_time(value / self.scale + self.entropy_weight * sample.entropy)
+
+    def update_scale(self, values: Tensor) -> None:
+        """S follows the range between the 5th and 95th percentiles of all ranks' values, and is at least 1."""
+        low, high = distributed.concatenate(values).flatten().quantile(values.new_tensor([0.05, 0.95]))
+        self.scale.lerp_((high - low).clamp(min=1), self.target_q.rate)
+
+    def mean_over_time(self, values: Tensor) -> Tensor:
+        """The mean of ρ^t·values, for `[..., T, features]`."""
+        return (self.rho ** torch.arange(values.shape[-2], device=values.device)[:, None] * values).mean()
+
+    def task_of(self, batch: TensorDict) -> TaskInputs:
+        return self.model.task_inputs(batch["task"][:, 0] if self.spec.tasks else None)
+
+    def optimizations(self) -> dict[str, Optimization]:
+        named = dict(self.model.named_parameters())
+        rest = [parameter for name, parameter in named.items() if not name.startswith(("encoder.", "prior."))]
+        encoder: dict[str, Any] = {
+            "params": list(self.model.encoder.parameters()),
+            "lr": self.lr * self.encoder_lr_scale,
+        }
+        optimizers = {
+            "model": torch.optim.Adam([{"params": rest}, encoder], self.lr, fused=True),
+            "prior": torch.optim.Adam(self.model.prior.parameters(), self.lr, eps=1e-5, fused=True),
+        }
+        return {name: Optimization(optimizer, self.max_grad_norm) for name, optimizer in optimizers.items()}
+
+    def policy(self) -> TDMPC2Policy:
+        return TDMPC2Policy(self.spec, self.model, self.planner)

@@ -1,0 +1,118 @@
+"""TD-MPC2's world model. z is a latent state, e a task's embedding and a an action."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from voltrl.algorithms.tdmpc2.layers import Ensemble, PixelEncoder, mlp
+from voltrl.algorithms.tdmpc2.sizes import Sizes
+from voltrl.core import Box, Spec
+from voltrl.core.console import say
+from voltrl.core.tree import Tree, leaves
+from voltrl.functional.two_hot import two_hot_value
+
+BINS = 101
+_LOG_STD_MIN, _LOG_STD_RANGE = -10, 12
+
+
+class TaskInputs(NamedTuple):
+    """What depends on the task, each `[B, 1, ·]` so that it broadcasts over time or samples.
+
+    With a single task, the embedding has no features and the mask is all ones.
+    """
+
+    embedding: Tensor
+    action_mask: Tensor
+    discount: Tensor
+
+    def detach(self) -> "TaskInputs":
+        return self._replace(embedding=self.embedding.detach())
+
+
+class PriorSample(NamedTuple):
+    action: Tensor
+    mean_action: Tensor
+    entropy: Tensor
+
+
+class WorldModel(nn.Module):
+    """Latents and actions are `[B, T, ·]`, where T counts time steps or planning samples.
+
+    Args:
+        discounts: One for each task.
+    """
+
+    action_masks: Tensor
+    discounts: Tensor
+
+    def __init__(self, spec: Spec, sizes: Sizes, discounts: list[float], *, dropout: float, episodic: bool) -> None:
+        super().__init__()
+        self.spec = spec
+        space, actions, hidden = spec.observation, spec.action.size, [sizes.width] * 2
+        state = sizes.latent_size + sizes.task_size
+        self.encoder: nn.Module
+        if isinstance(space, Box) and _is_image(space):
+            self.encoder = PixelEncoder(space.shape, sizes.latent_size)
+        else:
+            if images := [name for name, part in leaves(space) if _is_image(part)]:
+                say(f"Warning: TD-MPC2 convolves only an observation that is one image, so {images[0]} is flattened.")
+            widths = [sizes.encoder_width] * max(sizes.encoder_layers - 1, 1)
+            self.encoder = mlp(spec.feature_size + sizes.task_size, widths, sizes.latent_size, simnorm=True)
+        self.dynamics = mlp(state + actions, hidden, sizes.latent_size, simnorm=True)
+        self.reward = mlp(state + actions, hidden, BINS)
+        self.termination = mlp(state, hidden, 1) if episodic else None
+        self.prior = mlp(state, hidden, 2 * actions)
+        self.q = Ensemble(sizes.num_q, state + actions, sizes.width, BINS, dropout)
+        self.embedding = (
+            nn.Parameter(torch.empty(len(spec.tasks), sizes.task_size).uniform_(-0.02, 0.02)) if spec.tasks else None
+        )
+        nn.init.zeros_(self.reward[-1].weight)  # type: ignore[arg-type]
+        used = torch.tensor([task.spec.action.size for task in spec.tasks] or [actions])
+        self.register_buffer("action_masks", (torch.arange(actions) < used[:, None]).float(), persistent=False)
+        self.register_buffer("discounts", torch.tensor(discounts), persistent=False)
+
+    def task_inputs(self, task: Tensor | None) -> TaskInputs:
+        """`task` is `[B]` ids, or None for a single task."""
+        if self.embedding is None:
+            mask = self.action_masks[:, None]
+            return TaskInputs(mask[..., :0], mask, self.discounts[:, None, None])
+        assert task is not None
+        embedding = nn.functional.embedding(task, self.embedding)
+        return TaskInputs(embedding[:, None], self.action_masks[task, None], self.discounts[task, None, None])
+
+    @torch.no_grad()
+    def limit_embeddings(self) -> None:
+        """Keep each to norm 1. Doing so on lookup would let ranks drift apart, and evaluation change the weights."""
+        if self.embedding is not None:
+            self.embedding.renorm_(2, 0, 1)
+
+    def encode(self, observation: Tree, task: TaskInputs) -> Tensor:
+        """z = h(o, e)."""
+        if isinstance(self.encoder, PixelEncoder):
+            return self.encoder(observation)
+        return self.encoder(join(self.spec.features(observation), task))
+
+    def sample_prior(self, latent: Tensor, task: TaskInputs) -> PriorSample:
+        """a = tanh(μ + σε). The entropy is −nℓ: the Gaussian's own, times the number of the task's action values."""
+        mean, raw = self.prior(join(latent, task)).float().chunk(2, -1)
+        log_std, noise = _LOG_STD_MIN + _LOG_STD_RANGE / 2 * (raw.tanh() + 1), torch.randn_like(mean)
+        mask = task.action_mask
+        log_density = ((-noise.square() / 2 - log_std - math.log(2 * math.pi) / 2) * mask).sum(-1, keepdim=True)
+        entropy = -mask.sum(-1, keepdim=True) * log_density
+        return PriorSample((mean + log_std.exp() * noise).tanh() * mask, mean.tanh() * mask, entropy)
+
+    def value(self, latent: Tensor, action: Tensor, task: TaskInputs) -> Tensor:
+        """The mean of two random Q networks, `[B, T, 1]`."""
+        return two_hot_value(self.q(join(latent, task, action), self.q.pair())).mean(0)
+
+
+def _is_image(space: object) -> bool:
+    return isinstance(space, Box) and space.dtype == "uint8" and len(space.shape) == 3
+
+
+def join(features: Tensor, task: TaskInputs, action: Tensor | None = None) -> Tensor:
+    """[z, e, a], in the order that published checkpoints expect."""
+    embedding = task.embedding.expand(*features.shape[:-1], -1)
+    return torch.cat([features, embedding] if action is None else [features, embedding, action], -1)

@@ -1,0 +1,71 @@
+"""Model predictive path integral control in the latent space, for a batch of environments at once."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from voltrl.algorithms.tdmpc2.networks import TaskInputs, WorldModel, join
+from voltrl.functional.two_hot import two_hot_value
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Action sequences are `[B, N, H, A]`: environments, candidates, horizon and action. See `TDMPC2` for the rest."""
+
+    horizon: int
+    iterations: int
+    samples: int
+    elites: int
+    prior_samples: int
+    temperature: float
+    min_std: float
+    max_std: float
+
+    def plan(
+        self, model: WorldModel, latent: Tensor, task: TaskInputs, previous: Tensor, *, explore: bool
+    ) -> tuple[Tensor, Tensor]:
+        """From z `[B, 1, L]` and the last step's mean `[B, H, A]`, to the action `[B, A]` and this step's mean."""
+        mask = task.action_mask[:, None]
+        from_prior = self.prior_sequences(model, latent, task)
+        mean = torch.cat([previous[:, 1:], torch.zeros_like(previous[:, :1])], 1)[:, None]
+        std = torch.full_like(mean, self.max_std)
+        for _ in range(self.iterations):
+            noise = torch.randn(len(mean), self.samples - self.prior_samples, *mean.shape[2:], device=mean.device)
+            candidates = torch.cat([from_prior, (mean + std * noise).clamp(-1, 1)], 1) * mask
+            returns, best = self.returns(model, latent, candidates, task).nan_to_num(0).topk(self.elites)
+            elites = candidates.take_along_dim(best[..., None, None], 1)
+            weights, mean, std = self.refit(returns, elites)
+            mean, std = mean * mask, std * mask
+        chosen = torch.multinomial(weights, 1)
+        action = elites[:, :, 0].take_along_dim(chosen[..., None], 1)[:, 0]
+        if explore:
+            action = action + std[:, 0, 0] * torch.randn_like(action)
+        return action.clamp(-1, 1), mean[:, 0]
+
+    def prior_sequences(self, model: WorldModel, latent: Tensor, task: TaskInputs) -> Tensor:
+        latent = latent.expand(-1, self.prior_samples, -1)
+        actions = [model.sample_prior(latent, task).action]
+        for _ in range(self.horizon - 1):
+            latent = model.dynamics(join(latent, task, actions[-1]))
+            actions.append(model.sample_prior(latent, task).action)
+        return torch.stack(actions, 2)
+
+    def returns(self, model: WorldModel, latent: Tensor, candidates: Tensor, task: TaskInputs) -> Tensor:
+        """G = Σ γ^t·alive_t·r_t + γ^H·alive_H·Q(z_H, a ∼ π), `[B, N]`."""
+        latent = latent.expand(-1, candidates.shape[1], -1)
+        total, weight = torch.zeros_like(candidates[:, :, 0, :1]), torch.ones_like(task.discount)
+        for action in candidates.unbind(2):
+            inputs = join(latent, task, action)
+            total = total + weight * two_hot_value(model.reward(inputs))
+            latent, weight = model.dynamics(inputs), weight * task.discount
+            if model.termination is not None:
+                weight = weight * (model.termination(join(latent, task)) <= 0)
+        return (total + weight * model.value(latent, model.sample_prior(latent, task).action, task))[..., 0]
+
+    def refit(self, returns: Tensor, elites: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The weights w ∝ exp(temperature·G) `[B, K]`, and the elites' weighted mean and deviation `[B, 1, H, A]`."""
+        weights = (self.temperature * returns).softmax(1)
+        mean = (weights[..., None, None] * elites).sum(1, keepdim=True)
+        variance = (weights[..., None, None] * (elites - mean).square()).sum(1, keepdim=True)
+        return weights, mean, variance.sqrt().clamp(self.min_std, self.max_std)
