@@ -26,6 +26,9 @@ RECIPES = {
         "trainer.max_steps=10000",
     ],
     "sac": ["experiment=sac"],
+    "tdmpc2": ["experiment=tdmpc2"],
+    "tdmpc2_terminating": ["experiment=tdmpc2", "env.id=InvertedPendulum-v5"],
+    "tdmpc2_multitask": ["experiment=tdmpc2_multitask"],
 }
 
 
@@ -58,6 +61,9 @@ def main() -> None:
             returns = " | ".join(f"{result['return_mean']:.0f} ± {result['return_std']:.0f}" for result in results)
             minutes = sorted(result["wall_seconds"] / 60 for result in results)
             print(f"| `{name}` | {data} | {returns} | {minutes[0]:.1f}–{minutes[-1]:.1f} |", flush=True)
+            for task in results[0].get("tasks", ()):
+                cells = " | ".join("{return_mean:.0f} ± {return_std:.0f}".format(**r["tasks"][task]) for r in results)
+                print(f"| {task} | | {cells} | |", flush=True)
 
 
 if __name__ == "__main__":

@@ -88,7 +88,7 @@ def test_update_budget_is_exact(experiment):
 def test_environment_budget_is_exact(experiment, straight):
     if not (steps := result(straight)["env_steps"]):
         pytest.skip("learns offline")
-    assert result(train("run", experiment, f"env_steps={steps + 14}"))["env_steps"] == steps + 14
+    assert result(train("run", experiment, f"env_steps={steps + 28}"))["env_steps"] == steps + 28
 
 
 def test_same_seed_same_bits(experiment, straight):

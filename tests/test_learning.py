@@ -34,7 +34,7 @@ def test_tdmpc2_swings_up_the_cartpole():
 
 
 def test_tdmpc2_learns_a_task_that_terminates():
-    assert final("experiment=tdmpc2", "env.id=InvertedPendulum-v5", "env_steps=12000")["return_mean"] >= 900
+    assert final("experiment=tdmpc2", "env.id=InvertedPendulum-v5")["return_mean"] >= 900
 
 
 def test_tdmpc2_nears_the_best_of_its_data_on_every_task():

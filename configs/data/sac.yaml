@@ -2,6 +2,7 @@ _target_: voltrl.algorithms.sac.SACDataModule
 env_steps: ${env_steps}
 num_envs: 1
 warmup_steps: 1000
+warmup_updates: 0
 updates_per_step: 1.0
 capacity: 1000000
 storage: memory  # or disk

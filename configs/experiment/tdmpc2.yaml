@@ -7,10 +7,12 @@ defaults:
 mpc: true
 env:
   id: dmc/cartpole-swingup
+  action_repeat: ${for_env:dmc/cartpole-swingup,4}
   frame_stack: 3
-env_steps: 32000
+trainer:
+  max_steps: 10000
 data:
   num_envs: 4
   capacity: 100000
   batch_size: 128
-  eval_every: 8000
+  eval_every: 5000

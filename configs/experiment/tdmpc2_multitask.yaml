@@ -8,11 +8,11 @@ mpc: true
 env:
   id: mt3
 trainer:
-  max_steps: 12000
+  max_steps: 9000
 data:
   dataset: mt3-scripted-local
   batch_size: 128
-  eval_every: 6000
+  eval_every: 4500
 callbacks:
   evaluation:
     num_envs: 30

@@ -288,7 +288,14 @@ def test_the_warm_up_is_five_episodes_and_is_followed_by_as_many_updates():
         2500,
         1000,
     ]
-    folder = train("run", "experiment=tdmpc2", "data.num_envs=1", "trainer.log_every_n_steps=1", "env_steps=51")
+    folder = train(
+        "run",
+        "experiment=tdmpc2",
+        "data.num_envs=1",
+        "env.action_repeat=2",
+        "trainer.log_every_n_steps=1",
+        "env_steps=51",
+    )
     assert [int(row["env_steps"]) for row in metrics(folder)] == [40] * 4 + [42, 44, 46, 48, 50]
 
 
@@ -297,8 +304,11 @@ def test_learns_the_best_action_and_value_of_a_bandit():
     settings += ["data.warmup_steps=400", "data.warmup_updates=300", "data.batch_size=64", "trainer.max_steps=300"]
     folder = train("run", "experiment=tdmpc2", "env.id=toy_envs:Bandit-v0", "data.eval_every=300", *settings)
     assert result(folder)["return_mean"] > 0.85
-    assert float(metrics(folder)[-1]["train/value"]) == pytest.approx(1, abs=0.25)  # a termination has no future
-    assert voltrl.load_policy(folder / "checkpoints" / "last.ckpt", mpc=False).act([0]) == pytest.approx([3], abs=0.35)
+    policy = voltrl.load_policy(folder / "checkpoints" / "last.ckpt", mpc=False)
+    assert policy.act([1]) == pytest.approx([3], abs=0.35)
+    task = policy.model.task_inputs(None)
+    latent, actions = policy.model.encode(torch.ones(1, 2, 1), task), torch.tensor([[[0.5], [0.0]]])  # 3 and 2
+    assert policy.model.value(latent, actions, task).flatten().tolist() == pytest.approx([1, 0], abs=0.25)
 
 
 @pytest.mark.parametrize(

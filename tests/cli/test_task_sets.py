@@ -87,7 +87,7 @@ def test_data_that_does_not_fit_the_set_is_refused_before_training(dataset, mess
 
 
 def test_tasks_without_data_get_a_warning_and_data_without_a_set_gives_its_own_tasks():
-    assert "1 of the 3 tasks have no episodes (dmc/point_mass-easy)" in read(chunks([0, 2]), "mt3").notes[0]
+    assert "1 of the 3 tasks have no episodes (dmc/point_mass-easy)" in read(chunks([0, 2]), "mt3").notes[-1]
     assert [task.spec.action.size for task in OfflineDataModule("chunks", None).spec.tasks] == [1, 2, 1]
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from tensordict import TensorDict
 
 from voltrl.core import EnvConfig
 from voltrl.errors import UserError
@@ -126,3 +127,58 @@ def test_trailing_unit_axes_are_fitted_to_the_environment():
     steps = arrays([3], "timeouts")
     episodes = read({key: array[..., None] for key, array in steps.items()}, PENDULUM)
     assert (episodes.observations.shape, episodes.actions.shape) == ((3, 3), (3, 1))
+
+
+def test_flags_under_other_names_are_not_passed_over():
+    steps = arrays([4, 2], is_last="dones")
+    with pytest.raises(UserError, match=r"is_last may say how episodes end.*\n.*\+data\.columns"):
+        read(steps)
+    assert read(steps, columns={"dones": "is_last"}).lengths.tolist() == [4, 2]
+    steps["not_done"] = 1.0 - steps.pop("is_last")
+    assert read(steps).lengths.tolist() == [4, 2]
+
+
+def test_arrays_that_only_share_a_role_s_name_are_left_alone():
+    others = {
+        "episode_id": np.array(["a"] * 6),
+        "task_id": np.array([0, 1]),
+        "episode_starts": np.array([0, 4]),
+        "timeout": 4,
+    }
+    assert read(arrays([4, 2], "dones") | others).lengths.tolist() == [4, 2]
+
+
+def test_a_reset_in_place_of_the_final_observation_is_not_bootstrapped_from():
+    steps = arrays([4, 3, 2], "timeouts", "next_observations")
+    assert read(steps).known_finals.all()
+    steps["next_observations"] = np.roll(steps["observations"], -1, 0)
+    assert not read(steps).known_finals.any()
+    assert "resets by itself" in read(steps).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("steps", "words"),
+    [
+        (arrays([4, 4], "terminals", "timeouts", terminated=[True, True]), "may be a time limit"),
+        (arrays([9, 2], "timeouts"), "1 episodes outlast the time limit of 5"),
+        (
+            {
+                key: array * (np.arange(5) < 3).reshape(-1, *[1] * (array.ndim - 1))
+                for key, array in arrays([3, 2], "timeouts").items()
+            },
+            "all zeros",
+        ),
+        (arrays([1, 1, 1, 2], "timeouts"), "shuffled"),
+    ],
+)
+def test_what_looks_wrong_gets_a_note(steps, words):
+    assert words in " ".join(read(steps, PENDULUM).notes)
+
+
+def test_only_tdmpc2_s_own_episode_arrays_are_shifted():
+    steps = {"obs": np.ones((2, 4, 3)), "action": np.ones((2, 4, 1)), "reward": np.ones((2, 4))}
+    with pytest.raises(UserError, match="not one value a step"):
+        read(steps)
+    assert read(TensorDict(steps, [2, 4])).lengths.tolist() == [4, 4]
+    steps["reward"][:, 0] = np.nan
+    assert read(steps).lengths.tolist() == [3, 3]

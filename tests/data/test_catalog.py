@@ -162,7 +162,12 @@ def test_tdmpc2_s_data_is_fetched_chunk_by_chunk(server, monkeypatch):
     monkeypatch.setenv("VOLTRL_DATA_DIR", "data")
     for number in range(4):
         torch.save(
-            {"obs": torch.ones(1, 3, 2), "action": torch.ones(1, 3, 1), "reward": torch.full((1, 3), number)}, "c"
+            {
+                "obs": torch.ones(1, 3, 2),
+                "action": torch.ones(1, 3, 1),
+                "reward": torch.tensor([[torch.nan, number, number]]),
+            },
+            "c",
         )
         server.files[f"/mt30/chunk_{number}.pt"] = (Path("c").read_bytes(), None)
     assert dataset_env("mt30", None) == EnvConfig("mt30")

@@ -29,7 +29,7 @@ WRITERS = [layouts.d4rl, layouts.imitation, layouts.cs285, layouts.saved_tensord
         (b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
         (b"\x1f\x8b\x08", "is compressed"),
         (b"a,b\n1,2\n", "is not an HDF5 file"),
-        (pickle.dumps(3), "holds a int"),
+        (pickle.dumps(3), "holds one int"),
     ],
 )
 @pytest.mark.parametrize("name", ["data.hdf5", "folder/chunk_0.pt", "minari/data/main_data.hdf5"])
@@ -38,7 +38,7 @@ def test_impostors_are_called_what_they_are(name, content, message):
     Path(name).write_bytes(content)
     if name.startswith("minari"):
         Path("minari/data/metadata.json").write_text("{}")
-        message = message.replace("holds a int", "damaged")
+        message = message.replace("holds one int", "damaged")
     with pytest.raises(UserError, match=message):
         read(name.partition("/")[0])
 
@@ -73,6 +73,7 @@ def test_pickled_code_never_runs():
         with pytest.raises(UserError, match=r"pickled \w+\.mkdir.*could run code"):
             read(name)
     assert read(layouts.npz("data.npz", {**steps, "infos": np.array([MakesAFolder()], object)})).steps == 3
+    assert read(np.load("data.npz")).steps == 3
     with pytest.raises(UserError, match="rewards must be an array of numbers"):
         read(layouts.npz("data.npz", {**steps, "rewards": np.array([MakesAFolder()] * 3, object)}))
     assert not Path("ran").exists()
@@ -88,9 +89,19 @@ def test_pickled_values_come_out_as_numpy_would_give_them():
         with open_arrays(Path(layouts.pickled("data", content, protocol))) as found:
             assert all(np.array_equal(found[key], content[key]) for key in content)
     view = torch.arange(24.0).reshape(4, 6)[1:, ::2].T
-    torch.save({"view": view}, "data")
+    torch.save({"view": view, "short": view.bfloat16()}, "data")
     with open_arrays(Path("data")) as found:
         assert np.array_equal(found["view"], view)
+        assert np.array_equal(found["short"], view)
+
+
+def test_what_cannot_be_read_of_pytorch_s_says_how_to_save_it():
+    tensors = {key: torch.tensor(array) for key, array in flat(make_episodes([3])).items()}
+    with pytest.raises(UserError, match=r"tensor in a plain pickle.*torch\.save"):
+        read(layouts.pickled("data.pkl", tensors))
+    torch.save(tensors, "old.pt", _use_new_zipfile_serialization=False)
+    with pytest.raises(UserError, match=r"before 1\.6"):
+        read("old.pt")
 
 
 @pytest.mark.parametrize(("storage", "message"), [(None, "of disk is free"), ("memory", r"of RAM is free.*\n.*=disk")])

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import h5py
 import numpy as np
 import pytest
@@ -161,3 +163,13 @@ def test_d4rl_s_own_names_win_over_other_arrays_with_a_note():
     episodes = read(write_hdf5("data.hdf5", states=np.zeros((8, 3)), dones=ROWS == 1, timeouts=ROWS == 7))
     assert (episodes.observations[:, 0].tolist(), episodes.lengths.tolist()) == (ROWS.tolist(), [8])
     assert "observations and states" in episodes.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "lengths_then"), [({}, [450]), ({"timeouts": None, "truncations": np.arange(450) == 9}, [200, 200, 50])]
+)
+def test_a_run_keeps_the_episodes_that_it_began_with(arrays, lengths_then):
+    data = OfflineDataModule(write_hdf5("data.hdf5", 450, **arrays), "Pendulum-v1")
+    assert data.episodes.lengths.tolist() != lengths_then
+    data.load_state_dict({"checksum": replace(data.episodes, lengths=np.array(lengths_then)).checksum()})
+    assert data.replay.episodes.lengths.tolist() == lengths_then

@@ -74,7 +74,7 @@ def test_flat_arrays_under_any_spelling_type_and_byte_order(episodes, data, bloc
         array = array.astype(data.draw(st.sampled_from("<>")) + data.draw(st.sampled_from(types)))
         if "observations" not in role:
             array = array.reshape(array.shape + (1,) * data.draw(st.integers(0, 2)))
-        arrays[data.draw(st.sampled_from(SPELLINGS[role]))] = (
+        arrays[data.draw(st.sampled_from([key for key in SPELLINGS[role] if not key.startswith("not_")]))] = (
             np.asfortranarray(array) if data.draw(st.booleans()) else array
         )
     containers = [layouts.hdf5, layouts.npz, lambda *both: layouts.npz(*both, compressed=True), lambda _, same: same]
@@ -113,7 +113,7 @@ def test_joining_widens_types_and_refuses_other_shapes():
     assert np.array_equal(read([whole, halves]).actions, np.concatenate([whole["actions"], halves["actions"]]))
     with pytest.raises(UserError, match=r"arrays 1 cannot be joined to arrays 0.*\[5\].*\[3\]"):
         read([whole, flat(make_episodes([3], shape=(5,)))])
-    with pytest.raises(UserError, match=r"observations change shape"):
+    with pytest.raises(UserError, match=r"episode 1 cannot be joined"):
         read(layouts.cs285("mixed.pkl", make_episodes([3]) + make_episodes([3], shape=(5,))))
 
 
@@ -150,7 +150,7 @@ def test_dreamer_s_pixels_stay_bytes_and_its_actions_take_the_environment_s_boun
     assert (alone.rewards.tolist(), alone.terminated.tolist()) == ([1, 2, 3], [True])
     fitted = read("episode.npz", "Pendulum-v1")
     assert (fitted.observations.shape, fitted.actions[:, 0].tolist()) == ((3, 3), [-2, 1, 2])
-    with pytest.raises(UserError, match=r"row 0's reward is 1.*\n.*data\.columns\.actions"):
+    with pytest.raises(UserError, match=r"not Dreamer's zeros.*\n.*data\.columns\.actions"):
         read(layouts.npz("unshifted.npz", {**arrays, "reward": rows + 1.0}))
     columns = {"actions": "action", "observations": "angle", "terminals": "is_terminal"}
     assert read("unshifted.npz", columns=columns).rewards.tolist() == [1, 2, 3, 4]

@@ -8,6 +8,7 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
@@ -193,3 +194,19 @@ def test_no_step_of_the_way_holds_the_data_in_memory(monkeypatch):
         tracemalloc.stop()
     assert peak < 3 * rows  # less than one float for each step
     assert batch["action"].max() == 1
+
+
+def test_a_change_in_place_stays_in_its_process(path):
+    edited, before = read(path, storage="disk"), read(path)
+    edited.rewards[:] -= 1
+    assert np.array_equal(edited.rewards, before.rewards - 1)
+    fresh = read(path, storage="disk")
+    assert (fresh.rewards.tolist(), fresh.returns.tolist()) == (before.rewards.tolist(), before.returns.tolist())
+
+
+def test_a_change_behind_a_link_is_noticed():
+    arrays = flat(make_episodes([5]))
+    layouts.hdf5("main.hdf5", {**arrays, "rewards": h5py.ExternalLink("part.hdf5", "rewards")})
+    for reward in (1, 2):
+        layouts.hdf5("part.hdf5", {"rewards": np.full(5, reward)})
+        assert read("main.hdf5", storage="disk").returns.tolist() == [5 * reward]

@@ -23,6 +23,11 @@ Config = dict[str, Any]
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
 
+# `${for_env:ID,VALUE}` is a recipe's value for its own task, and null if the user chooses another.
+OmegaConf.register_new_resolver(
+    "for_env", lambda id, value, _root_: value if _root_.env.id == id else None, replace=True
+)
+
 
 class _JobError(BaseException):
     """Carries a job's exception past Hydra, which would announce it, and keeps it apart from errors in the config."""

@@ -41,7 +41,7 @@ class _Local(NamedTuple):
 _LOCAL = {
     "hopper-medium-local": _Local("Hopper-v4", "hopper-medium.ckpt", 100_000),
     "pendulum-random-local": _Local("Pendulum-v1", "random", 100_000),
-    "mt3-scripted-local": _Local("mt3", "scripted", 45_000),
+    "mt3-scripted-local": _Local("mt3", "scripted", 90_000),
     "mt30-random-local": _Local("mt30", "random", 150_000),
     "mt80-random-local": _Local("mt80", "random", 400_000),
 }

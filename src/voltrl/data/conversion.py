@@ -45,6 +45,8 @@ def convert(named: Sequence[tuple[str, Source]], joined: Source, store: Store) -
         del arrays["final_observations"]
     elif not has_final.all():
         arrays["has_final"] = has_final
+    if "terminals" in arrays and not arrays["terminals"].any():
+        del arrays["terminals"]
     episodes = Episodes(**arrays, lengths=np.diff(last_steps, prepend=-1), spec=joined.spec)
     return Converted(episodes.kept_in(store), origins, causes)
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from voltrl.core.tree import map_tree
+from voltrl.core.tree import leaves, map_tree
 from voltrl.data.conversion import Converted
-from voltrl.data.episodes import Episodes
-from voltrl.data.formats.source import END_OF_FILE, JUMP, MARKED, Source
+from voltrl.data.episodes import PER_STEP, Episodes
+from voltrl.data.formats.source import END_OF_FILE, JUMP, MARKED, SEAMLESS, Source
 from voltrl.data.reading import Reading
 
 _SET_LIMIT = "Set env.id, or the time limit with data.episode_length=N"
@@ -28,6 +28,8 @@ def settle_endings(
     """`time_limit` is the environment's. The user's `episode_length` replaces it."""
     episodes, origins, causes = converted
     limit, findings = reading.episode_length or time_limit, [Findings() for _ in sources]
+    episodes = _distrust_finals(converted, sources, findings)
+    causes = np.where(causes == SEAMLESS, MARKED, causes)
     too_long = np.zeros(len(origins), bool)
     for origin, (source, found) in enumerate(zip(sources, findings, strict=True)):
         own = origins == origin
@@ -35,6 +37,10 @@ def settle_endings(
             too_long[own] = limit is not None and episodes.lengths[own] > limit
             if too_long[own].any():
                 found.notes.append(f"Episodes with no end marked in time are cut at the time limit of {limit} steps.")
+        elif source.end_flags != "exact" and limit is not None and (count := (episodes.lengths[own] > limit).sum()):
+            found.notes.append(
+                f"{count:,} episodes outlast the time limit of {limit} steps. data.episode_length cuts them."
+            )
     if limit is not None and too_long.any():
         episodes, parents, is_last = _cut(episodes, too_long, limit)
         origins, causes = origins[parents], np.where(is_last, causes[parents], END_OF_FILE)
@@ -49,9 +55,29 @@ def settle_endings(
             terminated[own] = _doubt(source, episodes.lengths[own], terminated[own], limit, found)
         elif reading.terminals == "terminate" and source.end_flags == "none":
             terminated[own] = causes[own] == MARKED
+    if episodes.lengths[-1] > 1 and not any(a.any() for _, a in leaves(episodes.take(PER_STEP, slice(-2, None)))):
+        findings[-1].notes.append(
+            "The last rows are all zeros, and are read as steps. A buffer may not have been full."
+        )
     if reading.terminals == "truncate":
         episodes = episodes.changed("", terminals=None)
     return episodes.changed("", terminated=terminated), findings
+
+
+def _distrust_finals(converted: Converted, sources: Sequence[Source], findings: list[Findings]) -> Episodes:
+    """An environment that resets by itself reports the next episode's start in place of a final observation."""
+    episodes, origins, causes = converted
+    known = episodes.known_finals.copy()
+    for origin, (source, found) in enumerate(zip(sources, findings, strict=True)):
+        own = origins == origin
+        seamless = own & (causes == SEAMLESS)
+        if source.end_flags != "exact" and seamless.sum() > 1 and not (causes[own][:-1] == MARKED).any():
+            known[seamless | (own & (causes == MARKED))] = False
+            found.notes.append(
+                "Each episode starts from the final observation of the one before, as when an environment resets by "
+                "itself. So final observations are not used. If a reset is logged as a step, remove those rows."
+            )
+    return episodes if (known == episodes.known_finals).all() else episodes.changed("", has_final=known)
 
 
 def _lacks_ends(source: Source, causes: np.ndarray, finals: np.ndarray, limit: int | None, found: Findings) -> bool:
@@ -98,6 +124,10 @@ def _doubt(
 ) -> np.ndarray:
     """The terminations that remain once time limits that were flagged as terminal are taken out."""
     single_steps = int((terminated & (lengths == 1)).sum())
+    if 2 * (~terminated & (lengths == 1)).sum() > len(lengths) > 2:
+        found.notes.append(
+            "Most episodes are one step, cut short. The rows may be shuffled, or of several environments."
+        )
     if len(lengths) < 2 * single_steps < 2 * terminated.sum():
         found.notes.append(
             f"{single_steps:,} episodes are a single terminal step. If the recording goes on after a terminal, set "
@@ -112,15 +142,14 @@ def _doubt(
             "short. data.terminals=terminate keeps them as terminations."
         )
         return terminated & ~longest
-    if source.end_flags == "one":
-        is_suspect = terminated[longest].all() and longest.sum() > 1 and lengths.max() > 1
-        if is_suspect and (limit is None or longest.all()):
-            (found.questions if limit is None else found.notes).append(
-                f"The {longest.sum():,} longest episodes are all flagged terminal after {lengths.max():,} steps, which "
-                f"may be a time limit. {_SET_LIMIT}; data.terminals=terminate takes them as flagged."
-            )
-        else:
-            found.notes.append("The file has one flag for an episode's end, and each is read as a true termination.")
+    is_tie = terminated[longest].all() and longest.sum() > 1 and lengths.max() > 1
+    if is_tie and (limit is None or longest.all()):
+        (found.questions if limit is None and source.end_flags == "one" else found.notes).append(
+            f"The {longest.sum():,} longest episodes are all flagged terminal after {lengths.max():,} steps, which may "
+            f"be a time limit. {_SET_LIMIT}; data.terminals=terminate takes them as flagged."
+        )
+    elif source.end_flags == "one":
+        found.notes.append("The file has one flag for an episode's end, and each is read as a true termination.")
     return terminated
 
 

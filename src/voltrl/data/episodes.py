@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ PER_EPISODE = ("lengths", "terminated", "final_observations", "has_final", "task
 class Episodes:
     """E episodes with N steps in all, back to back, in the environment's own units.
 
-    A large dataset's arrays are read-only maps of files. Go through those with `parts` or `per_step`.
+    A large dataset's arrays are maps of files. Go through those with `parts` or `per_step`.
 
     Attributes:
         observations: `[N, ...]`, each the one that its step's action was taken from.
@@ -52,8 +52,8 @@ class Episodes:
     has_final: np.ndarray | None = None
     tasks: np.ndarray | None = None
     terminals: np.ndarray | None = None
-    # Not an argument, so that `dataclasses.replace` drops it, and with it whatever was derived from the old values.
-    store: Store = field(default=Store(), init=False, repr=False, compare=False)
+    # Not a field, so that `dataclasses.replace` drops it, and with it whatever was derived from the old values.
+    store = Store()
 
     @property
     def steps(self) -> int:
@@ -125,7 +125,8 @@ class Episodes:
         return self.changed("", notes=(*self.notes, *notes))
 
     def kept_in(self, store: Store) -> Episodes:
-        object.__setattr__(self, "store", store)
+        if store.on_disk:
+            object.__setattr__(self, "store", store)
         return self
 
     def extremes(self, name: str) -> tuple[Tree, Tree]:

@@ -16,6 +16,7 @@ from voltrl.data.fitting import fit_to_spec, infer_spec
 from voltrl.data.formats.joining import join
 from voltrl.data.formats.recognition import files_of, read_content, read_path
 from voltrl.data.formats.source import Source
+from voltrl.data.observations import join_state_keys
 from voltrl.data.reading import Reading
 from voltrl.data.selection import select_episodes
 from voltrl.data.store import Store
@@ -33,6 +34,7 @@ class Loaded(NamedTuple):
     format: str
     questions: tuple[str, ...]
     normalized_actions: bool | None
+    keys_are_ordered: bool
 
     def fitted(self, name: str, spec: Spec | None, env: str) -> Episodes:
         if spec is None:
@@ -40,7 +42,8 @@ class Loaded(NamedTuple):
             if episodes.tasks is not None and episodes.spec is None:
                 episodes = episodes.noting("With no task set, a task's time limit is taken to be its longest episode.")
             return fit_to_spec(episodes, infer_spec(episodes), name, "its own spaces")
-        return fit_to_spec(self.episodes, spec, name, env, normalized=self.normalized_actions)
+        episodes = join_state_keys(self.episodes, spec) if self.keys_are_ordered else self.episodes
+        return fit_to_spec(episodes, spec, name, env, normalized=self.normalized_actions)
 
 
 def members(dataset: Dataset | Sequence[Dataset]) -> list[Any]:
@@ -70,7 +73,9 @@ def load(
     joined = join(named)
     store = Store(on_disk=reading.storage == "disk" or (reading.storage is None and size_of(joined) > LARGE_BYTES))
     if store.on_disk and len(paths) == len(found):
-        store = Store.for_files(paths, [file for path in paths for file in files_of(path)], joined.choices)
+        store = Store.for_files(
+            paths, [*(file for path in paths for file in files_of(path)), *joined.linked], joined.choices
+        )
     episodes, findings = settle_endings(convert(named, joined, store), sources, reading, time_limit)
     notes: list[str] = []
     questions: list[str] = []
@@ -83,7 +88,8 @@ def load(
     episodes = episodes.noting(*notes)
     if reading.num_episodes is not None:
         episodes = select_episodes(episodes, reading.num_episodes, reading.select or "first", seed, name_of(listed))
-    return Loaded(episodes, joined.format, tuple(questions), _are_normalized(sources, reading, spec))
+    is_ordered = joined.format == "dreamer" or isinstance(reading.columns.get("observations"), list)  # HDF5 sorts keys
+    return Loaded(episodes, joined.format, tuple(questions), _are_normalized(sources, reading, spec), is_ordered)
 
 
 def _names(listed: Sequence[Any]) -> list[str]:

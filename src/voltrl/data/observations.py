@@ -13,7 +13,7 @@ _ANT_V2_COLUMNS, _ANT_V4_COLUMNS = 111, 27
 
 def adapt_observations(episodes: Episodes, spec: Spec) -> Episodes:
     """Each change gets a note. Observations that none of them suits stay as they are."""
-    for adapt in (_keep_observed_keys, _join_state_keys, _put_channels_first, _drop_contact_forces):
+    for adapt in (_keep_observed_keys, _put_channels_first, _drop_contact_forces):
         episodes = adapt(episodes, spec)
     return episodes
 
@@ -43,13 +43,13 @@ def _keep_observed_keys(episodes: Episodes, spec: Spec) -> Episodes:
     return episodes.noting(f"Of the observations {', '.join(stored)}, the environment has only {', '.join(kept)}.")
 
 
-def _join_state_keys(episodes: Episodes, spec: Spec) -> Episodes:
+def join_state_keys(episodes: Episodes, spec: Spec) -> Episodes:
     """Dreamer's files have dm_control's observations under their own keys and in its order, beside an image."""
     stored = episodes.observations
     if not isinstance(stored, dict) or any(isinstance(array, dict) for array in stored.values()):
         return episodes
     keys = [key for key, array in stored.items() if array.ndim < 4]
-    if spec.observation != Box((sum(stored[key][:1].size for key in keys),)):
+    if len(keys) < 2 or spec.observation != Box((sum(stored[key][:1].size for key in keys),)):
         return episodes
 
     def produce() -> Iterator[dict[str, np.ndarray]]:

@@ -1,6 +1,9 @@
 """The DataModule of offline learning."""
 
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +22,7 @@ from voltrl.data.prefetch import Prefetcher
 from voltrl.data.reading import ActionUnits, Columns, Reading, Select, Storage, Terminals
 from voltrl.data.sampler import Window
 from voltrl.envs.vector import VectorEnv
-from voltrl.errors import require
+from voltrl.errors import UserError, require
 
 AUTO = EnvConfig("auto")
 
@@ -94,7 +97,10 @@ class OfflineDataModule(DataModule):
         require(
             not loaded.questions, "\n".join([f"{self.dataset} can be read in more than one way.", *loaded.questions])
         )
-        return loaded.fitted(self.dataset, spec, self.env.id if self.env else "")
+        episodes = loaded.fitted(self.dataset, spec, self.env.id if self.env else "")
+        if episodes.store.entry is not None:  # into the shared cache, before a subclass can change its own view
+            _ = episodes.returns, episodes.checksum()
+        return episodes
 
     @cached_property
     def _task(self) -> tuple[Spec | None, int | None]:
@@ -114,10 +120,9 @@ class OfflineDataModule(DataModule):
         return f"{self.dataset}{origin}: {size}, mean return {self.data_return:.1f}"
 
     def prepare_data(self) -> None:
-        """Lightning lets the other ranks wait for this without a time limit, so the long passes happen here."""
+        """Lightning lets the other ranks wait for this without a time limit, which a conversion may need."""
         for note in self.episodes.notes:
             say(f"{self.dataset}: {note}")
-        _ = self._checksum, self.data_return
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -147,11 +152,26 @@ class OfflineDataModule(DataModule):
         return {"checksum": self._checksum}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict["checksum"] != self._checksum:
+            self._read_as_the_run_did(state_dict["checksum"])
         require(
             state_dict["checksum"] == self._checksum,
             f"data.dataset={self.dataset} is not the data that this run was trained on: its content differs.\n"
             "Use the original file, or start a new run from these weights with init_from=.",
         )
+
+    def _read_as_the_run_did(self, checksum: int) -> None:
+        """Earlier releases read only the key `timeouts`, and trusted it even if it flagged no row. Runs keep that."""
+        usual = self._reading
+        for earlier in (replace(usual, episode_length=sys.maxsize), replace(usual, columns={"timeouts": None})):
+            self._reading = earlier
+            for name in ("episodes", "_checksum"):
+                vars(self).pop(name, None)
+            with suppress(UserError):
+                if self._checksum == checksum:
+                    say(f"{self.dataset}: The episodes are split as when this run began, and not as noted above.")
+                    return self.setup("fit")
+        self._reading, self._checksum = usual, -1
 
     @cached_property
     def _checksum(self) -> int:

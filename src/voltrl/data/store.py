@@ -199,8 +199,14 @@ def _map(file: IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray
     size = math.prod(shape) * dtype.itemsize
     if os.fstat(file.fileno()).st_size != size:
         raise ValueError("the file is not of the recorded size")
-    content = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ) if size else b""
-    return np.ndarray(shape, dtype, content)
+    if not size:
+        return np.empty(shape, dtype)
+    # Copy-on-write, so that a process may change its own view. Without NORESERVE, Linux would refuse more than its RAM.
+    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+    try:
+        return np.ndarray(shape, dtype, mmap.mmap(file.fileno(), size, flags))
+    except OSError:  # the system allows no overcommitting at all
+        return np.ndarray(shape, dtype, mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ))
 
 
 def _digest(*values: Any) -> str:

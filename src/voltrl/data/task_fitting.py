@@ -19,7 +19,8 @@ def infer_tasks(episodes: Episodes, spec: Spec) -> Spec:
     if not (isinstance(spec.observation, Box) and len(spec.observation.shape) == 1 and isinstance(spec.action, Box)):
         return spec
     require(
-        0 <= episodes.tasks.min() <= episodes.tasks.max() < _MOST_TASKS, "Task ids must count from 0. Renumber them."
+        0 <= episodes.tasks.min() <= episodes.tasks.max() < _MOST_TASKS,
+        "The data's task ids must count from 0. Renumber them, or leave them out with +data.columns.tasks=null.",
     )
     tasks, bounds = [], (spec.action.low, spec.action.high)
     for number, width in enumerate(_used_widths(episodes)[:, 1].tolist()):

@@ -16,12 +16,16 @@ import numpy as np
 
 from voltrl.data.containers.damage import reporting_damage
 from voltrl.data.memory import require_memory
-from voltrl.errors import UserError
+from voltrl.errors import UserError, require
 
+UNREAD_TENSOR = object()
+
+_OLD_TORCH_MAGIC = 0x1950A86A20F9469CFC6C
 _TORCH_TYPES = {
     "Float": "<f4",
     "Double": "<f8",
     "Half": "<f2",
+    "BFloat16": "<u2",  # which NumPy lacks, and `_tensor` widens
     "Long": "<i8",
     "Int": "<i4",
     "Short": "<i2",
@@ -75,9 +79,10 @@ def _from_buffer(content: Any, dtype: _DType, shape: tuple[int, ...], order: Any
 
 def _tensor(storage: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any) -> Any:
     if not isinstance(storage, np.ndarray):
-        return None
+        return UNREAD_TENSOR
     size = storage.itemsize  # the constructor checks that the view stays inside the storage
-    return np.ndarray(shape, storage.dtype, storage, offset * size, [stride * size for stride in strides])
+    view = np.ndarray(shape, storage.dtype, storage, offset * size, [stride * size for stride in strides])
+    return (view.astype(np.uint32) << 16).view(np.float32) if storage.dtype.str[1:] == "u2" else view
 
 
 def _tensordict(_: Any, state: Any) -> Any:
@@ -110,7 +115,10 @@ _ALLOWED: dict[str, Any] = {
 def load_pickle(path: Path) -> Any:
     require_memory(path.stat().st_size, f"{path} is a pickle, which is read whole. It", "Save it as HDF5 or .npz.")
     with path.open("rb") as file:
-        return unpickle(file, path)
+        content = unpickle(file, path)
+    is_old_torch = isinstance(content, int) and content == _OLD_TORCH_MAGIC
+    require(not is_old_torch, f"{path} is in PyTorch's format from before 1.6. Load it and save it again.")
+    return content
 
 
 def unpickle(file: IO[bytes], path: Path, storage: Callable[[str, str], np.ndarray] | None = None) -> Any:

@@ -1,5 +1,6 @@
 """Telling which array is which, from the usual spellings of their names."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,12 +24,13 @@ SPELLINGS = {
     "rewards": ("rewards", "reward", "rews", "rew"),
     "terminals": ("terminals", "terminal", "terminated", "terminateds", "terminations", "termination"),
     "timeouts": ("timeouts", "timeout", "truncated", "truncateds", "truncations", "truncation"),
-    "dones": ("dones", "done", "episode_terminals"),
+    "dones": ("dones", "done", "episode_terminals", "not_dones", "not_done"),
     "starts": ("episode_starts", "episode_start", "is_init"),
     "episode_ids": ("episode_ids", "episode_id", "episode_index", "traj_ids", "collector/traj_ids"),
     "tasks": ("tasks", "task", "task_ids", "task_id"),
 }
 _OUTCOMES = ("rewards", "terminals", "timeouts", "dones")
+_FLAG_WORDS = re.compile(r"done|termin|trunc|timeout|mask|discount|(^|_)(last|first|reset|end|start)s?($|_)")
 _REQUIRED = ("observations", "actions", "rewards")
 
 
@@ -54,13 +56,13 @@ def choose(
     arrays: Mapping[str, Any], file: object, given: Columns, spec: Spec | None = None, *, prefer_first: bool = False
 ) -> Choice:
     """`given` names keys outright. Between two spellings `spec` decides, or with `prefer_first` the earlier one."""
-    for role in given:
-        hint = did_you_mean(role, SPELLINGS)
-        require(role in SPELLINGS, f"data.columns has no role {role}.{hint} The roles are {', '.join(SPELLINGS)}.")
+    unused(given)
     choice = Choice()
     taken = [key for key in given.values() if isinstance(key, str)]
     for role in SPELLINGS:
         found = [key for key in _candidates(arrays, role, choice) if key not in taken]
+        if role not in (*_REQUIRED, "next_observations"):
+            found = [key for key in found if _could_be(role, arrays, key, choice)]
         if role in given:
             found = [] if given[role] is None else [given[role]]
         if len(found) > 1:
@@ -75,7 +77,17 @@ def choose(
             )
     if "rewards" not in choice.keys:
         choice.notes.append("Every reward is read as 0.")
+    if not (choice.keys.keys() | given.keys()) & {"terminals", "dones"}:
+        _refuse_unread_flags(arrays, file, choice)
     return choice
+
+
+def unused(given: Columns, *used: str) -> tuple[str, ...]:
+    """A note for each of the user's roles that a format with fixed keys has no use for. Refuses unknown roles."""
+    for role in given:
+        hint = did_you_mean(role, SPELLINGS)
+        require(role in SPELLINGS, f"data.columns has no role {role}.{hint} The roles are {', '.join(SPELLINGS)}.")
+    return tuple(f"data.columns.{role} does not apply to this format." for role in given if role not in used)
 
 
 def find(arrays: Any, key: str) -> Any:
@@ -103,8 +115,6 @@ def _candidates(arrays: Mapping[str, Any], role: str, choice: Choice) -> list[An
 
     if role in _OUTCOMES:  # in TorchRL's layout, those at the top belong to the step before
         return present(f"next/{key}" for key in SPELLINGS[role]) or present(SPELLINGS[role])
-    if role == "tasks":  # the same names also hold a task's title, or its goal
-        return [key for key in present(SPELLINGS[role]) if _holds_ids(find(arrays, key))]
     chosen = choice.keys.get("observations")
     if role != "next_observations" or present(_OBSERVATIONS) == [chosen]:
         return present(SPELLINGS[role])
@@ -114,9 +124,27 @@ def _candidates(arrays: Mapping[str, Any], role: str, choice: Choice) -> list[An
     return present(_next(str(chosen)))  # one of several kinds of observation: only its own successor will do
 
 
-def _holds_ids(node: Any) -> bool:
-    array = None if isinstance(node, Mapping) else as_array(node)
-    return array is not None and array.dtype.kind in "iu" and bool(array.shape) and array.shape[1:] in ((), (1,))
+def _could_be(role: str, arrays: Mapping[str, Any], key: str, choice: Choice) -> bool:
+    """The same names also hold settings, titles and values for each episode. A flag of the wrong length is an error."""
+    node, actions = find(arrays, key), find(arrays, str(choice.keys["actions"]))
+    if isinstance(node, Mapping) or isinstance(actions, Mapping) or actions is None:
+        return role in _OUTCOMES
+    array = as_array(node)
+    if role in _OUTCOMES:
+        return bool(array.shape)
+    kinds, shape = "iu" if role == "tasks" else "fiub", tuple(array.shape or ())
+    return array.dtype.kind in kinds and shape[:1] == as_array(actions).shape[:1] and set(shape[1:]) <= {1}
+
+
+def _refuse_unread_flags(arrays: Mapping[str, Any], file: object, choice: Choice) -> None:
+    group = str(choice.keys["actions"]).rpartition("/")[0]
+    beside = [f"{group}/{key}" for key in find(arrays, group) or ()] if group else list(arrays)
+    unread = [key for key in beside if key not in choice.keys.values() and _FLAG_WORDS.search(key.rpartition("/")[2])]
+    if flags := [key for key in unread if _could_be("starts", arrays, key, choice)]:
+        raise UserError(
+            f"{file}: {', '.join(flags)} may say how episodes end, and would not be read.\nName the flags with "
+            "+data.columns.terminals=KEY, .timeouts, .dones or .starts, or go without: +data.columns.dones=null."
+        )
 
 
 def _decide(

@@ -9,7 +9,7 @@ import numpy as np
 
 from voltrl.core.spec import Spec
 from voltrl.data.formats import flat
-from voltrl.data.formats.columns import choose, open_column
+from voltrl.data.formats.columns import choose, open_column, unused
 from voltrl.data.formats.source import Block, Column, Source, as_array, whole_episode
 from voltrl.data.reading import Reading
 from voltrl.errors import require
@@ -20,11 +20,13 @@ def recognizes(arrays: Any) -> bool:
 
 
 def read(arrays: Mapping[str, Any], file: object, reading: Reading, spec: Spec | None) -> Source:
-    return _read_episodes(arrays, file) if _is_version_2(arrays) else _read_flat(arrays, file, reading, spec)
+    if _is_version_2(arrays):
+        return replace(_read_episodes(arrays, file), notes=unused(reading.columns))
+    return _read_flat(arrays, file, reading, spec)
 
 
 def _is_version_2(arrays: Mapping[str, Any]) -> bool:
-    return "columns" in arrays and "num_episodes" in arrays
+    return hasattr(arrays, "attrs") and "columns" in arrays and "num_episodes" in arrays
 
 
 def _read_flat(arrays: Mapping[str, Any], file: object, reading: Reading, spec: Spec | None) -> Source:

@@ -27,9 +27,9 @@ def recognizes(arrays: Any) -> bool:
 
 
 def read(arrays: h5py.File, file: object, reading: Reading, spec: Spec | None) -> Source:
-    unused: Columns = dict.fromkeys(["dones", "starts", "episode_ids"] if "timeouts" in arrays else [])
-    if "voltrl" not in arrays.attrs:
-        unused["tasks"] = None
+    unused: Columns = dict.fromkeys(
+        ["dones", "starts", "episode_ids", *([] if "voltrl" in arrays.attrs else ["tasks"])]
+    )
     choice = choose(arrays, file, unused | reading.columns, prefer_first=True)
     goes_on = reading.terminals == "continue"
     if reading.terminals is None and _is_antmaze(arrays, file):
@@ -74,10 +74,10 @@ def write(path: Path, episodes: Episodes, origin: dict[str, Any]) -> None:
 
 
 def _is_antmaze(arrays: h5py.File, file: object) -> bool:
-    """Terminals, and two of three signs: recorded goals, the ant's shapes, and rewards that equal the terminals."""
+    """Two of three signs: recorded goals, the ant's shapes, and runs of terminals that equal the rewards."""
     shapes = tuple(getattr(arrays[key], "shape", ())[1:] for key in ("observations", "actions"))
     signs = ("infos/goal" in arrays) + (shapes == _ANTMAZE_SHAPES)
     if signs != 1 or "voltrl" in arrays.attrs:
         return signs == 2
     rewards, terminals = (Column(arrays[key], key, file).scalars(0, 1 << 21) for key in ("rewards", "terminals"))
-    return bool(terminals.any()) and np.array_equal(rewards, terminals)
+    return bool((terminals[1:] * terminals[:-1]).any()) and np.array_equal(rewards, terminals)

@@ -6,24 +6,24 @@ A file is one episode. A row holds an observation with the action and reward tha
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from voltrl.core.spec import Spec
-from voltrl.data.formats.columns import SPELLINGS, open_column
+from voltrl.data.formats.columns import SPELLINGS, open_column, unused
 from voltrl.data.formats.source import Block, Column, Source, as_array, whole_episode
 from voltrl.data.reading import Reading
 from voltrl.errors import require
 
 _NOT_OBSERVED = ("action", "reward", "discount", "is_first", "is_last", "is_terminal", "logprob", "reset", "physics")
-_FLAT_ONLY = [key for role in ("next_observations", "terminals", "timeouts", "dones") for key in SPELLINGS[role]]
+_FLAT_ROLES = ("next_observations", "terminals", "timeouts", "dones")
 _AS_FLAT = "If a row holds the action taken from its observation, name that array with +data.columns.actions=action."
 
 
 def recognizes(arrays: Any) -> bool:
-    return (
-        isinstance(arrays, dict)
-        and {"action", "reward"} <= arrays.keys()
-        and ("discount" in arrays or "is_terminal" in arrays)
-        and not any(key in arrays for key in _FLAT_ONLY)
-    )
+    if not (isinstance(arrays, dict) and {"action", "reward"} <= arrays.keys() and _end_key(arrays) in arrays):
+        return False
+    present = {role for role in _FLAT_ROLES if any(key in arrays for key in SPELLINGS[role])}
+    return not present or ("next_observations" not in present and _starts_with_fillers(arrays))
 
 
 def read(arrays: Mapping[str, Any], file: object, reading: Reading, spec: Spec | None) -> Source:
@@ -39,12 +39,17 @@ def read(arrays: Mapping[str, Any], file: object, reading: Reading, spec: Spec |
         terminals = end.flags() if end.key == "is_terminal" else end.scalars() == 0
         restarts = "is_first" in arrays and Column(arrays["is_first"], "is_first", file).flags()[1:].any()
         require(not (restarts or terminals[1:-1].any()), f"{file} holds several episodes, and not one.\n{_AS_FLAT}")
-        first = as_array(arrays["reward"])[0:1].item()
-        require(not abs(first) > 0, f"{file}: row 0's reward is {first:g}, and Dreamer's is a filler of 0.\n{_AS_FLAT}")
+        require(_starts_with_fillers(arrays), f"{file}: row 0's action and reward are not Dreamer's zeros.\n{_AS_FLAT}")
         yield whole_episode(observations.read(), actions.read(1), rewards.scalars(1), terminals[-1])
 
     facts: dict[str, Any] = {"end_flags": "two", "normalized_actions": True, "choices": str(keys)}
+    facts["notes"] = unused(reading.columns, "observations")
     return Source("dreamer", actions.rows - 1, observations.empty, actions.empty, blocks, **facts)
+
+
+def _starts_with_fillers(arrays: Mapping[str, Any]) -> bool:
+    columns = [as_array(arrays[key]) for key in ("action", "reward")]
+    return all(a.shape and a.dtype.kind in "fiub" and not np.nan_to_num(a[0:1]).any() for a in columns)
 
 
 def _end_key(arrays: Mapping[str, Any]) -> str:
@@ -52,5 +57,6 @@ def _end_key(arrays: Mapping[str, Any]) -> str:
 
 
 def _observation_keys(arrays: Mapping[str, Any]) -> str | list[str]:
-    keys = [key for key in arrays if key not in _NOT_OBSERVED and not key.startswith("log_")]
+    flags = [key for role in _FLAT_ROLES for key in SPELLINGS[role]]
+    keys = [key for key in arrays if key not in (*_NOT_OBSERVED, *flags) and not key.startswith("log_")]
     return keys[0] if len(keys) == 1 else keys

@@ -8,7 +8,8 @@ import numpy as np
 from voltrl.core.tree import Tree, leaves, map_tree
 from voltrl.data.formats import source
 from voltrl.data.formats.columns import Choice
-from voltrl.data.formats.source import END_OF_FILE, JUMP, MARKED, Block, Column, Source
+from voltrl.data.formats.joining import without_unit_axes
+from voltrl.data.formats.source import END_OF_FILE, JUMP, MARKED, SEAMLESS, Block, Column, Source
 from voltrl.errors import UserError, require
 
 _BOUNDARIES = ("timeouts", "dones", "starts", "episode_ids", "tasks")
@@ -36,6 +37,7 @@ def read(
         end_flags=end_flags,
         has_tasks="tasks" in has,
         has_terminals=terminals_continue,
+        linked=tuple({file for column in columns.values() for file in column.files}),
         choices=f"{choice.keys} {terminals_continue}",
         notes=tuple(notes),
         questions=tuple(choice.questions),
@@ -51,7 +53,9 @@ def _check(columns: dict[str, Column], file: object) -> None:
             column.require_scalars()
     if "next_observations" in columns:
         now, then = columns["observations"], columns["next_observations"]
-        shapes = [map_tree(lambda array: list(array.shape[1:]), column.empty) for column in (now, then)]
+        shapes = [
+            map_tree(lambda array: list(without_unit_axes(array.shape[1:])), column.empty) for column in (now, then)
+        ]
         require(
             shapes[0] == shapes[1],
             f"{file}: a row of {now.key} has shape {shapes[0]}, and one of {then.key} {shapes[1]}. They must match.",
@@ -66,13 +70,17 @@ def _blocks(columns: dict[str, Column], terminals_continue: bool) -> Iterator[Bl
         count = stop - start
         observations = columns["observations"].read(start, stop + 1)  # one more, to see whether it follows on
         terminals, marked = _flags(columns, start, stop, terminals_continue)
-        ends, following = marked.copy(), None
+        ends, seamless, following = marked.copy(), np.zeros_like(marked), None
         if "next_observations" in columns:  # joined files can change episode without a flag
             following = columns["next_observations"].read(start, stop)
-            for _, jumps in leaves(map_tree(_jumps, observations, following)):
-                ends[: len(jumps)] |= jumps
+            jumps = np.any([jumps for _, jumps in leaves(map_tree(_jumps, observations, following))], 0)
+            ends[: len(jumps)] |= jumps
+            seamless[: len(jumps)] = ~jumps
         ends[-1] |= stop == steps
         last = np.flatnonzero(ends)
+        causes = np.select(
+            [seamless[last], marked[last], start + last == steps - 1], [SEAMLESS, MARKED, END_OF_FILE], JUMP
+        )
         yield Block(
             _rows(observations, slice(count)),
             columns["actions"].read(start, stop),
@@ -81,7 +89,7 @@ def _blocks(columns: dict[str, Column], terminals_continue: bool) -> Iterator[Bl
             terminated=terminals[last],
             final_observations=None if following is None else _rows(following, last),
             tasks=columns["tasks"].scalars(start, stop)[last] if "tasks" in columns else None,
-            causes=np.where(marked[last], MARKED, np.where(start + last == steps - 1, END_OF_FILE, JUMP)),
+            causes=causes,
             terminals=terminals if terminals_continue else None,
         )
 
@@ -112,7 +120,8 @@ def _flags(columns: dict[str, Column], start: int, stop: int, terminals_continue
 
 def _jumps(observations: np.ndarray, following: np.ndarray) -> np.ndarray:
     """For each row that has a successor, whether that is not its next observation."""
-    actual, stated, within_row = observations[1:], following[: len(observations) - 1], tuple(range(1, following.ndim))
+    actual, within_row = observations[1:], tuple(range(1, observations.ndim))
+    stated = following[: len(actual)].reshape(actual.shape)
     jumps = (actual != stated).any(within_row)
     jumps[jumps] = ~np.isclose(stated[jumps], actual[jumps], rtol=1e-5, atol=1e-6).all(within_row)
     return jumps

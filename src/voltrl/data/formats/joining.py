@@ -31,6 +31,7 @@ def join(named: Sequence[tuple[str, Source]]) -> Source:
         blocks=blocks,
         has_terminals=any(source.has_terminals for source in sources),
         spec=model.spec if all(source.spec == model.spec for source in sources) else None,
+        linked=tuple(sorted({file for source in sources for file in source.linked})),
         choices=" ".join(dict.fromkeys(source.choices for source in sources)),
         notes=tuple(dict.fromkeys(note for source in sources for note in source.notes)),
         questions=tuple(dict.fromkeys(question for source in sources for question in source.questions)),
@@ -55,7 +56,7 @@ def conform(values: Tree, like: Tree, what: str) -> Tree:
 
 
 def without_unit_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return without_unit_axes(shape[:-1]) if shape[-1:] == (1,) else shape
+    return tuple(size for size in shape if size != 1)
 
 
 def _shapes(tree: Tree) -> dict[str, tuple[int, ...]]:

@@ -16,7 +16,7 @@ from voltrl.data.containers import open_arrays
 from voltrl.data.containers.damage import reporting_damage
 from voltrl.data.episodes import Episodes
 from voltrl.data.formats import header
-from voltrl.data.formats.columns import open_column
+from voltrl.data.formats.columns import open_column, unused
 from voltrl.data.formats.source import Block, Column, Source, whole_episode
 from voltrl.data.reading import Reading
 from voltrl.envs.gym import load_class, make_env, spec_of
@@ -75,7 +75,8 @@ def read(folder: Path, reading: Reading) -> Source:
                 for column in (rewards, ends):
                     column.require_rows(actions.rows, "actions")
                 if actions.rows:
-                    yield whole_episode(seen.read(), actions.read(), rewards.scalars(), ends.flags()[-1])
+                    block = whole_episode(seen.read(), actions.read(), rewards.scalars(), ends.flags()[-1])
+                    yield block._replace(terminals=ends.flags())
 
     observations = open_column(spaces, keys, folder).empty
     return Source(
@@ -87,7 +88,11 @@ def read(folder: Path, reading: Reading) -> Source:
         spec=None if reading.columns or left_out else _spec(dataset),
         env=read_env(folder),
         choices=str(keys),
-        notes=(f"Left out, as not numbers: {', '.join(left_out)}.",) if left_out else (),
+        has_terminals=True,
+        notes=(
+            *unused(reading.columns, "observations"),
+            *(f"{name} is not numbers, and is left out." for name in left_out),
+        ),
     )
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from voltrl.core.spec import Spec
 from voltrl.data.formats import flat
 from voltrl.data.formats.columns import choose
-from voltrl.data.formats.source import Column, Source
-from voltrl.data.reading import Reading
+from voltrl.data.formats.source import Source
+from voltrl.data.reading import Columns, Reading
 
 
 def recognizes(arrays: Any) -> bool:
@@ -17,11 +17,10 @@ def recognizes(arrays: Any) -> bool:
 
 def read(arrays: Mapping[str, Any], file: object, reading: Reading, spec: Spec | None) -> Source:
     """`not_dones` is 0 at any end, and `not_dones_no_max` only at a termination. Rows past `idx` may be unwritten."""
-    filled = int(arrays["idx"]) if "idx" in arrays and not arrays.get("full", True) else None
-    steps = {key: array[:filled] if filled is not None else array for key, array in arrays.items() if _has_rows(array)}
-    for role, key in (("dones", "not_dones"), ("terminals", "not_dones_no_max")):
-        steps[role] = ~Column(steps.get(key), key, file).flags()
-    source = flat.read(steps, file, choose(steps, file, reading.columns, spec), format="pytorch_sac")
+    filled = None if arrays.get("full", True) or arrays.get("idx") is None else int(arrays["idx"])
+    steps = {key: array[:filled] for key, array in arrays.items() if _has_rows(array)}
+    columns: Columns = {"dones": "not_dones", "terminals": "not_dones_no_max"}
+    source = flat.read(steps, file, choose(steps, file, columns | reading.columns, spec), format="pytorch_sac")
     return replace(source, end_flags="exact")
 
 

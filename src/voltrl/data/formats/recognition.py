@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -60,14 +61,14 @@ def read_content(content: Any, name: object, reading: Reading, spec: Spec | None
     if isinstance(content, TensorDictBase):
         content = _arrays_of(content)
     elif isinstance(content, Mapping) and not hasattr(content, "attrs"):
-        content = dict(content)
+        content = _entries(content)
     for reader in _READERS:
-        is_overruled = reader is dreamer and "actions" in reading.columns
+        is_overruled = reader in (dreamer, tdmpc2) and "actions" in reading.columns
         if not is_overruled and reader.recognizes(content):
             return reader.read(content, name, reading, spec)
     require(
         isinstance(content, Mapping),
-        f"{name} holds a {type(content).__name__}, and a dataset is a dict of arrays or a list of such dicts.",
+        f"{name} holds one {type(content).__name__}, and a dataset is a dict of arrays or a list of such dicts.",
     )
     choice = choose(content, name, reading.columns, spec)
     return flat.read(content, name, choice, terminals_continue=reading.terminals == "continue")
@@ -82,6 +83,14 @@ def _read_file(path: Path, reading: Reading, spec: Spec | None) -> Source:
 
     with open_arrays(path) as content:
         return replace(read_content(content, path, reading, spec), blocks=blocks)
+
+
+def _entries(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+    entries = {}
+    for key in mapping:
+        with suppress(ValueError):  # an opened .npz refuses its pickled arrays, which are never needed
+            entries[str(key)] = mapping[key]
+    return entries
 
 
 def _arrays_of(steps: TensorDictBase) -> Any:

@@ -3,19 +3,25 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from voltrl.core.spec import EnvConfig, Spec
 from voltrl.core.tree import Tree, leaves, map_tree
+from voltrl.data.containers.hdf5 import files_behind
+from voltrl.data.containers.pickles import UNREAD_TENSOR
 from voltrl.data.memory import require_memory
 from voltrl.errors import UserError, require
 
 BLOCK_BYTES = 1 << 24
 
-MARKED, JUMP, END_OF_FILE = range(3)
-"""How a reader knows that an episode ends: the file says so, the next row does not follow on, or there is none."""
+MARKED, JUMP, END_OF_FILE, SEAMLESS = range(4)
+"""How a reader knows that an episode ends: the file says so, the next row does not follow on, or there is none.
+
+`SEAMLESS` is `MARKED`, with the next episode starting from this one's stored final observation.
+"""
 
 
 class Block(NamedTuple):
@@ -48,6 +54,7 @@ class Source:
         end_flags: What the file says of how episodes end. `exact`: its format keeps terminations and time limits
             apart. `two`: it has flags that may do so. `one`: it has one flag for both. `none`: nothing.
         normalized_actions: Actions span [−1, 1], whatever the environment's bounds are.
+        linked: Other files that the steps are in.
         choices: All besides the file that `blocks` depends on, as text.
         notes: What was assumed.
         questions: What the file leaves open, each with the setting that decides it. Training refuses these.
@@ -65,6 +72,7 @@ class Source:
     has_terminals: bool = False
     spec: Spec | None = None
     env: EnvConfig | None = None
+    linked: tuple[Path, ...] = ()
     choices: str = ""
     notes: tuple[str, ...] = ()
     questions: tuple[str, ...] = ()
@@ -83,9 +91,13 @@ class Column:
         self.empty = map_tree(lambda array: np.empty((0, *array.shape[1:]), _stored_type(array.dtype)), self._arrays)
         self.row_bytes = sum(math.prod(a.shape[1:]) * a.dtype.itemsize for _, a in leaves(self._arrays))
 
-    def require_rows(self, rows: int, other: str, because: str = "They must match.") -> None:
+    @property
+    def files(self) -> set[Path]:
+        return {file for _, array in leaves(self._arrays) for file in files_behind(array)}
+
+    def require_rows(self, rows: int, other: str) -> None:
         for name, length in self.lengths.items():
-            require(length == rows, f"{self.file}: {name} has {length} rows and {other} has {rows}. {because}")
+            require(length == rows, f"{self.file}: {name} has {length} rows and {other} has {rows}. They must match.")
 
     def require_array(self) -> "Column":
         require(not isinstance(self.empty, dict), f"{self.file}: {self.key} must be an array, not a group.")
@@ -93,7 +105,11 @@ class Column:
 
     def require_scalars(self) -> "Column":
         shape = (self.rows, *self.require_array().empty.shape[1:])
-        require(math.prod(shape[1:]) == 1, f"{self.file}: {self.key} has shape {shape}, not one value a step.")
+        require(
+            math.prod(shape[1:]) == 1,
+            f"{self.file}: {self.key} has shape {shape}, not one value a step.\n"
+            "Give one row a step, with episodes back to back. From Python, a TensorDict may be [episodes, steps].",
+        )
         return self
 
     def read(self, start: int = 0, stop: int | None = None) -> Tree:
@@ -107,15 +123,17 @@ class Column:
         return self.require_scalars().read(start, stop).reshape(-1)
 
     def flags(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """A key such as `not_done` is read as its opposite."""
         values = self.scalars(start, stop)
         if values.dtype.kind == "f" and (fractions := np.flatnonzero(values % 1)).size:
             row = fractions[0]
             raise UserError(f"{self.file}: {self.key} is {values[row]:g} in row {start + row}. A flag is 0 or 1.")
-        return values != 0
+        return (values != 0) ^ self.key.rpartition("/")[2].startswith("not_")
 
     def _tree(self, node: Any, name: str) -> Tree:
         if isinstance(node, Mapping):
             return {key: self._tree(child, f"{name}/{key}") for key, child in node.items()}
+        require(node is not UNREAD_TENSOR, f"{self.file}: {name} is a tensor in a plain pickle. Save with torch.save.")
         array = as_array(node)
         require(
             array.dtype.kind in "fiub" and array.shape,

@@ -14,18 +14,22 @@ import numpy as np
 
 from voltrl.core.spec import Spec
 from voltrl.data.formats import source
+from voltrl.data.formats.columns import unused
 from voltrl.data.formats.source import Block, Column, Source, as_array, checked
 from voltrl.data.reading import Reading
 from voltrl.errors import UserError, require
 
+_SHIFT = "As in TD-MPC2's data, a row holds the action and reward that led to it, so those of row 0 are dropped."
 _KEYS = ("obs", "action", "reward", "task")
 
 
 def recognizes(arrays: Any) -> bool:
     if not isinstance(arrays, dict) or not set(_KEYS[:3]) <= arrays.keys() <= set(_KEYS):
         return False
-    shape = as_array(arrays["reward"]).shape
-    return len(shape) > 1 and shape[1] > 1
+    rewards = as_array(arrays["reward"])
+    if len(rewards.shape) < 2 or rewards.shape[1] < 2 or rewards.dtype.kind != "f" or not rewards.shape[0]:
+        return False
+    return "task" in arrays or bool(np.isnan(rewards[0:1][0, 0]).all())
 
 
 def read(arrays: Mapping[str, Any], file: object, reading: Reading, spec: Spec | None) -> Source:
@@ -65,6 +69,7 @@ def read(arrays: Mapping[str, Any], file: object, reading: Reading, spec: Spec |
 
     observation, action = (columns[key].empty[:, 0] for key in ("obs", "action"))
     facts: dict[str, Any] = {"normalized_actions": True, "has_tasks": "task" in arrays}
+    facts["notes"] = (_SHIFT, *unused(reading.columns))
     return Source("tdmpc2", count * (rows - 1), observation, action, blocks, **facts)
 
 

@@ -9,9 +9,11 @@ import numpy as np
 from voltrl.core.spec import Spec
 from voltrl.core.tree import map_tree
 from voltrl.data.formats import flat
-from voltrl.data.formats.columns import choose, open_column
+from voltrl.data.formats.columns import SPELLINGS, choose, open_column
+from voltrl.data.formats.joining import join
 from voltrl.data.formats.source import END_OF_FILE, MARKED, Block, Source
 from voltrl.data.reading import Reading
+from voltrl.errors import require
 
 
 def recognizes(content: Any) -> bool:
@@ -19,20 +21,27 @@ def recognizes(content: Any) -> bool:
 
 
 def read(content: list[Mapping[str, Any]], file: object, reading: Reading, spec: Spec | None) -> Source:
-    parts = [_episode(arrays, f"{file}, episode {number}", reading, spec) for number, arrays in enumerate(content)]
+    names = [f"{file}, episode {number}" for number in range(len(content))]
+    parts = {name: _episode(arrays, name, reading, spec) for name, arrays in zip(names, content, strict=True)}
+    joined = join(list(parts.items()))
+    for name, part in parts.items():
+        require(part.end_flags == joined.end_flags, f"{name} has other flags than episode 0. Give all the same keys.")
 
     def blocks() -> Iterator[Block]:
-        for block in (block for part in parts for block in part.blocks()):
+        for block in joined.blocks():
             assert block.causes is not None
             yield block._replace(causes=np.where(block.causes == END_OF_FILE, MARKED, block.causes))
 
-    steps = sum(part.steps for part in parts)
-    return replace(parts[0], format="trajectories", steps=steps, blocks=blocks, marks_every_end=True)
+    return replace(joined, format="trajectories", blocks=blocks, marks_every_end=True)
 
 
 def _episode(arrays: Mapping[str, Any], name: str, reading: Reading, spec: Spec | None) -> Source:
     choice = choose(arrays, name, reading.columns, spec)
     observations, actions = (open_column(arrays, choice.keys[role], name) for role in ("observations", "actions"))
+    for role in ("terminals", "timeouts", "dones"):  # one value may stand for the episode's last step
+        for key in (key for key in SPELLINGS[role] if key in arrays and np.shape(arrays[key]) == ()):
+            arrays = {**arrays, key: (np.arange(actions.rows) == actions.rows - 1) & bool(arrays[key])}
+            choice = choose(arrays, name, reading.columns, spec)
     if observations.rows == actions.rows + 1 and "next_observations" not in choice.keys:  # with the final one
         values, key = observations.read(), observations.key or "observations"
         split = {key: map_tree(lambda a: a[:-1], values), f"next {key}": map_tree(lambda a: a[1:], values)}
