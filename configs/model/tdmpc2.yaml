@@ -17,6 +17,7 @@ value_weight: 0.1
 termination_weight: 1.0
 entropy_weight: 1.0e-4
 lr: 3.0e-4
+lr_decay: false
 encoder_lr_scale: 0.3
 max_grad_norm: 20.0
 target_rate: 0.01

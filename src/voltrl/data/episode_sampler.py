@@ -72,10 +72,10 @@ class EpisodeSampler:
         observation = self._observations(episode, start + np.minimum(positions, length - 1), positions == length)
         steps = start + np.maximum(after - 1, 0)
         values = {
-            "action": self.spec.action.encode(episodes.actions[steps.reshape(-1)]),
-            "reward": episodes.rewards[steps].astype(np.float32, copy=False),
+            "action": self.spec.action.encode(_take(episodes.actions, steps.reshape(-1))),
+            "reward": _take(episodes.rewards, steps).astype(np.float32, copy=False),
             "terminated": np.where(after == length, episodes.terminated[episode, None], self._terminals(steps)),
-            **{name: column[steps] for name, column in self.extras.items()},
+            **{name: _take(column, steps) for name, column in self.extras.items()},
         }
         values["action"] = values["action"].reshape(*steps.shape, *values["action"].shape[1:])
         values["truncated"] = (after == self._usable[episode, None]) & ~values["terminated"]
@@ -96,7 +96,7 @@ class EpisodeSampler:
 
     def _observations(self, episode: np.ndarray, steps: np.ndarray, is_final: np.ndarray) -> Tree:
         def gather(observations: np.ndarray, final: np.ndarray | None = None) -> np.ndarray:
-            values = observations[steps]
+            values = _take(observations, steps)
             if final is not None:
                 values[is_final] = final[episode[is_final.nonzero()[0]]]
             return values
@@ -106,3 +106,8 @@ class EpisodeSampler:
 
     def _terminals(self, steps: np.ndarray) -> np.ndarray | bool:
         return False if self.episodes.terminals is None else self.episodes.terminals[steps]
+
+
+def _take(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`take` waits less for memory than indexing does, but would first copy the whole of a strided array."""
+    return array.take(rows, 0) if array.flags.c_contiguous else array[rows]

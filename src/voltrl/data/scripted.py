@@ -10,6 +10,7 @@ from voltrl.core.policy import Policy
 
 _MOST_NOISE = 1.5
 _NOISE_MEMORY = 0.5
+_UNSTEERED_SHARE = 0.35
 
 
 def _swing_up_cartpole(observation: Tensor) -> Tensor:
@@ -37,18 +38,23 @@ _CONTROLLERS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class ScriptedPolicy(Policy):
-    """Exploring adds slowly changing noise, of a strength drawn for each episode. So returns vary widely."""
+    """Exploring adds slowly changing noise, of a strength drawn for each episode, and some episodes are noise alone.
+
+    Those reach the states that the controllers avoid. Without them, a planner is drawn to where its model has no data.
+    """
 
     def initial_state(self, count: int) -> TensorDict:
-        strength, noise = _MOST_NOISE * torch.rand(count, 1), torch.randn(count, self.spec.action.size)
-        return TensorDict(strength=strength, noise=noise, batch_size=[count])
+        is_steered = torch.rand(count, 1) >= _UNSTEERED_SHARE
+        strength = _MOST_NOISE * torch.where(is_steered, torch.rand(count, 1), 1)
+        noise = torch.randn(count, self.spec.action.size)
+        return TensorDict(is_steered=is_steered, strength=strength, noise=noise, batch_size=[count])
 
     def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
         action = torch.zeros(len(step), self.spec.action.size)
-        noise = _NOISE_MEMORY * state["noise"] + (1 - _NOISE_MEMORY**2) ** 0.5 * torch.randn_like(action)
         for number in step["task"].unique().tolist():
             own, task = step["task"] == number, self.spec.tasks[number]
-            used = slice(task.spec.action.size)
-            wanted = _CONTROLLERS[task.name](step["observation"][own]).clamp(-1, 1)
-            action[own, used] = (wanted + explore * (state["strength"] * noise)[own, used]).clamp(-1, 1)
+            action[own, : task.spec.action.size] = _CONTROLLERS[task.name](step["observation"][own]).clamp(-1, 1)
+        noise = _NOISE_MEMORY * state["noise"] + (1 - _NOISE_MEMORY**2) ** 0.5 * torch.randn_like(action)
+        if explore:
+            action = (state["is_steered"] * action + state["strength"] * noise).clamp(-1, 1)
         return TensorDict(action=action, batch_size=step.batch_size), state.clone(False).set("noise", noise)

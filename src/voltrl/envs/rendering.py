@@ -26,7 +26,8 @@ def draw(env: Any, size: int) -> np.ndarray:
         return base.draw(size)
     if hasattr(base, "mujoco_renderer") or type(base).__module__.startswith("gymnasium_robotics"):
         enable_opengl()
-    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")  # pygame looks for a sound card even to draw
+    for driver in ("SDL_AUDIODRIVER", "SDL_VIDEODRIVER"):  # pygame looks for a sound card and a screen even to draw
+        os.environ.setdefault(driver, "dummy")
     try:
         image = env.render()
     except gymnasium.error.DependencyNotInstalled as error:

@@ -1,5 +1,6 @@
 """TD-MPC2 (Hansen, Su and Wang, 2024): learn a latent model with reward, Q and a policy prior, and plan in it."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from voltrl.algorithms.tdmpc2.policy import TDMPC2Policy
 from voltrl.algorithms.tdmpc2.sizes import sizes_of
 from voltrl.core import Algorithm, Box, Optimization, Spec, distributed
 from voltrl.errors import require, require_fraction, require_positive
+from voltrl.functional.schedules import warmup_cosine
 from voltrl.functional.two_hot import two_hot_loss, two_hot_value
 from voltrl.nn import Target
 
@@ -30,6 +32,7 @@ class TDMPC2(Algorithm):
         episodic: Learns when episodes terminate, and plans with that. By default, on for a task that can terminate.
         discount: By default from each task's time limit, and at most 0.99 if episodic.
         rho: The weight of step t of a window is ρ^t. By default 0.5, and 0.7 if episodic.
+        lr_decay: Lowers the rate along a half cosine, to 0 at the run's end.
         target_rate: τ, for the target Q networks and for the running scale.
         mpc: Plans each action. Otherwise the prior acts.
         iterations: Of planning. Two more are made for 20 or more action values.
@@ -61,6 +64,7 @@ class TDMPC2(Algorithm):
         termination_weight: float = 1.0,
         entropy_weight: float = 1e-4,
         lr: float = 3e-4,
+        lr_decay: bool = False,
         encoder_lr_scale: float = 0.3,
         max_grad_norm: float = 20.0,
         target_rate: float = 0.01,
@@ -85,6 +89,7 @@ class TDMPC2(Algorithm):
         episodic = spec.terminates if episodic is None else episodic
         self.horizon, self.rho = horizon, (0.7 if episodic else 0.5) if rho is None else rho
         self.lr, self.encoder_lr_scale, self.max_grad_norm = lr, encoder_lr_scale, max_grad_norm
+        self.schedule = partial(warmup_cosine, warmup_fraction=0) if lr_decay else None
         self.weights = {"consistency": consistency_weight, "reward": reward_weight, "value": value_weight}
         self.weights["termination"], self.entropy_weight = termination_weight, entropy_weight
         widths = {"encoder_width": encoder_width, "width": width, "latent_size": latent_size, "task_size": task_size}
@@ -166,7 +171,7 @@ class TDMPC2(Algorithm):
             "model": torch.optim.Adam([{"params": rest}, encoder], self.lr, fused=True),
             "prior": torch.optim.Adam(self.model.prior.parameters(), self.lr, eps=1e-5, fused=True),
         }
-        return {name: Optimization(optimizer, self.max_grad_norm) for name, optimizer in optimizers.items()}
+        return {name: Optimization(adam, self.max_grad_norm, self.schedule) for name, adam in optimizers.items()}
 
     def policy(self) -> TDMPC2Policy:
         return TDMPC2Policy(self.spec, self.model, self.planner)
