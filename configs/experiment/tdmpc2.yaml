@@ -13,6 +13,7 @@ trainer:
   max_steps: 10000
 data:
   num_envs: 4
+  warmup_steps: 1250
   capacity: 100000
   batch_size: 128
   eval_every: 5000

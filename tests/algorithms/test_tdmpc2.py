@@ -48,7 +48,7 @@ def scrambled(spec, **settings):
     return model
 
 
-def random_batch(spec, size=32, **extras):
+def random_batch(spec, size=32):
     observations, shape = torch.randn(size, 4, spec.feature_size), (size, 3)
     flags = {"terminated": torch.rand(shape) < 0.3, "truncated": torch.zeros(shape, dtype=torch.bool)}
     steps = {
@@ -57,7 +57,11 @@ def random_batch(spec, size=32, **extras):
         "step_count": torch.ones(shape),
     }
     return step_record(
-        observation=observations[:, :-1], next_observation=observations[:, 1:], **steps, **flags, **extras
+        observation=observations[:, :-1],
+        next_observation=observations[:, 1:],
+        **steps,
+        **flags,
+        mask=torch.ones(shape).bool(),
     )
 
 
@@ -187,6 +191,7 @@ def torchrl_loss(model):
 def test_the_losses_are_torchrl_s():
     model = scrambled(spec_of(5, 3), entropy_weight=0.01)
     batch, oracle, noise = random_batch(model.spec), torchrl_loss(model), torch.randn(32, 4, 3)
+    endless = batch.clone().set(("next", "terminated"), batch["next", "truncated"])  # ours skips terminal states
     with patch("torch.randn_like", lambda like: noise[:, : like.shape[1]]):
         (ours, latents), (total, theirs) = model.model_losses(batch), oracle.model_loss(batch)
         for name, loss in ours.items():
@@ -195,9 +200,7 @@ def test_the_losses_are_torchrl_s():
             total.item(), rel=1e-5
         )
         expected, facts = oracle.actor_loss_from_latents(theirs["actor_latents"])
-        assert model.prior_loss(latents.detach(), model.task_of(batch)).item() == pytest.approx(
-            expected.item(), rel=1e-4
-        )
+        assert model.prior_loss(endless, latents.detach()).item() == pytest.approx(expected.item(), rel=1e-4)
     assert model.scale.item() == pytest.approx(facts["pi_scale"].item())
 
 
@@ -207,6 +210,19 @@ def test_targets_take_each_task_s_discount_and_stop_only_at_the_step_that_termin
     terminated, task = torch.tensor([[0, 0, 1], [0, 0, 0]]).bool()[..., None], model.model.task_inputs(torch.arange(2))
     targets, value = model.td_targets(torch.rand(2, 3, 16), torch.ones(2, 3, 1), terminated, task), math.e**2 - 1
     assert targets.flatten().tolist() == pytest.approx([1 + 0.99 * value] * 2 + [1] + [1 + 0.95 * value] * 3, abs=1e-4)
+
+
+def test_padding_after_a_termination_reaches_no_loss():
+    model, losses = scrambled(spec_of(5, 3, terminates=True)), []
+    batch = random_batch(model.spec)
+    batch["mask"][:, 2], batch["next", "terminated"][:, 1] = False, True
+    for padding in (0.0, 9.0):
+        torch.manual_seed(0)
+        model.scale.fill_(1)
+        batch["action"][:, 2] = batch["next", "reward"][:, 2] = batch["next", "observation"][:, 2] = padding
+        terms, latents = model.model_losses(batch)
+        losses.append([*terms.values(), model.prior_loss(batch, latents)])
+    assert losses[0] == losses[1]
 
 
 class Line:
@@ -300,7 +316,7 @@ def test_the_warm_up_is_five_episodes_and_is_followed_by_as_many_updates():
 
 
 def test_learns_the_best_action_and_value_of_a_bandit():
-    settings = ["model.horizon=1", "model.width=32", "model.lr=0.01", "model.samples=64", "model.iterations=3"]
+    settings = ["model.width=32", "model.lr=0.01", "model.samples=64", "model.iterations=3"]
     settings += ["data.warmup_steps=400", "data.warmup_updates=300", "data.batch_size=64", "trainer.max_steps=300"]
     folder = train("run", "experiment=tdmpc2", "env.id=toy_envs:Bandit-v0", "data.eval_every=300", *settings)
     assert result(folder)["return_mean"] > 0.85
@@ -319,7 +335,7 @@ def test_learns_the_best_action_and_value_of_a_bandit():
         (["model.size=7"], "one of 1, 5, 19, 48, 317"),
         (["model.latent_size=12"], "multiple of"),
         (["model.elites=99"], r"model\.samples"),
-        (["env.id=toy_envs:Bandit-v0", "model.horizon=1", "model.episodic=false"], r"model\.episodic=true"),
+        (["env.id=toy_envs:Bandit-v0", "model.episodic=false"], r"model\.episodic=true"),
     ],
 )
 def test_what_cannot_work_is_refused(overrides, message):

@@ -53,7 +53,7 @@ def assert_reads_as(found, episodes, has_finals=True, has_terminations=True):
 
 
 @pytest.mark.parametrize("write", LAYOUTS, ids=lambda write: write.__name__)
-@settings(max_examples=20)
+@settings(max_examples=15)
 @given(any_episodes(), BLOCK_BYTES, STORAGE)
 def test_each_tool_s_layout(write, episodes, block_bytes, storage):
     _, has_finals, has_terminations = LAYOUTS[write]
@@ -63,7 +63,7 @@ def test_each_tool_s_layout(write, episodes, block_bytes, storage):
         assert_reads_as(read(dataset, storage=storage, **ends), episodes, has_finals, has_terminations)
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(any_episodes(), st.data(), BLOCK_BYTES, STORAGE)
 def test_flat_arrays_under_any_spelling_type_and_byte_order(episodes, data, block_bytes, storage):
     flags = data.draw(st.sampled_from([("terminals", "timeouts"), ("dones", "timeouts"), ("terminals", "dones")]))

@@ -1,8 +1,7 @@
 """TD-MPC2's samples: windows `[B, H]` within an episode, as long as the model's horizon."""
 
-from typing import Any, cast
+from typing import Any
 
-from voltrl.algorithms.tdmpc2.module import TDMPC2
 from voltrl.core import EnvConfig
 from voltrl.data import OfflineDataModule, ReplayDataModule, Window
 from voltrl.envs.vector import env_spec
@@ -25,11 +24,20 @@ class TDMPC2DataModule(ReplayDataModule):
         super().__init__(env, warmup_steps=warmup_steps, warmup_updates=updates, **settings)
 
     def window(self) -> Window:
-        return Window(cast(TDMPC2, self.trainer.lightning_module).horizon)
+        return _window(self.trainer.lightning_module)
 
 
 class TDMPC2OfflineDataModule(OfflineDataModule):
     """Offline, for one task or many. Every rank samples all the data, so tasks weigh by their share of it."""
 
     def window(self) -> Window:
-        return Window(cast(TDMPC2, self.trainer.lightning_module).horizon)
+        return _window(self.trainer.lightning_module)
+
+
+def _window(model: Any) -> Window:
+    """Where episodes terminate, a window may start at any step, and is padded past the end.
+
+    Whole windows never start at the last steps before a termination. Q would then learn those only on predicted
+    latents, while the targets read it on encoded ones.
+    """
+    return Window(model.horizon) if model.model.termination is None else Window(after=model.horizon - 1)

@@ -107,7 +107,7 @@ class TDMPC2(Algorithm):
         losses, latents = self.model_losses(batch)
         self.optimize("model", torch.stack([self.weights[name] * loss for name, loss in losses.items()]).sum())
         self.model.limit_embeddings()
-        self.optimize("prior", self.prior_loss(latents.detach(), self.task_of(batch).detach()))
+        self.optimize("prior", self.prior_loss(batch, latents.detach()))
         self.target_q.track(self.model.q)
         self.record(**{f"{name}_loss": loss for name, loss in losses.items()}, scale=self.scale)
 
@@ -122,14 +122,17 @@ class TDMPC2(Algorithm):
             rollout.append(model.dynamics(join(rollout[-1], task, action)))
         latents = torch.cat(rollout, 1)
         inputs, predicted = join(latents[:, :-1], task, actions), latents[:, 1:]
+        real = batch["mask"][..., None]  # false where a window runs past its episode's end
         losses = {
-            "consistency": self.mean_over_time((predicted - encoded).square()),
-            "reward": self.mean_over_time(two_hot_loss(model.reward(inputs), outcome["reward"])),
-            "value": self.mean_over_time(two_hot_loss(model.q(inputs), targets)),
+            "consistency": self.mean_over_time(real * (predicted - encoded).square()),
+            "reward": self.mean_over_time(real * two_hot_loss(model.reward(inputs), outcome["reward"])),
+            "value": self.mean_over_time(real * two_hot_loss(model.q(inputs), targets)),
         }
         if model.termination is not None:
             logits = model.termination(join(predicted, task)).float()
-            losses["termination"] = F.binary_cross_entropy_with_logits(logits, outcome["terminated"].float())
+            losses["termination"] = F.binary_cross_entropy_with_logits(
+                logits, outcome["terminated"].float(), real.float()
+            )
         elif self.spec.terminates:
             require(not outcome["terminated"].any(), "This task terminates, so it needs model.episodic=true.")
         return losses, latents
@@ -140,13 +143,15 @@ class TDMPC2(Algorithm):
         next_value = two_hot_value(self.target_q(inputs, self.model.q.pair())).amin(0)
         return reward + task.discount * ~terminated * next_value
 
-    def prior_loss(self, latents: Tensor, task: TaskInputs) -> Tensor:
+    def prior_loss(self, batch: TensorDict, latents: Tensor) -> Tensor:
         """Equation 4: the prior maximises Q, in units of the running scale, and its entropy."""
+        task = self.task_of(batch).detach()
+        alive = F.pad(batch["mask"][..., None] & ~batch["next", "terminated"], (0, 0, 1, 0), value=True)
         sample = self.model.sample_prior(latents, task)
         value = self.model.value(latents, sample.action, task)
         self.update_scale(value[:, 0].detach())
         self.record(entropy=sample.entropy, value=value)
-        return -self.mean_over_time(value / self.scale + self.entropy_weight * sample.entropy)
+        return -self.mean_over_time(alive * (value / self.scale + self.entropy_weight * sample.entropy))
 
     def update_scale(self, values: Tensor) -> None:
         """S follows the range between the 5th and 95th percentiles of all ranks' values, and is at least 1."""
