@@ -8,13 +8,13 @@ mpc: true
 env:
   id: mt3
 trainer:
-  max_steps: 8000
+  max_steps: 6000
 model:
   lr_decay: true
 data:
   dataset: mt3-scripted-local
   batch_size: 128
-  eval_every: 4000
+  eval_every: 3000
 callbacks:
   evaluation:
     num_envs: 30

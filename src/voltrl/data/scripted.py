@@ -13,8 +13,8 @@ _NOISE_MEMORY = 0.5
 _UNSTEERED_SHARE = 0.35
 
 
-def _swing_up_cartpole(observation: Tensor) -> Tensor:
-    """Pump the pole's energy towards that of standing upright, and near there hold it with a linear law."""
+def _balance_cartpole(observation: Tensor) -> Tensor:
+    """Hold the pole up with a linear law. Once it has fallen, pump its energy back to that of standing upright."""
     position, cosine, sine, speed, spin = observation[:, :5].unbind(1)
     energy = 0.034 * spin.square() + cosine - 1
     pump = (2 * energy * spin * cosine).clamp(-1, 1) + 0.3 * (spin.abs() < 0.05) - 0.35 * position - 0.2 * speed
@@ -31,7 +31,7 @@ def _spin_pendulum(observation: Tensor) -> Tensor:
 
 
 _CONTROLLERS: dict[str, Callable[[Tensor], Tensor]] = {
-    "dmc/cartpole-swingup": _swing_up_cartpole,
+    "dmc/cartpole-balance": _balance_cartpole,
     "dmc/point_mass-easy": _centre_point_mass,
     "dmc/pendulum-spin": _spin_pendulum,
 }
