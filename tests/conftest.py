@@ -45,6 +45,8 @@ def sealed_environment(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def working_folder(tmp_path, monkeypatch):
+def working_folder(tmp_path, monkeypatch, request):
+    if "capfd" in request.fixturenames:  # a fork server's ranks write to wherever it first did
+        monkeypatch.setattr(launch, "START_METHOD", "spawn")
     monkeypatch.chdir(tmp_path)
     quieten_libraries()

@@ -316,9 +316,16 @@ def test_the_warm_up_is_five_episodes_and_is_followed_by_as_many_updates():
 
 
 def test_learns_the_best_action_and_value_of_a_bandit():
-    settings = ["model.width=32", "model.lr=0.01", "model.samples=64", "model.iterations=3"]
-    settings += ["data.warmup_steps=400", "data.warmup_updates=300", "data.batch_size=64", "trainer.max_steps=300"]
-    folder = train("run", "experiment=tdmpc2", "env.id=toy_envs:Bandit-v0", "data.eval_every=300", *settings)
+    settings = [
+        "model.width=32",
+        "model.lr=0.003",
+        "model.horizon=1",
+        "model.lr_decay=true",
+        "model.samples=64",
+        "model.iterations=3",
+    ]
+    settings += ["data.warmup_steps=400", "data.warmup_updates=800", "data.batch_size=64", "trainer.max_steps=800"]
+    folder = train("run", "experiment=tdmpc2", "env.id=toy_envs:Bandit-v0", "data.eval_every=800", *settings)
     assert result(folder)["return_mean"] > 0.85
     policy = voltrl.load_policy(folder / "checkpoints" / "last.ckpt", mpc=False)
     assert policy.act([1]) == pytest.approx([3], abs=0.35)
@@ -335,7 +342,7 @@ def test_learns_the_best_action_and_value_of_a_bandit():
         (["model.size=7"], "one of 1, 5, 19, 48, 317"),
         (["model.latent_size=12"], "multiple of"),
         (["model.elites=99"], r"model\.samples"),
-        (["env.id=toy_envs:Bandit-v0", "model.episodic=false"], r"model\.episodic=true"),
+        (["env.id=toy_envs:Bandit-v0", "model.horizon=1", "model.episodic=false"], r"model\.episodic=true"),
     ],
 )
 def test_what_cannot_work_is_refused(overrides, message):

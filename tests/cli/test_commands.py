@@ -104,7 +104,7 @@ def test_no_arguments_list_what_exists(arguments, capsys):
         ("train experiment=qtransformer data.dataset=missing.hdf5", "no file missing.hdf5"),
         ("train experiment=qtransformer data.dataset=hopper-medum-v2", "Did you mean hopper-medium-v2"),
         ("train experiment=qtransformer data.dataset=hopper-medium-v2", "Cannot download"),
-        ("train experiment=qtransformer data.dataset=.", "cannot be read"),
+        ("train experiment=qtransformer data.dataset=empty", "folder without a dataset"),
         ("train experiment=qtransformer data.dataset=nan.hdf5", "rewards has a NaN in row 0"),
         ("train experiment=qtransformer data.dataset=small.hdf5", "does not fit Hopper-v4"),
         ("eval", "ckpt_path="),
@@ -117,6 +117,7 @@ def test_no_arguments_list_what_exists(arguments, capsys):
 def test_a_mistake_gets_a_short_message_and_leaves_nothing_behind(arguments, message, capsys):
     write_hdf5("nan.hdf5", rewards=np.full(8, np.nan))
     write_hdf5("small.hdf5")
+    Path("empty").mkdir()
     with pytest.raises(SystemExit) as stop:
         main(arguments.split())
     errors = capsys.readouterr().err

@@ -164,6 +164,8 @@ def test_one_hot_actions_become_choices():
 def test_tdmpc2_s_chunks_keep_their_tasks_and_their_order_and_none_may_be_missing():
     folder = layouts.tdmpc2(Path("mt"), make_episodes([3] * 12), tasks=list(range(12)))
     assert read(folder).tasks.tolist() == list(range(12))
+    folder = folder.rename("mt80")
+    assert "has 20 chunks, and this folder 12" in " ".join(read(folder).notes)
     (folder / "chunk_4.pt").unlink()
     with pytest.raises(UserError, match=r"lacks chunk_4\.pt"):
         read(folder)

@@ -49,8 +49,7 @@ _BUILT_IN: dict[str, tuple[type[Policy], str]] = {
     "random": (RandomPolicy, "random actions"),
     "scripted": (ScriptedPolicy, "scripted controllers with noise"),
 }
-_TDMPC2_CHUNKS = {"mt30": 4, "mt80": 20}
-_NAMES = [*_LOCAL, *_TDMPC2_CHUNKS, *D4RL_FILES]
+_NAMES = [*_LOCAL, *tdmpc2.PUBLISHED_CHUNKS, *D4RL_FILES]
 
 
 def dataset_file(dataset: str, generated_steps: int | None = None) -> Path:
@@ -61,8 +60,8 @@ def dataset_file(dataset: str, generated_steps: int | None = None) -> Path:
         steps = _LOCAL[dataset].steps if generated_steps is None else generated_steps
         return _once(data_folder() / f"{dataset}-{steps}.hdf5", lambda path: _generate(dataset, path, steps))
     path = Path(dataset).expanduser()
-    if dataset in _TDMPC2_CHUNKS and not path.exists():
-        for number in range(_TDMPC2_CHUNKS[dataset]):
+    if dataset in tdmpc2.PUBLISHED_CHUNKS and not path.exists():
+        for number in range(tdmpc2.PUBLISHED_CHUNKS[dataset]):
             _once(data_folder() / dataset / f"chunk_{number}.pt", _download_chunk)
         return data_folder() / dataset
     # The ids on Minari's server all have a namespace. One that is a folder here is taken for a mistyped path.
@@ -104,7 +103,7 @@ def is_generated(dataset: object) -> bool:
 def _env(dataset: str, default: EnvConfig | None) -> EnvConfig | None:
     if dataset in _LOCAL:
         return EnvConfig(_LOCAL[dataset].env)
-    if dataset in _TDMPC2_CHUNKS:
+    if dataset in tdmpc2.PUBLISHED_CHUNKS:
         return EnvConfig(dataset)
     if dataset not in D4RL_FILES:
         path = dataset_file(dataset)

@@ -14,9 +14,11 @@ from voltrl.data.formats.source import Block, Column, Source, as_array, whole_ep
 from voltrl.data.reading import Reading
 from voltrl.errors import require
 
+_FLAGS = ("terminals", "episode_terminals")
+
 
 def recognizes(arrays: Any) -> bool:
-    return isinstance(arrays, Mapping) and ("episode_terminals" in arrays or _is_version_2(arrays))
+    return isinstance(arrays, Mapping) and (all(key in arrays for key in _FLAGS) or _is_version_2(arrays))
 
 
 def read(arrays: Mapping[str, Any], file: object, reading: Reading, spec: Spec | None) -> Source:

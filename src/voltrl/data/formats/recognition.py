@@ -53,7 +53,9 @@ def read_path(path: Path, reading: Reading, spec: Spec | None = None) -> Source:
             f"{first} and {name} are not in the same layout, as the files of a folder must be.\n"
             "To join them, list them: data.dataset=[FILE,FILE].",
         )
-    return join(list(sources.items()))
+    joined = join(list(sources.items()))
+    more = tdmpc2.note_on_chunks(path, len(sources)) if joined.format == "tdmpc2" else ()
+    return replace(joined, notes=(*joined.notes, *more))
 
 
 def read_content(content: Any, name: object, reading: Reading, spec: Spec | None = None) -> Source:

@@ -19,6 +19,8 @@ from voltrl.data.formats.source import Block, Column, Source, as_array, checked
 from voltrl.data.reading import Reading
 from voltrl.errors import UserError, require
 
+PUBLISHED_CHUNKS = {"mt30": 4, "mt80": 20}
+
 _SHIFT = "As in TD-MPC2's data, a row holds the action and reward that led to it, so those of row 0 are dropped."
 _KEYS = ("obs", "action", "reward", "task")
 
@@ -74,13 +76,20 @@ def read(arrays: Mapping[str, Any], file: object, reading: Reading, spec: Spec |
 
 
 def require_every_chunk(folder: Path, files: Sequence[Path]) -> None:
-    """Chunks are numbered from 0. One that is missing from the end cannot be noticed."""
+    """Chunks are numbered from 0."""
     numbers = {int(match[1]) for file in files if (match := re.fullmatch(r"chunk_(\d+)\.pt", file.name))}
     if numbers and (missing := next(n for n in range(len(numbers) + 1) if n not in numbers)) < max(numbers):
         raise UserError(
             f"{folder} has chunk_{max(numbers)}.pt, and lacks chunk_{missing}.pt.\n"
             "Get it, or list the chunks to use: data.dataset=[FILE,FILE]."
         )
+
+
+def note_on_chunks(folder: Path, count: int) -> tuple[str, ...]:
+    """Chunks that are missing from the end show only against the published data's count."""
+    published = PUBLISHED_CHUNKS.get(folder.name, 0)
+    missing = f"Warning: the published {folder.name} has {published} chunks, and this folder {count}."
+    return (missing,) if count < published else ()
 
 
 def _tasks(column: Column, start: int, stop: int) -> np.ndarray:
