@@ -106,6 +106,8 @@ def test_what_a_multi_task_file_lacks_is_asked_for():
     assert policy.model.embedding.norm(dim=1).max() <= 1
     with pytest.raises(UserError, match="no setting mcp"):
         voltrl.load_policy("released.pt", mcp=False)
+    with pytest.raises(UserError, match="samples=many is not valid"):
+        voltrl.load_policy("released.pt", env="mt3", samples="many")
     reference_file(False, 5, 2, tasks=3, masks=[[1.0, 1], [1, 0], [1, 0]])
     with pytest.raises(UserError, match=r"action sizes are \[2, 1, 1\]"):
         voltrl.load_policy("released.pt", env="mt3")

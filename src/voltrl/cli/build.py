@@ -9,12 +9,12 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import pydantic
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
 from voltrl.cli.compose import Config
 from voltrl.core import EnvConfig
+from voltrl.core.checking import convert
 from voltrl.envs.tasks import with_tasks
 from voltrl.errors import UserError, did_you_mean, require
 
@@ -40,18 +40,6 @@ def call(function: Callable[..., T], values: Config, prefix: str = "", **extra: 
         require(takes_any or name in annotations, f"{function.__name__} has no setting {prefix}{name}.{hint}")
         checked[name] = convert(f"{prefix}{name}", value, annotations.get(name, Any))
     return function(**checked, **{name: value for name, value in extra.items() if name in annotations})
-
-
-def convert(key: str, value: Any, annotation: Any) -> Any:
-    """`value` as the annotated type, so that 1e6 can be an integer. Types that pydantic lacks are not checked."""
-    try:
-        return pydantic.TypeAdapter(annotation).validate_python(value)
-    except pydantic.ValidationError as error:
-        raise UserError(
-            f"{key}={'null' if value is None else value} is not valid. {error.errors()[0]['msg']}."
-        ) from None
-    except pydantic.PydanticUserError:
-        return value
 
 
 def build_env(node: Config) -> EnvConfig | None:

@@ -11,12 +11,13 @@ import torch.distributed as dist
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from voltrl.callbacks import MetricsCSV
-from voltrl.cli.build import build, build_env, convert, overlay_env, quieten_libraries
+from voltrl.cli.build import build, build_env, overlay_env, quieten_libraries
 from voltrl.cli.compose import Config
 from voltrl.cli.devices import build_trainer, join_ranks
 from voltrl.cli.result import draw_curve, show_result, write_result
 from voltrl.cli.run_folder import Plan, begin_run, plan_run
 from voltrl.core import Algorithm, DataModule, distributed
+from voltrl.core.checking import convert
 from voltrl.core.checkpoint import read_checkpoint, read_content
 from voltrl.core.console import format_duration, say
 from voltrl.core.loading import load_weights

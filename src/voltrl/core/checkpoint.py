@@ -58,7 +58,10 @@ def read_content(path: PathLike) -> Any:
 def as_checkpoint(checkpoint: Any, path: PathLike) -> Checkpoint:
     header = checkpoint.get("voltrl") if isinstance(checkpoint, dict) else None
     if not isinstance(header, dict) or not isinstance(header.get("format"), int):
-        raise UserError(f"{path} is a PyTorch file, but not a voltrl checkpoint. Give one that voltrl wrote.")
+        raise UserError(
+            f"{path} is a PyTorch file, but not a voltrl checkpoint.\n"
+            "Give one that voltrl wrote. TD-MPC2's released weights can start a run with init_from=."
+        )
     require(
         header["format"] <= FORMAT_VERSION,
         f"{path} has checkpoint format {header['format']}, and this voltrl reads up to {FORMAT_VERSION}. "

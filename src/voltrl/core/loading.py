@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from voltrl.core.algorithm import Algorithm
+from voltrl.core.checking import convert
 from voltrl.core.checkpoint import Checkpoint, PathLike, as_checkpoint, read_content
 from voltrl.core.console import say
 from voltrl.core.policy import Policy
@@ -28,9 +29,9 @@ def read_weights(path: PathLike, spec: Callable[[], Spec] | None = None, /, **se
     content = read_content(path)
     if (importer := importer_for(content)) is None:
         header = as_checkpoint(content, path)["voltrl"]
-        _require_known(settings, [_algorithm_class(header["algorithm"])] if settings else [], header["arguments"])
+        settings = _checked(settings, [_algorithm_class(header["algorithm"])] if settings else [], header["arguments"])
         return {**content, "voltrl": {**header, "arguments": {**header["arguments"], **settings}}}
-    _require_known(settings, [importer.ALGORITHM, importer.convert])
+    settings = _checked(settings, [importer.ALGORITHM, importer.convert])
     algorithm = importer.convert(content, path, spec and spec(), **settings)
     checkpoint: Checkpoint = {"state_dict": algorithm.state_dict()}
     algorithm.on_save_checkpoint(checkpoint)
@@ -71,11 +72,17 @@ def load_weights(model: Algorithm, path: PathLike) -> None:
             say(f"They were trained with model.{key}={value}, which is now {model.hparams[key]}.")
 
 
-def _require_known(settings: dict[str, Any], takers: list[Any], saved: Iterable[str] = ()) -> None:
+def _checked(settings: dict[str, Any], takers: list[Any], saved: Iterable[str] = ()) -> dict[str, Any]:
+    """The settings as the types that `takers` annotate. Refuses a name that they and the saved arguments lack."""
     parameters = [parameter for taker in takers for parameter in inspect.signature(taker).parameters.values()]
-    known = {*saved, *(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)}
+    known = dict.fromkeys(saved, Any) | {
+        p.name: Any if p.annotation is p.empty or isinstance(p.annotation, str) else p.annotation
+        for p in parameters
+        if p.kind is p.KEYWORD_ONLY
+    }
     for name in settings:
         require(name in known, f"This checkpoint's model has no setting {name}.{did_you_mean(name, known)}")
+    return {name: convert(name, value, known[name]) for name, value in settings.items()}
 
 
 def _algorithm_class(name: str) -> type[Algorithm]:

@@ -1,20 +1,19 @@
 """Task sets: several environments that one policy learns, told apart by their positions in a list."""
 
 import json
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
-import pydantic
 import yaml
 
+from voltrl.core.checking import convert
 from voltrl.core.spec import EnvConfig
 from voltrl.errors import UserError, did_you_mean, require
 
 _BUNDLED = {path.stem: path for path in (Path(__file__).parent / "task_sets").glob("*.yaml")}
 _INHERITED = ("max_episode_steps", "action_repeat", "obs")
-_CHECKED = pydantic.TypeAdapter(EnvConfig)
-_KEYS = [field.name for field in fields(EnvConfig) if field.name != "tasks"]
+_TYPES = {key: annotation for key, annotation in get_type_hints(EnvConfig).items() if key != "tasks"}
 
 
 def with_tasks(config: EnvConfig) -> EnvConfig:
@@ -59,9 +58,6 @@ def _task(entry: Any, shared: dict[str, Any], name: str) -> EnvConfig:
         f"A task of {name} is an id, or a dict with an id and other env settings, and not {entry}.",
     )
     for key in entry:
-        require(key in _KEYS, f"{entry['id']} in {name} has no setting {key}.{did_you_mean(str(key), _KEYS)}")
-    try:
-        return _CHECKED.validate_python({**entry, **shared})
-    except pydantic.ValidationError as error:
-        problem = error.errors()[0]
-        raise UserError(f"{entry['id']} in {name}: {problem['loc'][0]} is not valid. {problem['msg']}.") from None
+        require(key in _TYPES, f"{entry['id']} in {name} has no setting {key}.{did_you_mean(str(key), _TYPES)}")
+    settings, subject = {**entry, **shared}, f"{entry['id']} in {name}"
+    return EnvConfig(**{key: convert(f"{subject}: {key}", value, _TYPES[key]) for key, value in settings.items()})
