@@ -9,8 +9,6 @@ env:
   id: mt3
 trainer:
   max_steps: 6000
-model:
-  lr_decay: true
 data:
   dataset: mt3-scripted-local
   batch_size: 128

@@ -104,7 +104,7 @@ def test_videos_go_to_the_folder_and_the_logger_and_leave_training_alone():
 def test_two_ranks_film_each_task_of_a_set_for_wandb():
     settings = ["trainer.max_steps=2", "trainer.devices=2", "logger=wandb", "callbacks.video.size=32"]
     folder = train("run", "experiment=tdmpc2_multitask", "video=true", *settings)
-    names = [f"eval-00000002-dmc-{name}.mp4" for name in ("cartpole-balance", "pendulum-spin", "point_mass-easy")]
+    names = [f"eval-00000002-dmc-{name}.mp4" for name in ("cartpole-swingup", "pendulum-spin", "point_mass-easy")]
     assert sorted(path.name for path in folder.glob("media/*.mp4")) == names
     assert len(list(folder.glob("wandb/offline-run-*/files/**/*.mp4"))) == 3
 

@@ -10,11 +10,11 @@ from voltrl.core.policy import Policy
 
 _MOST_NOISE = 1.5
 _NOISE_MEMORY = 0.5
-_UNSTEERED_SHARE = 0.35
+_UNSTEERED_SHARES = {"dmc/point_mass-easy": 0.35}
 
 
-def _balance_cartpole(observation: Tensor) -> Tensor:
-    """Hold the pole up with a linear law. Once it has fallen, pump its energy back to that of standing upright."""
+def _swing_up_cartpole(observation: Tensor) -> Tensor:
+    """Pump the pole's energy towards that of standing upright, and near there hold it with a linear law."""
     position, cosine, sine, speed, spin = observation[:, :5].unbind(1)
     energy = 0.034 * spin.square() + cosine - 1
     pump = (2 * energy * spin * cosine).clamp(-1, 1) + 0.3 * (spin.abs() < 0.05) - 0.35 * position - 0.2 * speed
@@ -31,23 +31,21 @@ def _spin_pendulum(observation: Tensor) -> Tensor:
 
 
 _CONTROLLERS: dict[str, Callable[[Tensor], Tensor]] = {
-    "dmc/cartpole-balance": _balance_cartpole,
+    "dmc/cartpole-swingup": _swing_up_cartpole,
     "dmc/point_mass-easy": _centre_point_mass,
     "dmc/pendulum-spin": _spin_pendulum,
 }
 
 
 class ScriptedPolicy(Policy):
-    """Exploring adds slowly changing noise, of a strength drawn for each episode, and some episodes are noise alone.
+    """Exploring adds slowly changing noise, of a strength drawn for each episode.
 
-    Those reach the states that the controllers avoid. Without them, a planner is drawn to where its model has no data.
+    Some of the point mass's episodes are noise alone. Otherwise none reaches the walls, and a planner is drawn there.
     """
 
     def initial_state(self, count: int) -> TensorDict:
-        is_steered = torch.rand(count, 1) >= _UNSTEERED_SHARE
-        strength = _MOST_NOISE * torch.where(is_steered, torch.rand(count, 1), 1)
-        noise = torch.randn(count, self.spec.action.size)
-        return TensorDict(is_steered=is_steered, strength=strength, noise=noise, batch_size=[count])
+        strength, noise = _MOST_NOISE * torch.rand(count, 1), torch.randn(count, self.spec.action.size)
+        return TensorDict(strength=strength, noise=noise, batch_size=[count])
 
     def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
         action = torch.zeros(len(step), self.spec.action.size)
@@ -56,5 +54,7 @@ class ScriptedPolicy(Policy):
             action[own, : task.spec.action.size] = _CONTROLLERS[task.name](step["observation"][own]).clamp(-1, 1)
         noise = _NOISE_MEMORY * state["noise"] + (1 - _NOISE_MEMORY**2) ** 0.5 * torch.randn_like(action)
         if explore:
-            action = (state["is_steered"] * action + state["strength"] * noise).clamp(-1, 1)
+            shares = torch.tensor([_UNSTEERED_SHARES.get(task.name, 0.0) for task in self.spec.tasks])
+            is_steered = state["strength"] <= _MOST_NOISE * (1 - shares[step["task"], None])  # the noisiest are not
+            action = (is_steered * action + state["strength"] * noise).clamp(-1, 1)
         return TensorDict(action=action, batch_size=step.batch_size), state.clone(False).set("noise", noise)
