@@ -8,7 +8,7 @@ mpc: true
 env:
   id: mt3
 trainer:
-  max_steps: 6000
+  max_steps: 9000
 data:
   dataset: mt3-scripted-local
   batch_size: 128
