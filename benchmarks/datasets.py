@@ -189,7 +189,7 @@ def loading(root: Path, most: int) -> None:
                 path.touch()
             start = time.perf_counter()
             data = OfflineDataModule(path, None, storage="memory" if kind == "memory" else "disk")
-            data.prepare_data()
+            _ = data.episodes.checksum(), data.data_return
             EpisodeSampler(data.episodes, data.spec, WINDOW).sample(BATCH)
             times[kind].append(time.perf_counter() - start)
             del data
