@@ -51,7 +51,8 @@ def settle(config: Config, given: set[str]) -> Config:
     config["env_steps"] = convert("env_steps", config["env_steps"], int | None)
     config["trainer"]["max_steps"] = convert("trainer.max_steps", config["trainer"]["max_steps"], int)
     env = config["env"]
-    if "dataset" in config["data"]:
+    online = "env_steps" in config["data"]
+    if "dataset" in config["data"] and not (online and config["data"]["dataset"] is None):
         dataset = config["data"]["dataset"] = convert("data.dataset", config["data"]["dataset"], str | list[str])
         if env["id"] == AUTO.id or ("data.dataset" in given and not {"env", "env.id"} & given):
             found = dataset_env(dataset, default=build_env(env))

@@ -66,6 +66,9 @@ class DataModule(pl.LightningDataModule):
         """This rank's share of the batch for update `trainer.global_step + 1`."""
         raise NotImplementedError
 
+    def after_update(self, outputs: Any) -> None:
+        """Gets the dict that `training_step` returned for the latest batch, before any checkpoint is saved."""
+
     @contextmanager
     def files_in(self, directory: Path) -> Iterator[list[str]]:
         """Write what is too large for a checkpoint to `directory`, and yield this rank's files, relative to it.

@@ -41,7 +41,8 @@ class UpdateLoop(pl.Callback):
     def on_train_batch_start(self, trainer: pl.Trainer, *_: Any) -> None:
         trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
 
-    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, *_: Any) -> None:
+        data_of(trainer).after_update(outputs)
         period = trainer.log_every_n_steps  # type: ignore[attr-defined]
         due = period > 0 and trainer.global_step % period == 0
         if not due and not is_finished(trainer):

@@ -1,6 +1,6 @@
 """Filling a replay from running environments."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from voltrl.core.metrics import Means
 from voltrl.core.seeding import episode_seed
 from voltrl.core.tree import leaves, map_tree
-from voltrl.data.replay import Replay, blank_rows
+from voltrl.data.replay import Replay, Rows, blank_rows
 from voltrl.envs.rollout import Rollout
 from voltrl.errors import UserError
 
@@ -24,6 +24,7 @@ class Collector:
     Args:
         numbers: The number of each environment among those of all ranks.
         first_episode: Where each environment's count of episodes starts.
+        stored_state: From the policy's state to the replay's `state` columns, if it has any.
     """
 
     def __init__(
@@ -34,12 +35,13 @@ class Collector:
         seed: int,
         numbers: Sequence[int],
         first_episode: int = 0,
+        stored_state: Callable[[TensorDict], Rows] = lambda state: {},
     ) -> None:
         self.rollout, self.replay, self.metrics, self.seed = rollout, replay, metrics, seed
-        self.numbers = np.array(numbers)
+        self.numbers, self._stored_state = np.array(numbers), stored_state
         self._episode = np.full(len(numbers), first_episode - 1)
         self._open = np.zeros(len(numbers), bool)
-        self._last_row = np.zeros(len(numbers), np.int64)
+        self._last_row = np.full(len(numbers), -1)
         self._return = np.zeros(len(numbers))
         self._actions: list[list[np.ndarray]] = [[] for _ in numbers]
 
@@ -49,6 +51,9 @@ class Collector:
             self._start_episodes(indices[~self._open[indices]])
         spec = self.rollout.envs.spec
         actions = spec.random_actions(len(indices)).numpy() if random else self.rollout.decide(indices, explore=True)
+        if self.replay.blank_state and not random:
+            states = self._stored_state(self.rollout.state[torch.from_numpy(indices)])
+            self.replay.set_states(self._last_row[indices], states)
         outcome = self.rollout.step(indices, actions)
         self._check_finite(indices, {"reward": outcome.reward, "observation": outcome.observation})
         self._last_row[indices] = self.replay.append(
@@ -56,7 +61,7 @@ class Collector:
                 **outcome._asdict(),
                 "action": actions,
                 "reward": outcome.reward.astype(np.float32),
-                "back": self.replay.written + np.arange(len(indices)) - self._last_row[indices],
+                "back": self._backs(indices),
                 "step_count": self.rollout.step_count[indices],
             }
         )
@@ -68,12 +73,12 @@ class Collector:
                 self._open[index] = False
 
     def state_dict(self) -> dict[str, Any]:
-        episodes: list[dict[str, Any]] = [{"number": number} for number in self._episode.tolist()]
+        pairs = zip(self._episode.tolist(), self._last_row.tolist(), strict=True)
+        episodes: list[dict[str, Any]] = [{"number": number, "last_row": row} for number, row in pairs]
         for index in np.flatnonzero(self._open):
             episodes[index] |= {
                 "actions": torch.from_numpy(np.stack(self._actions[index])),
                 "observation": map_tree(torch.from_numpy, self.rollout.observation(np.array([index]))),
-                "last_row": int(self._last_row[index]),
                 "return": float(self._return[index]),
             }
         return {"episodes": episodes, "policy_state": self.rollout.state.cpu().to_dict()}
@@ -81,6 +86,7 @@ class Collector:
     def restore(self, state: dict[str, Any]) -> bool:
         """Replay the open episodes. One that ends up elsewhere is cut short, and the result is then False."""
         self._episode[:] = [episode["number"] for episode in state["episodes"]]
+        self._last_row[:] = [episode.get("last_row", -1) for episode in state["episodes"]]
         exact = [self._replay(index, saved) for index, saved in enumerate(state["episodes"]) if "actions" in saved]
         self.rollout.state = TensorDict(state["policy_state"], [len(self.numbers)]).to(self.rollout.policy.device)
         return all(exact)
@@ -97,18 +103,23 @@ class Collector:
         same = map_tree(np.array_equal, self.rollout.observation(indices), saved["observation"])
         if episode_return != saved["return"] or not all(equal for _, equal in leaves(same)):
             return False
-        self._open[index], self._actions[index] = True, list(actions)
-        self._last_row[index], self._return[index] = saved["last_row"], saved["return"]
+        self._open[index], self._actions[index], self._return[index] = True, list(actions), saved["return"]
         return True
 
     def _start_episodes(self, indices: np.ndarray) -> None:
         self._episode[indices] += 1
         rows = {"observation": self._reset(indices), **blank_rows(self.rollout.envs.spec, len(indices))}
         self._check_finite(indices, {"observation": rows["observation"]})
+        if self.replay.joins_episodes:
+            rows["back"] = self._backs(indices) * (self._last_row[indices] >= 0)
         self._last_row[indices] = self.replay.append(rows)
         self._open[indices], self._return[indices] = True, 0
         for index in indices:
             self._actions[index] = []
+
+    def _backs(self, indices: np.ndarray) -> np.ndarray:
+        """How far these environments' next rows will be from their last ones."""
+        return self.replay.written + np.arange(len(indices)) - self._last_row[indices]
 
     def _check_finite(self, indices: np.ndarray, values: dict[str, Any]) -> None:
         """Once in the replay, such a value would be saved with it, and end every resume of the run."""

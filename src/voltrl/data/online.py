@@ -2,22 +2,26 @@
 
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, cast
 
 import numpy as np
 from tensordict import TensorDict
 
-from voltrl.core import Algorithm, DataModule, EnvConfig, Spec, distributed
+from voltrl.core import Algorithm, DataModule, EnvConfig, Policy, Spec, distributed
 from voltrl.core.console import format_bytes, say
 from voltrl.data.collector import Collector
+from voltrl.data.loading import Dataset
 from voltrl.data.memory import check_replay_fits
+from voltrl.data.offline import OfflineDataModule
+from voltrl.data.prefill import prefill
+from voltrl.data.reading import ActionUnits, Columns, Select, Terminals
 from voltrl.data.redistribute import redistribute
-from voltrl.data.replay import Replay, row_bytes
+from voltrl.data.replay import Replay, Rows, row_bytes
 from voltrl.data.sampler import Window
 from voltrl.data.shards import Shards
 from voltrl.envs.rollout import Rollout
@@ -37,11 +41,16 @@ class ReplayDataModule(DataModule):
         warmup_steps: Random actions, before the first update.
         warmup_updates: Updates on the warm-up's data alone.
         updates_per_step: Updates for each action after the warm-up. May be a fraction.
+        burst: Updates that are made together, with no collection between them.
         capacity: Rows in the replay. An episode takes one more row than it has steps.
         storage: `disk` keeps the replay in memory-mapped files under the trainer's root folder.
+        dataset: Its episodes are in the replay from the start, and count towards neither budget nor warm-up.
+            `OfflineDataModule` describes it, and the settings that follow it.
     """
 
     env: EnvConfig
+    random_warmup = True
+    """Whether the warm-up's actions are uniformly random, or else the untrained policy's."""
 
     def __init__(
         self,
@@ -52,15 +61,25 @@ class ReplayDataModule(DataModule):
         warmup_steps: int = 1000,
         warmup_updates: int = 0,
         updates_per_step: float = 1.0,
+        burst: int = 1,
         capacity: int = 1_000_000,
         storage: Literal["memory", "disk"] = "memory",
         batch_size: int = 256,
         eval_every: int = 1000,
         seed: int = 0,
+        dataset: Dataset | Sequence[Dataset] | None = None,
+        columns: Columns | None = None,
+        episode_length: int | None = None,
+        terminals: Terminals | None = None,
+        action_units: ActionUnits | None = None,
+        num_episodes: int | None = None,
+        select: Select | None = None,
+        generated_steps: int | None = None,
     ) -> None:
         require(env is not None, "Online learning needs an environment. Set env.id, for example env.id=Pendulum-v1.")
         super().__init__(env, batch_size=batch_size, eval_every=eval_every, seed=seed)
         require_positive(env_steps=env_steps, num_envs=num_envs, updates_per_step=updates_per_step, capacity=capacity)
+        require_positive(burst=burst)
         require(warmup_steps >= 0, f"warmup_steps must not be negative, and is {warmup_steps}.")
         require(warmup_updates >= 0, f"warmup_updates must not be negative, and is {warmup_updates}.")
         require(
@@ -70,7 +89,11 @@ class ReplayDataModule(DataModule):
         self.budget = None if env_steps is None else env_steps // self._repeat  # in actions, as all counts here
         self.num_envs, self.warmup_steps, self.warmup_updates = num_envs, warmup_steps, warmup_updates
         self.updates_per_step = Fraction(updates_per_step).limit_denominator(100_000)
-        self.capacity, self.storage = capacity, storage
+        self.burst, self.capacity, self.storage = burst, capacity, storage
+        reading: dict[str, Any] = {"columns": columns, "episode_length": episode_length, "terminals": terminals}
+        reading |= {"action_units": action_units, "num_episodes": num_episodes, "select": select}
+        reading |= {"generated_steps": generated_steps, "seed": seed}
+        self._dataset = None if dataset is None else OfflineDataModule(dataset, self.env, **reading)
         require(
             self.budget is None or (self.budget >= warmup_steps and self._updates_within(self.budget) > 0),
             f"env_steps={env_steps} ends the run before its first update, as data.warmup_steps={warmup_steps}"
@@ -78,12 +101,17 @@ class ReplayDataModule(DataModule):
             "Raise the first or lower the second.",
         )
         self._saved: list[dict[str, Any]] = []
+        self._blank_state: Rows = {}
         self._in_files = False
         self._collector: Collector | None = None
 
     def window(self) -> Window | None:
         """The shape of a sample. None gives single steps."""
         return None
+
+    def stored_state(self, state: TensorDict) -> Rows:
+        """What the replay keeps, with each observation, of the policy's state after it. By default, nothing."""
+        return {}
 
     @cached_property
     def spec(self) -> Spec:
@@ -95,7 +123,7 @@ class ReplayDataModule(DataModule):
         return min((limit for limit in limits if limit is not None), default=None)
 
     def summary(self) -> str:
-        size = format_bytes(self.capacity * row_bytes(self.spec))
+        size = format_bytes(self.capacity * row_bytes(self.spec, self._blank_state))
         return f"{self._total_envs} × {self.env.id}, replay of {self.capacity:,} rows ({size} in {self.storage})"
 
     def setup(self, stage: str) -> None:
@@ -109,7 +137,9 @@ class ReplayDataModule(DataModule):
         self._directory = self._scratch / f"rank{distributed.rank()}" if self.storage == "disk" else None
         if self._directory is not None:
             self._directory.mkdir(parents=True)
-        check_replay_fits(self.capacity * row_bytes(self.spec) // self.trainer.num_nodes, self._directory)
+        self._blank_state = self.stored_state(self._policy().initial_state(1))
+        size = self.capacity * row_bytes(self.spec, self._blank_state)
+        check_replay_fits(size // self.trainer.num_nodes, self._directory)
 
     def train_dataloader(self) -> Any:
         saved, self._saved = self._saved, []
@@ -121,16 +151,21 @@ class ReplayDataModule(DataModule):
         return super().train_dataloader()
 
     def next_batch(self) -> TensorDict:
+        self.collect()
+        return self.replay.sample(self.rank_batch_size)
+
+    def collect(self) -> None:
+        """Take the steps that are due before the next update."""
         update = self.trainer.global_step + 1
+        bursts = math.ceil(max(0, update - self.warmup_updates) / self.burst)
         # Whole rounds of all environments, except that the budget is met to the step.
-        due = self.warmup_steps + math.ceil(max(0, update - self.warmup_updates) / self.updates_per_step)
+        due = self.warmup_steps + math.ceil(bursts * self.burst / self.updates_per_step)
         due = math.ceil(due / self._total_envs) * self._total_envs
         if self.budget is not None:
             if update >= self._updates_within(self.budget):
                 due, self.trainer.should_stop = self.budget, True
             due = min(due, self.budget)
         self._collect_until(due)
-        return self.replay.sample(self.rank_batch_size)
 
     @contextmanager
     def files_in(self, directory: Path) -> Iterator[list[str]]:
@@ -161,6 +196,9 @@ class ReplayDataModule(DataModule):
     def _scratch(self) -> Path:
         return Path(self.trainer.default_root_dir) / ".replay-scratch"
 
+    def _policy(self) -> Policy:
+        return cast(Algorithm, self.trainer.lightning_module).policy()
+
     def _remove_scratch(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
@@ -173,7 +211,7 @@ class ReplayDataModule(DataModule):
         numbers = self._collector.numbers
         with self.trainer.precision_plugin.forward_context():
             while (taken := self.env_steps // self._repeat) < due:
-                random, first = taken < self.warmup_steps, taken % self._total_envs
+                random, first = self.random_warmup and taken < self.warmup_steps, taken % self._total_envs
                 count = min(self._total_envs - first, (min(due, self.warmup_steps) if random else due) - taken)
                 indices = np.flatnonzero((numbers >= first) & (numbers < first + count))
                 if len(indices):
@@ -187,8 +225,10 @@ class ReplayDataModule(DataModule):
             self.env_steps = 0
         first_episode = 1 + max((episode["number"] for state in saved for episode in state["episodes"]), default=-1)
         numbers = range(rank, self._total_envs, ranks)
-        rollout = Rollout(cast(Algorithm, self.trainer.lightning_module).policy(), VectorEnv(self.env, len(numbers)))
-        self._collector = Collector(rollout, self.replay, self.metrics, self.seed, numbers, first_episode)
+        rollout = Rollout(self._policy(), VectorEnv(self.env, len(numbers)))
+        self._collector = Collector(
+            rollout, self.replay, self.metrics, self.seed, numbers, first_episode, self.stored_state
+        )
         if len(saved) == ranks and not all(distributed.gather(self._collector.restore(saved[rank]))):
             say(
                 f"{self.env.id} did not repeat an open episode from its seed and actions, so it is cut short. "
@@ -196,18 +236,21 @@ class ReplayDataModule(DataModule):
             )
 
     def _make_replay(self, saved: list[dict[str, Any]]) -> None:
-        """This rank's replay: empty, as it was saved, or its share of what another number of ranks saved."""
+        """This rank's replay: new, as it was saved, or its share of what another number of ranks saved."""
         rank, ranks = distributed.rank(), distributed.world_size()
         source = Path(self.trainer.ckpt_path or "").parent
-        capacity, size = math.ceil(self.capacity / ranks), row_bytes(self.spec)
+        capacity, size = math.ceil(self.capacity / ranks), row_bytes(self.spec, self._blank_state)
+        new_replay = partial(Replay, window=self.window(), directory=self._directory, blank_state=self._blank_state)
         if len(saved) == ranks:
-            self.replay = Replay(saved[rank]["capacity"], self.window(), self._directory, saved[rank]["oldest"])
+            self.replay = new_replay(saved[rank]["capacity"], first_row=saved[rank]["oldest"])
             self._shards = Shards(self.replay, size)
             self._shards.restore(saved[rank], source)
             return
         count, chunks = redistribute(saved, source, rank, ranks, size) if saved else (0, iter(()))
         # Whole episodes do not divide evenly, and none is dropped.
-        self.replay = Replay(max(capacity, count), self.window(), self._directory)
+        self.replay = new_replay(max(capacity, count))
         self._shards = Shards(self.replay, size)
         for rows in chunks:
             self.replay.append(rows)
+        if self._dataset is not None and not saved:
+            prefill(self.replay, self._dataset)

@@ -18,10 +18,12 @@ Rows = dict[str, Any]
 
 `observation`; the `action`, `reward`, `terminated` and `truncated` of the step that led to it, which are zero in an
 episode's first row; `step_count`, the steps taken so far; and `back`, the distance to the episode's previous row, or 0.
-Any further column is passed on to the batches under its own name. A row never changes once it is written.
+Where windows cross episodes, a first row's `back` leads to the environment's previous episode.
+Any further column is passed on to the batches under its own name. A row never changes once it is written, apart from
+its `state`: a dict of columns, in a replay that keeps the policy's state after each observation.
 """
 
-_LINKS = ("back", "step_count")
+_KEPT_APART = ("back", "step_count", "state")
 
 
 def blank_rows(spec: Spec, count: int) -> Rows:
@@ -37,9 +39,9 @@ def blank_rows(spec: Spec, count: int) -> Rows:
     }
 
 
-def row_bytes(spec: Spec) -> int:
+def row_bytes(spec: Spec, blank_state: Rows | None = None) -> int:
     observation = map_tree(lambda space: space.encode(np.zeros(space.shape)), spec.observation)
-    columns = {"observation": observation, "ahead": np.int32(0), **blank_rows(spec, 1)}
+    columns = {"observation": observation, "ahead": np.int32(0), "state": blank_state or {}, **blank_rows(spec, 1)}
     return sum(array.nbytes for _, array in leaves(columns))
 
 
@@ -50,17 +52,31 @@ class Replay:
         window: The shape of a sample. Batches are `[B, T]` with a `mask`, or `[B]` single steps if this is None.
         directory: Keeps the rows in memory-mapped files there, instead of in RAM.
         first_row: The number of the first row that will be appended.
+        blank_state: One row of the `state` columns, if there are any. Rows that come without a state get this one.
     """
 
     def __init__(
-        self, capacity: int, window: Window | None = None, directory: Path | None = None, first_row: int = 0
+        self,
+        capacity: int,
+        window: Window | None = None,
+        directory: Path | None = None,
+        first_row: int = 0,
+        blank_state: Rows | None = None,
     ) -> None:
-        self.capacity, self.window = capacity, window
+        self.capacity, self.window, self.blank_state = capacity, window, blank_state or {}
         self._sampler = WindowSampler(capacity, window or Window(), first_row)
         storage = (
             LazyTensorStorage(capacity) if directory is None else LazyMemmapStorage(capacity, scratch_dir=directory)
         )
         self._buffer = ReplayBuffer(storage=storage, sampler=self._sampler, collate_fn=lambda rows: rows)
+        self._states = {
+            name: _column(capacity, blank, directory and directory / f"state-{name}.npy")
+            for name, blank in self.blank_state.items()
+        }
+
+    @property
+    def joins_episodes(self) -> bool:
+        return self.window is not None and self.window.across_episodes
 
     @property
     def oldest(self) -> int:
@@ -80,26 +96,59 @@ class Replay:
         count = len(rows["back"])
         if count > self.capacity:
             raise ValueError(f"{count} rows do not fit a replay of {self.capacity}")
-        self._buffer.extend(TensorDict({key: rows[key] for key in rows if key not in _LINKS}, [count]))
-        return self._sampler.link(rows["back"], rows["step_count"])
+        self._buffer.extend(TensorDict({key: rows[key] for key in rows if key not in _KEPT_APART}, [count]))
+        numbers = self._sampler.link(rows["back"], rows["step_count"])
+        self.set_states(numbers, rows.get("state", self.blank_state))
+        return numbers
 
     def rows(self, start: int, stop: int) -> Rows:
-        """A copy of the rows with these numbers."""
+        """A copy of the rows with these numbers, without their states."""
         slots = self._sampler.slots(np.arange(start, stop))
         columns = map_tree(torch.Tensor.numpy, self._buffer.storage[torch.from_numpy(slots)].to_dict())
         return {**columns, "back": self._sampler.back[slots], "step_count": self._sampler.step_count[slots]}
 
+    def backs(self, numbers: np.ndarray) -> np.ndarray:
+        return self._sampler.back[self._sampler.slots(numbers)]
+
+    def states(self, numbers: np.ndarray) -> Rows:
+        return {name: column[self._sampler.slots(numbers)] for name, column in self._states.items()}
+
+    def set_states(self, numbers: np.ndarray, states: Rows) -> None:
+        """Of several values for one row, the last counts."""
+        for name, column in self._states.items():
+            column[self._sampler.slots(numbers)] = states[name]
+
     def sample(self, batch_size: int) -> TensorDict:
         rows, info = self._buffer.sample(batch_size, return_info=True)
-        slots, columns = info["index"], rows.to_dict()
+        return self._as_steps(info["index"], rows.to_dict())
+
+    def draw(self, count: int) -> np.ndarray:
+        """The numbers `[count, T + 1]` of the rows of random windows, for `read`."""
+        return self._sampler.draw(count)
+
+    def windows_from(self, numbers: np.ndarray) -> np.ndarray:
+        """Likewise, the windows whose first steps led to these rows. Those that are not whole are left out."""
+        return self._sampler.whole_windows(numbers[numbers >= self.oldest])
+
+    def read(self, windows: np.ndarray) -> TensorDict:
+        slots = torch.from_numpy(self._sampler.slots(windows))
+        return self._as_steps(slots, self._buffer.storage[slots].to_dict())
+
+    def _as_steps(self, slots: torch.Tensor, columns: dict[str, Any]) -> TensorDict:
+        step_count = torch.from_numpy(self._sampler.step_count[slots.numpy()]).long()
         origin, result = (0, 1) if self.window is None else (slice(None, -1), slice(1, None))
         observation = columns.pop("observation")
         steps = {key: column[:, result] for key, column in columns.items()}
         if self.window is not None:
-            steps["mask"] = slots[:, origin] != slots[:, result]
+            steps["mask"] = (slots[:, origin] != slots[:, result]) & (step_count[:, result] > 0)
         return step_record(
             observation=map_tree(lambda column: column[:, origin], observation),
             next_observation=map_tree(lambda column: column[:, result], observation),
-            step_count=torch.from_numpy(self._sampler.step_count[slots[:, origin].numpy()]).long(),
+            step_count=step_count[:, origin].contiguous(),
             **steps,
         )
+
+
+def _column(capacity: int, blank: np.ndarray, file: Path | None) -> np.ndarray:
+    shape = (capacity, *blank.shape[1:])
+    return np.empty(shape, blank.dtype) if file is None else np.lib.format.open_memmap(file, "w+", blank.dtype, shape)

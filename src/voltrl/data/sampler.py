@@ -16,11 +16,15 @@ class Window:
     """`length` consecutive steps of one episode, with `before` earlier and `after` later steps around them.
 
     The surrounding steps are padding where the episode has none; the batch's `mask` is False there.
+
+    In a replay, `across_episodes` makes each environment one stream. A window then goes on from an episode's final
+    observation to the next one's first, by a step whose action and reward are zero, and whose `mask` is False.
     """
 
     length: int = 1
     before: int = 0
     after: int = 0
+    across_episodes: bool = False
 
 
 def draw_windows(
@@ -76,14 +80,15 @@ class WindowSampler(Sampler):
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[torch.Tensor, dict[str, Any]]:
         """Storage slots `[B, T + 1]`: the row that each window starts from, then the row that each step led to."""
-        windows = draw_windows(
-            self.written - self.oldest, batch_size, lambda rows: self._whole_windows(self.oldest + rows)
-        )
-        return torch.from_numpy(self.slots(windows)), {}
+        return torch.from_numpy(self.slots(self.draw(batch_size))), {}
 
-    def _whole_windows(self, rows: np.ndarray) -> np.ndarray:
+    def draw(self, count: int) -> np.ndarray:
+        """The same, as the numbers of the rows."""
+        return draw_windows(self.written - self.oldest, count, lambda rows: self.whole_windows(self.oldest + rows))
+
+    def whole_windows(self, rows: np.ndarray) -> np.ndarray:
         """The windows whose first step, padding aside, led to each of `rows`. Padding repeats the nearest row."""
-        whole = self.step_count[self.slots(rows)] > 0
+        whole = (self.step_count[self.slots(rows)] > 0) | self.window.across_episodes
         chain = [rows]
         for _ in range(self.window.before + 1):
             slots = self.slots(chain[0])

@@ -1,10 +1,14 @@
-"""Saving a replay as files of consecutive rows. Rows never change, so a save writes only the new ones."""
+"""Saving a replay as files of consecutive rows. Rows never change, so a save writes only the new ones.
+
+Their states do change, if the replay keeps any. Those have files of their own, which each save writes anew.
+"""
 
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from voltrl.core.checkpoint import read_tensors, write_tensors
@@ -30,16 +34,21 @@ class Shards:
             self._directory, self._shards = directory.resolve(), []
         self._shards = [shard for shard in self._shards if shard["stop"] > self._replay.oldest]
         for shard in self._cut(self._shards[-1]["stop"] if self._shards else self._replay.oldest):
-            # A name is never used twice: an older checkpoint may hold other rows with the same numbers.
-            name = f"replay/{shard['start']:012}-{uuid.uuid4().hex[:12]}.pt"
-            write_tensors(directory / name, shard.pop("rows"))
+            name = _write(directory, f"{shard['start']:012}", shard.pop("rows"))
             self._shards.append({**shard, "file": name})
-        return [shard["file"] for shard in self._shards]
+        if self._replay.blank_state:
+            self._shards = [
+                {**shard, "state_file": _write(directory, f"{shard['start']:012}-state", self._states(shard))}
+                for shard in self._shards
+            ]
+        return [shard[key] for shard in self._shards for key in ("file", "state_file") if key in shard]
 
     def state_dict(self, *, in_files: bool) -> dict[str, Any]:
         """Names the files that `save` has just written, or else holds the rows themselves."""
         replay = self._replay
         shards = list(self._shards if in_files else self._cut(replay.oldest))
+        if replay.blank_state and not in_files:
+            shards = [{**shard, "state": self._states(shard)} for shard in shards]
         return {"capacity": replay.capacity, "oldest": replay.oldest, "written": replay.written, "shards": shards}
 
     def restore(self, state: dict[str, Any], directory: Path) -> None:
@@ -53,6 +62,17 @@ class Shards:
             stop = min(start + self._rows_per_shard, self._replay.written)
             yield {"start": start, "stop": stop, "rows": map_tree(torch.from_numpy, self._replay.rows(start, stop))}
 
+    def _states(self, shard: dict[str, Any]) -> dict[str, Any]:
+        numbers = np.arange(max(shard["start"], self._replay.oldest), shard["stop"])
+        return map_tree(torch.from_numpy, self._replay.states(numbers))
+
+
+def _write(directory: Path, stem: str, columns: dict[str, Any]) -> str:
+    """A name is never used twice: an older checkpoint may hold other rows with the same numbers."""
+    name = f"replay/{stem}-{uuid.uuid4().hex[:12]}.pt"
+    write_tensors(directory / name, columns)
+    return name
+
 
 def read_rows(state: dict[str, Any], directory: Path) -> Iterator[Rows]:
     """The rows of a saved replay, oldest first, a shard at a time."""
@@ -61,11 +81,16 @@ def read_rows(state: dict[str, Any], directory: Path) -> Iterator[Rows]:
 
 def read_shard(shard: dict[str, Any], oldest: int, directory: Path) -> Rows:
     """The shard's rows from number `oldest` on. The replay had overwritten the earlier ones."""
-    if "file" in shard:
-        require(
-            (directory / shard["file"]).is_file(),
-            f"The checkpoint's replay is missing: there is no {directory / shard['file']}.\n"
-            "Keep the replay/ folder beside the checkpoint, or start a new run from its weights with init_from=.",
-        )
-    rows = read_tensors(directory / shard["file"]) if "file" in shard else shard["rows"]
-    return map_tree(lambda column: column[max(0, oldest - shard["start"]) :].numpy(), rows)
+    rows = _read(directory / shard["file"]) if "file" in shard else shard["rows"]
+    rows = map_tree(lambda column: column[max(0, oldest - shard["start"]) :].numpy(), rows)
+    states = _read(directory / shard["state_file"]) if "state_file" in shard else shard.get("state")
+    return {**rows, "state": map_tree(torch.Tensor.numpy, states)} if states else rows
+
+
+def _read(path: Path) -> dict[str, Any]:
+    require(
+        path.is_file(),
+        f"The checkpoint's replay is missing: there is no {path}.\n"
+        "Keep the replay/ folder beside the checkpoint, or start a new run from its weights with init_from=.",
+    )
+    return read_tensors(path)

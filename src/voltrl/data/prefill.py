@@ -1,0 +1,32 @@
+"""Starting a replay from a dataset."""
+
+import numpy as np
+
+from voltrl.core import distributed
+from voltrl.core.console import say
+from voltrl.data.episodes import CHUNK_BYTES, step_bytes
+from voltrl.data.offline import OfflineDataModule
+from voltrl.data.replay import Replay
+from voltrl.errors import require
+
+
+def prefill(replay: Replay, dataset: OfflineDataModule) -> None:
+    """Append this rank's share of the episodes. With fewer episodes than ranks, some ranks hold the same one."""
+    distributed.on_first_rank(dataset.prepare_data)
+    episodes, rank, ranks = dataset.episodes, distributed.rank(), distributed.world_size()
+    count = len(episodes.lengths)
+    firsts = [count * number // ranks for number in range(ranks + 1)]
+    shares = [episodes.part(firsts[number], max(firsts[number + 1], firsts[number] + 1)) for number in range(ranks)]
+    needed = max(share.steps + len(share.lengths) for share in shares)
+    require(
+        needed <= replay.capacity,
+        f"{dataset.dataset} does not fit the replay.\n"
+        f"Set data.capacity={needed * ranks} or more, or keep fewer episodes with data.num_episodes.",
+    )
+    for part in shares[rank].parts(max(1, CHUNK_BYTES // step_bytes(episodes.observations))):
+        rows = part.to_rows(dataset.spec)
+        rows.pop("task", None)
+        if replay.joins_episodes:
+            rows["back"] = (replay.written + np.arange(len(rows["back"])) > 0).astype(np.int32)
+        replay.append(rows)
+    say(f"The replay starts with {dataset.summary()}.")
