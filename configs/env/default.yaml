@@ -6,7 +6,7 @@ reference_returns: null  # [random, expert], which score 0 and 100; null takes D
 entry_point: null  # my_module:MyEnv, the class to build if id is not registered
 wrappers: null  # applied in order: [{entry_point: "gymnasium.wrappers:ClipAction", kwargs: {}}]
 action_repeat: null  # null is 2 for dmc/ and metaworld/, and otherwise 1
-obs: null  # state (the default) or pixels
+obs: null  # state (the default), pixels, or both
 image_size: null  # of pixels; null is 64
 frame_stack: null  # of pixels; null is 1
 tasks: null  # a list of ids makes this a task set

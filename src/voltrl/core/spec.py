@@ -159,6 +159,7 @@ class EnvConfig:
         wrappers: Applied in order, each `{"entry_point": "my_module:MyWrapper", "kwargs": {...}}`.
         action_repeat: By default 2 for dm_control and Meta-World, and otherwise 1.
         obs: `pixels` observes `frame_stack` (1) rendered images of `image_size` (64) in place of the `state`.
+            `both` observes a dict of the two, under those names.
         tasks: Makes this a task set. Each is an id, or a dict of these settings.
     """
 
@@ -169,7 +170,7 @@ class EnvConfig:
     entry_point: str | None = None
     wrappers: list[dict[str, Any]] | None = None
     action_repeat: int | None = None
-    obs: Literal["state", "pixels"] | None = None
+    obs: Literal["state", "pixels", "both"] | None = None
     image_size: int | None = None
     frame_stack: int | None = None
     tasks: list[str | dict[str, Any]] | None = None
@@ -177,6 +178,10 @@ class EnvConfig:
     @classmethod
     def of(cls, env: EnvConfig | str) -> EnvConfig:
         return cls(env) if isinstance(env, str) else env
+
+    @property
+    def has_pixels(self) -> bool:
+        return self.obs in ("pixels", "both")
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

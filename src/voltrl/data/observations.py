@@ -1,6 +1,7 @@
 """Bringing a dataset's observations to an environment's form, where the two differ in a known way."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +14,8 @@ _ANT_V2_COLUMNS, _ANT_V4_COLUMNS = 111, 27
 
 def adapt_observations(episodes: Episodes, spec: Spec) -> Episodes:
     """Each change gets a note. Observations that none of them suits stay as they are."""
+    if _lacks_both(episodes, spec):
+        return _as_pixels_and_state(episodes, spec, adapt_observations)
     for adapt in (_keep_observed_keys, _put_channels_first, _drop_contact_forces):
         episodes = adapt(episodes, spec)
     return episodes
@@ -45,6 +48,10 @@ def _keep_observed_keys(episodes: Episodes, spec: Spec) -> Episodes:
 
 def join_state_keys(episodes: Episodes, spec: Spec) -> Episodes:
     """Dreamer's files have dm_control's observations under their own keys and in its order, beside an image."""
+    if _lacks_both(episodes, spec):
+        return _as_pixels_and_state(
+            episodes, spec, lambda part, own: adapt_observations(join_state_keys(part, own), own)
+        )
     stored = episodes.observations
     if not isinstance(stored, dict) or any(isinstance(array, dict) for array in stored.values()):
         return episodes
@@ -63,6 +70,25 @@ def join_state_keys(episodes: Episodes, spec: Spec) -> Episodes:
     change, size = f"joined {keys}", episodes.steps * step_bytes({key: stored[key] for key in keys})
     episodes = episodes.changed(change, **episodes.store.after(change).keep("state", produce, size, "the states"))
     return episodes.noting(f"The environment's state is taken to be {', '.join(keys)}, joined in that order.")
+
+
+def _lacks_both(episodes: Episodes, spec: Spec) -> bool:
+    """Whether the environment has `env.obs=both`, and the data is a dict with other keys."""
+    stored, wanted = episodes.observations, spec.observation
+    is_both = isinstance(wanted, dict) and wanted.keys() == {"pixels", "state"}
+    return is_both and isinstance(stored, dict) and not stored.keys() >= {"pixels", "state"}
+
+
+def _as_pixels_and_state(episodes: Episodes, spec: Spec, adapt: Callable[[Episodes, Spec], Episodes]) -> Episodes:
+    """Each of the two is found as it would be if the environment observed it alone."""
+    assert isinstance(spec.observation, dict)
+    found = {key: adapt(episodes, replace(spec, observation=space)) for key, space in spec.observation.items()}
+    if any(_shape(part.observations) != getattr(spec.observation[key], "shape", ()) for key, part in found.items()):
+        return episodes
+    final = episodes.final_observations and {key: part.final_observations for key, part in found.items()}
+    observations = {key: part.observations for key, part in found.items()}
+    note = f"The observations {', '.join(episodes.observations)} are read as the environment's pixels and state."
+    return episodes.changed(f"as {spec}", observations=observations, final_observations=final).noting(note)
 
 
 def _put_channels_first(episodes: Episodes, spec: Spec) -> Episodes:

@@ -21,13 +21,15 @@ def make_env(config: EnvConfig, *, render: bool = False) -> Any:
 
     sizes = ("max_episode_steps", "action_repeat", "image_size", "frame_stack")
     require_positive(**{f"env.{key}": getattr(config, key) for key in sizes})
-    require(config.obs in (None, "state", "pixels"), f"env.obs is state or pixels, not {config.obs}.")
-    env = _make_simulator(config, render or config.obs == "pixels")
+    require(config.obs in (None, "state", "pixels", "both"), f"env.obs is state, pixels or both, not {config.obs}.")
+    env = _make_simulator(config, render or config.has_pixels)
     for wrapper in config.wrappers or []:
         env = _wrap(env, wrapper)
     if action_repeat(config) > 1:
         env = ActionRepeat(env, action_repeat(config))
-    return Pixels(env, config.image_size or 64, config.frame_stack or 1) if config.obs == "pixels" else env
+    if config.has_pixels:
+        env = Pixels(env, config.image_size or 64, config.frame_stack or 1, with_state=config.obs == "both")
+    return env
 
 
 def env_facts(env: Any, config: EnvConfig) -> Spec:
@@ -50,7 +52,7 @@ def _make_simulator(config: EnvConfig, render: bool) -> Any:
         if suite is not None:
             name = config.id.partition("/")[2]
             target = EnvSpec(config.id, suite.entry_point, max_episode_steps=suite.time_limit, kwargs={"name": name})
-            kwargs = {**suite.for_video, **kwargs} if render and config.obs != "pixels" else kwargs
+            kwargs = {**suite.for_video, **kwargs} if render and not config.has_pixels else kwargs
         elif config.entry_point is not None:
             importlib.import_module(config.entry_point.partition(":")[0])  # its package may register the id
             if config.id not in gymnasium.registry:

@@ -28,23 +28,29 @@ class ActionRepeat(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
 
 
 class Pixels(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
-    """Observes the last `stack` images, oldest first, as `[3 × stack, size, size]` uint8. A reset repeats its image."""
+    """Observes the last `stack` images, oldest first, as `[3 × stack, size, size]` uint8. A reset repeats its image.
 
-    def __init__(self, env: gymnasium.Env, size: int, stack: int) -> None:
-        gymnasium.utils.RecordConstructorArgs.__init__(self, size=size, stack=stack)
+    `with_state` observes a dict of those `pixels` and the environment's own `state`.
+    """
+
+    def __init__(self, env: gymnasium.Env, size: int, stack: int, with_state: bool = False) -> None:
+        gymnasium.utils.RecordConstructorArgs.__init__(self, size=size, stack=stack, with_state=with_state)
         super().__init__(env)
-        self.size, self.stack = size, stack
-        self.observation_space = gymnasium.spaces.Box(0, 255, (3 * stack, size, size), np.uint8)
+        self.size, self.stack, self.with_state = size, stack, with_state
+        pixels = gymnasium.spaces.Box(0, 255, (3 * stack, size, size), np.uint8)
+        both = gymnasium.spaces.Dict(pixels=pixels, state=env.observation_space)
+        self.observation_space = both if with_state else pixels
         self._frames: deque[np.ndarray] = deque(maxlen=stack)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
-        _, info = self.env.reset(seed=seed, options=options)
-        return self._observe(self.stack), info
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        state, info = self.env.reset(seed=seed, options=options)
+        return self._observe(state, self.stack), info
 
-    def step(self, action: Any) -> tuple[np.ndarray, Any, bool, bool, dict[str, Any]]:
-        _, reward, terminated, truncated, info = self.env.step(action)
-        return self._observe(1), reward, terminated, truncated, info
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        state, reward, terminated, truncated, info = self.env.step(action)
+        return self._observe(state, 1), reward, terminated, truncated, info
 
-    def _observe(self, copies: int) -> np.ndarray:
+    def _observe(self, state: Any, copies: int) -> Any:
         self._frames.extend([draw(self.env, self.size).transpose(2, 0, 1)] * copies)
-        return np.concatenate(self._frames)
+        pixels = np.concatenate(self._frames)
+        return {"pixels": pixels, "state": state} if self.with_state else pixels
