@@ -60,6 +60,17 @@ class Video(pl.Callback):
             self._envs = None
 
 
+def log_image(logger: Logger, name: str, path: Path, step: int) -> None:
+    """For wandb and TensorBoard."""
+    if isinstance(logger, WandbLogger):
+        logger.log_image(name, [str(path)], step)
+    elif isinstance(logger, TensorBoardLogger):
+        from PIL import Image
+
+        with Image.open(path) as picture:
+            logger.experiment.add_image(name, np.asarray(picture.convert("RGB")), step, dataformats="HWC")
+
+
 def log_video(logger: Logger, name: str, path: Path, step: int) -> None:
     """For wandb and TensorBoard. Both get the file as it is made here, as their own encoders need moviepy."""
     if isinstance(logger, WandbLogger):

@@ -18,6 +18,19 @@ def returns_to_go(reward: Tensor, last: Tensor, discount: float) -> Tensor:
     return total
 
 
+def lambda_return(reward: Tensor, continuation: Tensor, next_value: Tensor, trace: Tensor | float) -> Tensor:
+    """R_t = r_t + c_t·[(1 − λ_t)·v_{t+1} + λ_t·R_{t+1}], and the last step bootstraps fully. All are `[T, ...]`.
+
+    The `continuation` c includes the discount, and is 0 after a termination. The `trace` λ is 0 at a time limit.
+    """
+    carried = continuation * trace
+    own = reward + (continuation - carried) * next_value
+    returns = [next_value[-1]]
+    for own_part, weight in zip(reversed(own.unbind()), reversed(carried.unbind()), strict=True):
+        returns.append(own_part + weight * returns[-1])
+    return torch.stack(returns[:0:-1])
+
+
 def n_step_return(reward: Tensor, terminated: Tensor, mask: Tensor, bootstrap: Tensor, discount: float) -> Tensor:
     """Σ_{k<m} γ^k·r_k + γ^m·bootstrap, where m counts the steps that `mask` keeps. A termination drops the bootstrap.
 

@@ -1,6 +1,7 @@
-"""Network blocks that several algorithms use."""
+"""Network blocks and optimisers."""
 
+from voltrl.nn.laprop import LaProp
 from voltrl.nn.linear import Float32Linear
 from voltrl.nn.target import Target
 
-__all__ = ["Float32Linear", "Target"]
+__all__ = ["Float32Linear", "LaProp", "Target"]

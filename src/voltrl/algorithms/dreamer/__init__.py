@@ -1,0 +1,8 @@
+"""Dreamer: a recurrent world model, and an actor and a critic that learn in its imagination."""
+
+from voltrl.algorithms.dreamer.callbacks import Dreams
+from voltrl.algorithms.dreamer.data import DreamerDataModule
+from voltrl.algorithms.dreamer.module import DreamerV1, DreamerV3
+from voltrl.algorithms.dreamer.parts import V1Parts, V3Parts
+
+__all__ = ["DreamerDataModule", "DreamerV1", "DreamerV3", "Dreams", "V1Parts", "V3Parts"]

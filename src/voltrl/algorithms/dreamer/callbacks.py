@@ -1,0 +1,75 @@
+"""Seeing what the world model predicts."""
+
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+
+from voltrl.algorithms.dreamer.pictures import curves, strip, video_frames
+from voltrl.algorithms.dreamer.prediction import predict, record_clips
+from voltrl.callbacks.video import log_image, log_video
+from voltrl.core import distributed
+from voltrl.core.files import replacing
+from voltrl.core.loop import data_of, log_metrics
+from voltrl.core.seeding import episode_seed, seed_generators
+from voltrl.envs.suites import action_repeat
+from voltrl.envs.vector import VectorEnv
+from voltrl.envs.video import write_mp4
+from voltrl.errors import require, require_positive
+
+_MAX_RATE = 10  # frames a second: a clip is short, and there are three things to compare in it
+
+
+class Dreams(pl.Callback):
+    """After each epoch, plays the first evaluation episode, and shows it beside the model's versions of it.
+
+    Images go to `media/dream-UPDATE.png` and `.mp4`, and vectors are plotted in `media/dream-UPDATE-vector.png`.
+    The errors are logged under `dream/`.
+
+    Args:
+        context: The observations of a clip that the model sees.
+        horizon: The further ones that it predicts from the actions alone.
+        clips: Consecutive clips of the episode. There are fewer if it ends sooner, or one shorter clip.
+    """
+
+    def __init__(self, context: int = 10, horizon: int = 15, clips: int = 6) -> None:
+        require_positive(context=context, horizon=horizon, clips=clips)
+        self.context, self.horizon, self.clips = context, horizon, clips
+        self._envs: VectorEnv | None = None
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        env = data_of(trainer).env
+        require(env is not None, "callbacks.dreams needs an environment. Set env.id, or callbacks.dreams=null.")
+        if trainer.is_global_zero and env is not None:
+            self._envs = VectorEnv(env)
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: Any) -> None:
+        distributed.on_first_rank(lambda: self._report(trainer, pl_module))
+
+    def _report(self, trainer: pl.Trainer, module: Any) -> None:
+        assert self._envs is not None
+        seed, length = data_of(trainer).seed, self.context + self.horizon
+        seed_generators(seed, "dreams")
+        first_episode = episode_seed(seed, "evaluation", 0)
+        observations, actions = record_clips(module.policy(), self._envs, first_episode, length, self.clips)
+        context = max(1, len(actions) * self.context // length)
+        predictions = predict(module.model, observations, actions, context)
+        stem = Path(trainer.default_root_dir) / "media" / f"dream-{trainer.global_step:08}"
+        for kind, prediction in predictions.items():
+            log_metrics(trainer, {f"dream/{kind}_{name}": error for name, error in prediction.errors().items()})
+            path = stem.with_name(stem.name + (".png" if kind == "image" else "-vector.png"))
+            with replacing(path) as partial:
+                (strip if kind == "image" else curves)(prediction).save(partial, "PNG")
+            for logger in trainer.loggers:
+                log_image(logger, f"dream/{kind}", path, trainer.global_step)
+        if "image" in predictions:
+            frames = video_frames(predictions["image"])
+            rate = min(_MAX_RATE, self._envs.frames_per_second(0) / action_repeat(self._envs.config))
+            write_mp4(stem.with_suffix(".mp4"), frames, (frames[0].shape[1], frames[0].shape[0]), rate)
+            for logger in trainer.loggers:
+                log_video(logger, "dream/video", stem.with_suffix(".mp4"), trainer.global_step)
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if self._envs is not None:
+            self._envs.close()
+            self._envs = None

@@ -1,0 +1,103 @@
+"""Dreamer's samples: long windows `[B, T]`, each with the state that it starts from."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from voltrl.algorithms.dreamer.networks import State
+from voltrl.core import EnvConfig, distributed
+from voltrl.data import ReplayDataModule, Window
+from voltrl.data.fresh import FreshWindows
+from voltrl.data.replay import Rows
+from voltrl.errors import require, require_positive
+
+
+class DreamerDataModule(ReplayDataModule):
+    """The defaults are V3's. A batch has the batch size `[B]`, as its `context` has no time axis.
+
+    Args:
+        length: T, the rows of a window that are trained on.
+        train_ratio: Rows that are trained on for each action taken. It decides `updates_per_step`.
+        warmup_steps: Actions before the first update. By default, until there is a window for each row of a batch,
+            or with a dataset, none.
+        random_warmup: Those actions are uniformly random, and not the untrained policy's.
+        across_episodes: Windows go on into the next episode. None does so only where episodes may be too short for one.
+        fresh_first: A batch takes the steps that no batch has had yet, before it draws at random.
+        replay_context: The replay keeps each row's h and z, from acting and then from the latest update on that row,
+            and a window starts from them. Otherwise it starts from zeros.
+    """
+
+    def __init__(
+        self,
+        env: EnvConfig | str,
+        *,
+        batch_size: int = 16,
+        length: int = 64,
+        train_ratio: float = 32.0,
+        num_envs: int = 16,
+        warmup_steps: int | None = None,
+        random_warmup: bool = False,
+        across_episodes: bool | None = True,
+        fresh_first: bool = True,
+        replay_context: bool = True,
+        **settings: Any,
+    ) -> None:
+        require_positive(batch_size=batch_size, train_ratio=train_ratio)
+        require(length >= 2, f"data.length must be at least 2, not {length}.")
+        require("updates_per_step" not in settings, "Set data.train_ratio, not data.updates_per_step.")
+        if warmup_steps is None:
+            warmup_steps = (batch_size + num_envs) * length if settings.get("dataset") is None else 0
+        settings |= {"batch_size": batch_size, "num_envs": num_envs, "warmup_steps": warmup_steps}
+        super().__init__(env, updates_per_step=train_ratio / (batch_size * length), **settings)
+        self.length, self.random_warmup, self.across_episodes = length, random_warmup, across_episodes
+        self.fresh_first, self.replay_context = fresh_first, replay_context
+        self._saved_fresh: list[dict[str, Any]] = []
+        self._fresh: FreshWindows | None = None
+
+    def window(self) -> Window:
+        may_be_short = self.spec.terminates or (self.spec.episode_length or 0) < self.length
+        if self.across_episodes or (self.across_episodes is None and may_be_short):
+            return Window(self.length, across_episodes=True)
+        return Window(self.length - 1, before=1)  # so that an episode's first observation is trained on too
+
+    def stored_state(self, state: TensorDict) -> Rows:
+        if not self.replay_context:
+            return {}
+        model: Any = self.trainer.lightning_module
+        return {name: part.cpu().numpy() for name, part in model.model.rssm.pack(State(state["h"], state["z"])).items()}
+
+    def train_dataloader(self) -> Any:
+        earlier = getattr(self, "replay", None)
+        loader = super().train_dataloader()
+        if self.fresh_first and self.replay is not earlier:
+            self._fresh = FreshWindows(self.replay)
+            if len(self._saved_fresh) == distributed.world_size():
+                self._fresh.load_state_dict(self._saved_fresh[distributed.rank()])
+        self._saved_fresh = []
+        return loader
+
+    def next_batch(self) -> TensorDict:
+        self.collect()
+        windows = [] if self._fresh is None else [self._fresh.take(self.rank_batch_size)]
+        if missing := self.rank_batch_size - sum(map(len, windows)):
+            windows.append(self.replay.draw(missing))
+        self._windows = np.concatenate(windows)
+        batch = self.replay.read(self._windows)
+        batch.batch_size = batch.batch_size[:1]
+        if self.replay_context:
+            batch["context"] = {k: torch.from_numpy(v) for k, v in self.replay.states(self._windows[:, 0]).items()}
+        return batch
+
+    def after_update(self, outputs: Any) -> None:
+        if self.replay_context:
+            self.replay.set_states(self._windows[:, 1:], {k: v.cpu().numpy() for k, v in outputs["states"].items()})
+
+    def state_dict(self) -> dict[str, Any]:
+        fresh = [] if self._fresh is None else distributed.gather(self._fresh.state_dict())
+        return {**super().state_dict(), "fresh": fresh}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._saved_fresh = state_dict["fresh"]

@@ -1,0 +1,142 @@
+"""What the networks predict from a state: scalars and actions. Each class is built from a float32 output."""
+
+import math
+from functools import cached_property
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from voltrl.functional.distributions import squashed_normal
+from voltrl.functional.two_hot import symexp
+
+_LOG_ROOT_TAU = math.log(2 * math.pi) / 2
+
+
+class Head(nn.Module):
+    """A network whose output describes a distribution of this `kind`."""
+
+    def __init__(self, network: nn.Module, kind: type) -> None:
+        super().__init__()
+        self.network, self.kind = network, kind
+
+    def forward(self, features: Tensor) -> Any:
+        return self.kind(self.network(features))
+
+
+class Scalar(Protocol):
+    """A reward or a value, `[...]`."""
+
+    @property
+    def mean(self) -> Tensor: ...
+
+    def loss(self, target: Tensor) -> Tensor:
+        """The negative log-likelihood. No gradient reaches the target."""
+
+
+class UnitGaussian:
+    def __init__(self, output: Tensor) -> None:
+        self.mean = output.squeeze(-1)
+
+    def loss(self, target: Tensor) -> Tensor:
+        return (self.mean - target.detach()).square() / 2 + _LOG_ROOT_TAU
+
+
+class Bernoulli:
+    def __init__(self, output: Tensor) -> None:
+        self.logit = output.squeeze(-1)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.logit.sigmoid()
+
+    def loss(self, target: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(self.logit, target.detach(), reduction="none")
+
+
+class TwoHot:
+    """Over 255 bins from −e²⁰ to e²⁰, spaced exponentially. Unlike TD-MPC2's, it weighs and averages raw values."""
+
+    BINS = 255
+
+    def __init__(self, logits: Tensor) -> None:
+        self.logits = logits
+        upper = symexp(torch.linspace(0, 20, self.BINS // 2 + 1, device=logits.device))
+        self.bins = torch.cat([-upper[1:].flip(0), upper])
+
+    @cached_property
+    def mean(self) -> Tensor:
+        """Mirrored bins cancel first. Otherwise the rounding of the outer ones would swamp the sum."""
+        middle, probabilities = self.BINS // 2, self.logits.softmax(-1)
+        surplus = probabilities[..., middle + 1 :] - probabilities[..., :middle].flip(-1)
+        return (surplus * self.bins[middle + 1 :]).sum(-1)
+
+    def loss(self, *targets: Tensor) -> Tensor:
+        """The cross-entropy against the two bins around the target. Those of several targets are added."""
+        target = torch.stack(targets, -1).detach().contiguous()
+        below = (torch.bucketize(target, self.bins, right=True) - 1).clamp(0, self.BINS - 2)
+        share = ((target - self.bins[below]) / (self.bins[below + 1] - self.bins[below])).clamp(0, 1)
+        log_probs = self.logits.log_softmax(-1).gather(-1, torch.cat([below, below + 1], -1))
+        return -(log_probs * torch.cat([1 - share, share], -1)).sum(-1)
+
+
+class TanhNormal:
+    """V1's actions: the tanh of a Normal whose standard deviation starts at about 5. Samples pass gradients."""
+
+    def __init__(self, output: Tensor) -> None:
+        mean, raw_std = output.chunk(2, -1)
+        self.mean, self.std = 5 * (mean / 5).tanh(), F.softplus(raw_std + math.log(math.expm1(5))) + 1e-4
+
+    def sample(self) -> Tensor:
+        return torch.addcmul(self.mean, self.std, torch.randn_like(self.mean)).tanh()
+
+    def for_evaluation(self) -> Tensor:
+        """The most probable of 100 samples."""
+        actions, log_probs = self._samples(100)
+        return actions.take_along_dim(log_probs.argmax(0, keepdim=True), 0)[0]
+
+    def entropy(self) -> Tensor:
+        """Estimated from one sample."""
+        return -self._samples(1)[1][0, ..., 0]
+
+    def _samples(self, count: int) -> tuple[Tensor, Tensor]:
+        return squashed_normal(self.mean, self.std.log(), torch.randn(count, *self.mean.shape, device=self.mean.device))
+
+
+class BoundedNormal:
+    """V3's continuous actions: a Normal with a mean within ±1 and a standard deviation from 0.1 to 1."""
+
+    def __init__(self, output: Tensor) -> None:
+        mean, raw_std = output.chunk(2, -1)
+        self.mean, self.std = mean.tanh(), 0.1 + 0.9 * (raw_std + 2).sigmoid()
+
+    def sample(self) -> Tensor:
+        """It may lie outside ±1. The model and the environment clip it."""
+        return torch.addcmul(self.mean, self.std, torch.randn_like(self.mean))
+
+    for_evaluation = sample
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return -(((action - self.mean) / self.std).square() / 2 + self.std.log() + _LOG_ROOT_TAU).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return (self.std.log() + _LOG_ROOT_TAU + 0.5).sum(-1)
+
+
+class Categorical:
+    """V3's discrete actions, as int64."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self.log_probs = logits.log_softmax(-1)
+
+    def sample(self) -> Tensor:
+        return (self.log_probs[..., :-1].exp().cumsum(-1) <= torch.rand_like(self.log_probs[..., :1])).sum(-1)
+
+    for_evaluation = sample
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return self.log_probs.gather(-1, action[..., None])[..., 0]
+
+    def entropy(self) -> Tensor:
+        return -(self.log_probs.exp() * self.log_probs).sum(-1)

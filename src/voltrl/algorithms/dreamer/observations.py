@@ -1,0 +1,118 @@
+"""From observations to embeddings, and from states back to observations. Any leading axes are kept."""
+
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from voltrl.algorithms.dreamer.images import Shape
+from voltrl.algorithms.dreamer.parts import Parts
+from voltrl.core import Box, Discrete, Spec
+from voltrl.core.tree import Tree, leaves, map_tree
+from voltrl.errors import require
+
+
+class Inputs:
+    """Sorts an observation's arrays into images, which are stacked as channels, and the rest, joined as one vector.
+
+    An image is uint8 with three axes, and at least 16 pixels a side. Its channels may come first or last.
+    """
+
+    def __init__(self, spec: Spec, parts: Parts) -> None:
+        self._observation, self._parts = spec.observation, parts
+        spaces = dict(leaves(spec.observation))
+        self.images: dict[str, Shape] = {name: shape for name, space in spaces.items() if (shape := _as_image(space))}
+        self.vectors: dict[str, Box | Discrete] = {name: spaces[name] for name in spaces if name not in self.images}
+        self.discrete = {name for name, space in spaces.items() if isinstance(space, Discrete)}
+        self._channels_last = {name for name, shape in self.images.items() if shape != spaces[name].shape}
+        sides = {shape[1:] for shape in self.images.values()}
+        require(
+            len(sides) <= 1, f"Dreamer needs images of one size, and this task has {spec}. Resize them in a wrapper."
+        )
+        self.image_shape = (sum(shape[0] for shape in self.images.values()), *sides.pop()) if sides else None
+        self.vector_size = sum(space.size for space in self.vectors.values())
+
+    def __call__(self, observation: Tree) -> dict[str, Tensor]:
+        """Each array as it is encoded and reconstructed: channels first in [0, 1], one-hot, or flat and squashed."""
+        arrays = dict(leaves(map_tree(lambda _, values: values, self._observation, observation)))
+        images = {
+            name: arrays[name].movedim(-1, -3) if name in self._channels_last else arrays[name] for name in self.images
+        }
+        vectors = {name: self._vector(space, arrays[name]) for name, space in self.vectors.items()}
+        return {**vectors, **{name: image / 255 for name, image in images.items()}}
+
+    def shown(self, arrays: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Such arrays joined as one `image`, and as one `vector` that is no longer squashed."""
+        plain = {name: self._parts.unsquash(arrays[name]) for name in self.vectors if name not in self.discrete}
+        kinds: dict[str, Any] = {"image": (self.images, -3), "vector": (self.vectors, -1)}
+        return {kind: _join(arrays | plain, names, axis) for kind, (names, axis) in kinds.items() if names}
+
+    def _vector(self, space: Box | Discrete, values: Tensor) -> Tensor:
+        if isinstance(space, Discrete):
+            return F.one_hot(values, space.size).float()
+        flat = values.reshape(*values.shape[: values.ndim - len(space.shape)], space.size)
+        return self._parts.squash(flat / 255 if space.dtype == "uint8" else flat)
+
+
+class Encoder(nn.Module):
+    def __init__(self, inputs: Inputs, parts: Parts) -> None:
+        super().__init__()
+        self.inputs = inputs
+        self.vector = parts.vector_encoder(inputs.vector_size) if inputs.vectors else None
+        self.image = parts.image_encoder(inputs.image_shape) if inputs.image_shape else None
+        self.size = parts.width * bool(inputs.vectors) + cast(int, getattr(self.image, "size", 0))
+
+    def forward(self, arrays: dict[str, Tensor]) -> Tensor:
+        """`arrays` are from `Inputs`."""
+        embeddings = []
+        if self.vector is not None:
+            embeddings.append(self.vector(_join(arrays, self.inputs.vectors, -1)))
+        if self.image is not None:
+            images = _join(arrays, self.inputs.images, -3)
+            embeddings.append(self.image(images.flatten(0, -4)).unflatten(0, images.shape[:-3]))
+        return torch.cat(embeddings, -1)
+
+
+class Decoder(nn.Module):
+    def __init__(self, inputs: Inputs, parts: Parts) -> None:
+        super().__init__()
+        self.inputs, self.error_weight = inputs, parts.error_weight
+        self.vector = parts.vector_decoder(inputs.vector_size) if inputs.vectors else None
+        self.image = parts.image_decoder(inputs.image_shape) if inputs.image_shape else None
+
+    def forward(self, features: Tensor) -> dict[str, Tensor]:
+        """Arrays as `Inputs` gives them, but logits for a discrete one."""
+        inputs, outputs = self.inputs, list[Tensor]()
+        if self.vector is not None:
+            outputs += self.vector(features).split([space.size for space in inputs.vectors.values()], -1)
+        if self.image is not None:
+            images = self.image(features.flatten(0, -2)).unflatten(0, features.shape[:-1])
+            outputs += images.split([shape[0] for shape in inputs.images.values()], -3)
+        return dict(zip([*inputs.vectors, *inputs.images], outputs, strict=True))
+
+    def means(self, features: Tensor) -> dict[str, Tensor]:
+        return {name: x.softmax(-1) if name in self.inputs.discrete else x for name, x in self(features).items()}
+
+    def loss(self, features: Tensor, arrays: dict[str, Tensor]) -> Tensor:
+        """Averaged over states, but summed over pixels and values: a mean over those would let the KL dominate."""
+        losses = [
+            -(arrays[name] * output.log_softmax(-1)).sum()
+            if name in self.inputs.discrete
+            else self.error_weight * F.mse_loss(output, arrays[name], reduction="sum")
+            for name, output in self(features).items()
+        ]
+        return torch.stack(losses).sum() / features.shape[:-1].numel()
+
+
+def _as_image(space: Any) -> Shape | None:
+    if isinstance(space, Discrete) or space.dtype != "uint8" or len(space.shape) != 3:
+        return None
+    first, second, third = space.shape
+    shape = (third, first, second) if third < min(first, 16) else (first, second, third)
+    return shape if min(shape[1:]) >= 16 else None
+
+
+def _join(arrays: dict[str, Tensor], names: dict[str, Any], axis: int) -> Tensor:
+    chosen = [arrays[name] for name in names]
+    return chosen[0] if len(chosen) == 1 else torch.cat(chosen, axis)

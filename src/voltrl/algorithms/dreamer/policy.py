@@ -1,0 +1,38 @@
+"""Acting with Dreamer."""
+
+import torch
+from tensordict import TensorDict
+from torch import nn
+
+from voltrl.algorithms.dreamer.networks import State, WorldModel
+from voltrl.core import Box, Policy, Spec
+
+
+class DreamerPolicy(Policy):
+    """Filters each observation, and acts from the result. Its state is h, z and the action that it last took.
+
+    z is sampled, so the actions are random even without exploration.
+    """
+
+    def __init__(self, spec: Spec, model: WorldModel, actor: nn.Module) -> None:
+        super().__init__(spec)
+        self.encoder, self.rssm, self.actor = model.encoder, model.rssm, actor
+
+    def initial_state(self, count: int) -> TensorDict:
+        shape, dtype = (
+            ((self.spec.action.size,), torch.float32) if isinstance(self.spec.action, Box) else ((), torch.int64)
+        )
+        state = {**self.rssm.initial(count)._asdict(), "action": torch.zeros(count, *shape, dtype=dtype)}
+        return TensorDict(state, [count], self.device)
+
+    def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
+        embedding = self.encoder(self.encoder.inputs(step["observation"]))
+        states, _ = self.rssm.observe(
+            State(state["h"], state["z"]), state["action"][None], embedding[None], step["is_init"].T
+        )
+        now = states.map(lambda part: part[0])
+        actions = self.actor(now.features)
+        action = actions.sample() if explore else actions.for_evaluation()
+        action = action.clamp(-1, 1) if action.is_floating_point() else action
+        state = TensorDict({**now._asdict(), "action": action.clone()}, step.batch_size, self.device)
+        return TensorDict(action=action, batch_size=step.batch_size), state

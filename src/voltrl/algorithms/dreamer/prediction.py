@@ -1,0 +1,66 @@
+"""Putting the world model to the test on an episode that it has not seen. Clips have time first: `[T, clips, ...]`."""
+
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from voltrl.algorithms.dreamer.networks import State, WorldModel
+from voltrl.core import Policy
+from voltrl.core.tree import Tree, map_tree
+from voltrl.envs.rollout import play
+from voltrl.envs.vector import VectorEnv
+
+
+class Prediction(NamedTuple):
+    """Three versions of the same observations: images in [0, 1], or vectors in the environment's units.
+
+    The `open_loop` one is the reconstruction for the first `context` rows, and after them has seen only the actions.
+    """
+
+    truth: Tensor
+    reconstruction: Tensor
+    open_loop: Tensor
+    context: int
+
+    def errors(self) -> dict[str, float]:
+        """Mean squared errors after the context, and at the `last` row alone. `repeat` holds the last row seen."""
+        future = self.truth[self.context :]
+        guesses = {"open_loop": self.open_loop[self.context :], "repeat": self.truth[self.context - 1]}
+        errors = {"reconstruction_error": (self.reconstruction[self.context :] - future).square()}
+        for name, guess in guesses.items():
+            errors[f"{name}_error"] = (guess - future).square()
+            errors[f"{name}_error_last"] = errors[f"{name}_error"][-1]
+        return {name: error.mean().item() for name, error in errors.items()}
+
+
+def record_clips(policy: Policy, envs: VectorEnv, seed: int, length: int, clips: int) -> tuple[Tree, Tensor]:
+    """An episode's observations, and the actions that led to them, cut into at most `clips` of `length` rows."""
+    ticks = list(islice(play(policy, envs, [seed], explore=False), length * clips - 1))
+    length = min(length, len(ticks) + 1)
+    clips = (len(ticks) + 1) // length
+
+    def cut(*rows: np.ndarray) -> Tensor:
+        whole = torch.from_numpy(np.concatenate(rows[: clips * length])).to(policy.device)
+        return whole.unflatten(0, (clips, length)).transpose(0, 1)
+
+    observations = map_tree(cut, ticks[0].observation, *(tick.outcome.observation for tick in ticks))
+    return observations, cut(np.zeros_like(ticks[0].action), *(tick.action for tick in ticks))
+
+
+@torch.no_grad()
+def predict(model: WorldModel, observations: Tree, actions: Tensor, context: int) -> dict[str, Prediction]:
+    """Under `image` and `vector`, for those that the task has. Each clip is filtered from zeros."""
+    rssm, arrays = model.rssm, model.inputs(observations)
+    is_first = torch.zeros(actions.shape[:2], dtype=torch.bool, device=actions.device)
+    is_first[0] = True
+    filtered, _ = rssm.observe(rssm.initial(actions.shape[1]), actions, model.encoder(arrays), is_first)
+    states = [State(filtered.h[context - 1], filtered.z[context - 1])]
+    for action in actions[context:]:
+        states.append(rssm.predict(states[-1], action))
+    open_loop = torch.cat([filtered.features[:context], State.stack(states[1:]).features])
+    versions = [arrays, *(model.decoder.means(features) for features in (filtered.features, open_loop))]
+    truth, reconstruction, dreamed = ({k: v.cpu() for k, v in model.inputs.shown(each).items()} for each in versions)
+    return {kind: Prediction(truth[kind], reconstruction[kind], dreamed[kind], context) for kind in truth}
