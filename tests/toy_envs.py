@@ -86,6 +86,58 @@ class Bandit(gym.Env):
         return np.ones(1, np.float32), 1 - float(action[0] - 3) ** 2, True, False, {}
 
 
+class Signs(gym.Env):
+    """Observes (a sign or 0, steps taken), and pays the sign times 1 for the lowest action, up to 3 for the highest.
+
+    With `recall`, only the first observation has a sign, and only the last action is paid. Otherwise each observation
+    has a new sign, for the action taken from it. The best policy gets only 3 and −1. One with no memory, or one that
+    is a step off, gets 1 and −3 as often.
+    """
+
+    observation_space = spaces.Box(-4, 4, (2,))
+
+    def __init__(self, recall, discrete):
+        self.recall, self.discrete = recall, discrete
+        self.action_space = spaces.Discrete(2) if discrete else spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count, self.sign = 0, self.np_random.choice([-1, 1])
+        return np.float32([3 * self.sign, 0]), {}
+
+    def step(self, action):
+        self.count += 1
+        reward = self.sign * float(2 * action + 1 if self.discrete else action[0] + 2)
+        if self.recall:
+            return np.float32([0, self.count]), reward * (self.count == 3), self.count == 3, False, {}
+        self.sign = self.np_random.choice([-1, 1])
+        return np.float32([3 * self.sign, self.count]), reward, self.count == 3, False, {}
+
+
+class Lamp(gym.Env):
+    """Observes its own height-width-channel image, whose every pixel is ten times the steps taken, and those steps."""
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, side=16, render_mode=None):
+        self.shape, self.render_mode = (side, side, 3), render_mode
+        self.observation_space = spaces.Dict(image=spaces.Box(0, 255, self.shape, np.uint8), count=spaces.Discrete(25))
+
+    def reset(self, *, seed=None, options=None):
+        self.count = 0
+        return {"image": self.render(), "count": 0}, {}
+
+    def step(self, action):
+        self.count += 1
+        return {"image": self.render(), "count": self.count}, float(action[0]), False, False, {}
+
+    def render(self):
+        return np.full(self.shape, 10 * self.count, np.uint8)
+
+
+gym.register("Signs-v0", Signs, max_episode_steps=3)
+gym.register("Lamp-v0", Lamp, max_episode_steps=20)
 gym.register("Counting-v0", Counting, max_episode_steps=8)
 gym.register("Point-v0", Point, max_episode_steps=15)
 gym.register("Bandit-v0", Bandit, max_episode_steps=1)

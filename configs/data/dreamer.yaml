@@ -12,7 +12,7 @@ train_ratio: 32.0  # rows trained on for each action
 burst: 1  # updates made together
 batch_size: 16
 length: 64
-across_episodes: true  # null only where episodes may be shorter than a window
+across_episodes: true  # null is true unless every episode is known to hold a window, as in dm_control
 fresh_first: true
 replay_context: true
 capacity: 5000000

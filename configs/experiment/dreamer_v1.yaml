@@ -27,5 +27,6 @@ data:
   length: 16
   train_ratio: 64.0
   burst: 1
+  across_episodes: ${for_env:Pendulum-v1,false}
   capacity: 100000
   eval_every: 1000

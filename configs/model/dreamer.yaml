@@ -17,4 +17,5 @@ target_rate: 0.02
 range_rate: 0.01
 lr: 4.0e-5
 lr_warmup: 1000
+lr_decay: false
 adaptive_clip: 0.3

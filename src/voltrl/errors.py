@@ -28,6 +28,11 @@ def require_positive(**settings: float | None) -> None:
         require(value is None or value > 0, f"{name} must be greater than 0, not {value}.")
 
 
+def require_not_negative(**settings: float) -> None:
+    for name, value in settings.items():
+        require(value >= 0, f"{name} must not be negative, and is {value}.")
+
+
 def require_fraction(**settings: float) -> None:
     for name, value in settings.items():
         require(0 <= value <= 1, f"{name} must be between 0 and 1, not {value}.")

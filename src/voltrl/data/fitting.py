@@ -12,7 +12,7 @@ from voltrl.data.observations import adapt_observations, map_observations
 from voltrl.data.task_fitting import check_tasks, infer_tasks
 from voltrl.errors import UserError, require
 
-_FIX = "Set env.id to the environment that the data comes from, or to null to train without evaluation."
+_FIX = "Set env.id to the environment that the data comes from, or to null to train offline without evaluation."
 
 
 def infer_spec(episodes: Episodes) -> Spec:

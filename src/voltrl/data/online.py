@@ -28,7 +28,7 @@ from voltrl.envs.rollout import Rollout
 from voltrl.envs.suites import action_repeat
 from voltrl.envs.tasks import tasks_of
 from voltrl.envs.vector import VectorEnv, env_spec
-from voltrl.errors import require, require_positive
+from voltrl.errors import require, require_not_negative, require_positive
 
 
 class ReplayDataModule(DataModule):
@@ -38,7 +38,7 @@ class ReplayDataModule(DataModule):
 
     Args:
         env_steps: Ends the run after exactly this many of the simulator's steps, in whole actions if those repeat.
-        warmup_steps: Random actions, before the first update.
+        warmup_steps: Actions before the first update. They are uniformly random.
         warmup_updates: Updates on the warm-up's data alone.
         updates_per_step: Updates for each action after the warm-up. May be a fraction.
         burst: Updates that are made together, with no collection between them.
@@ -80,8 +80,7 @@ class ReplayDataModule(DataModule):
         super().__init__(env, batch_size=batch_size, eval_every=eval_every, seed=seed)
         require_positive(env_steps=env_steps, num_envs=num_envs, updates_per_step=updates_per_step, capacity=capacity)
         require_positive(burst=burst)
-        require(warmup_steps >= 0, f"warmup_steps must not be negative, and is {warmup_steps}.")
-        require(warmup_updates >= 0, f"warmup_updates must not be negative, and is {warmup_updates}.")
+        require_not_negative(warmup_steps=warmup_steps, warmup_updates=warmup_updates)
         require(
             not tasks_of(self.env), f"{self.env.id} is a task set, which is learned offline. Set env.id to one task."
         )
@@ -251,6 +250,6 @@ class ReplayDataModule(DataModule):
         self.replay = new_replay(max(capacity, count))
         self._shards = Shards(self.replay, size)
         for rows in chunks:
-            self.replay.append(rows)
+            self.replay.append_episodes(rows)
         if self._dataset is not None and not saved:
             prefill(self.replay, self._dataset)

@@ -1,7 +1,5 @@
 """Starting a replay from a dataset."""
 
-import numpy as np
-
 from voltrl.core import distributed
 from voltrl.core.console import say
 from voltrl.data.episodes import CHUNK_BYTES, step_bytes
@@ -26,7 +24,11 @@ def prefill(replay: Replay, dataset: OfflineDataModule) -> None:
     for part in shares[rank].parts(max(1, CHUNK_BYTES // step_bytes(episodes.observations))):
         rows = part.to_rows(dataset.spec)
         rows.pop("task", None)
-        if replay.joins_episodes:
-            rows["back"] = (replay.written + np.arange(len(rows["back"])) > 0).astype(np.int32)
-        replay.append(rows)
+        replay.append_episodes(rows)
     say(f"The replay starts with {dataset.summary()}.")
+    cut_at, limit = set(episodes.lengths[~episodes.terminated].tolist()), dataset.spec.episode_length
+    if limit and len(cut_at) == 1 and cut_at != {limit}:
+        say(
+            f"Its episodes end after {cut_at.pop():,} actions, and the environment's after {limit:,}. "
+            "If it was recorded with another action repeat, set env.action_repeat to that."
+        )

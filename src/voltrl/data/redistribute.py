@@ -21,7 +21,7 @@ def redistribute(
     Every rank computes the same plan from the links, and every step goes to exactly one of them. Episodes stay whole
     unless there are fewer than ranks.
     """
-    backs = [np.concatenate([rows["back"].copy() for rows in read_rows(state, directory)]) for state in states]
+    backs = [np.concatenate(list(map(_within_episodes, read_rows(state, directory)))) for state in states]
     starts = np.cumsum([0, *map(len, backs)])
     aged = [
         (episode[0] / len(back), start + episode)
@@ -34,6 +34,11 @@ def redistribute(
     size = max(1, CHUNK_BYTES // row_bytes)
     chunks = (slice(start, start + size) for start in range(0, len(positions), size))
     return len(positions), ({**_gather(states, directory, positions[chunk]), "back": back[chunk]} for chunk in chunks)
+
+
+def _within_episodes(rows: Rows) -> np.ndarray:
+    """`back`, without the links from one episode to another."""
+    return rows["back"] * (rows["step_count"] > 0)
 
 
 def _episodes(back: np.ndarray) -> list[np.ndarray]:

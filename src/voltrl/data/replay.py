@@ -101,6 +101,11 @@ class Replay:
         self.set_states(numbers, rows.get("state", self.blank_state))
         return numbers
 
+    def append_episodes(self, rows: Rows) -> None:
+        """Add episodes that lie back to back. Where windows cross episodes, each is linked to the row before it."""
+        follows = (rows["step_count"] == 0) & (self.written + np.arange(len(rows["back"])) > self.oldest)
+        self.append({**rows, "back": np.where(follows & self.joins_episodes, 1, rows["back"])})
+
     def rows(self, start: int, stop: int) -> Rows:
         """A copy of the rows with these numbers, without their states."""
         slots = self._sampler.slots(np.arange(start, stop))

@@ -5,6 +5,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 
+from voltrl.algorithms.dreamer.module import Dreamer
 from voltrl.algorithms.dreamer.pictures import curves, strip, video_frames
 from voltrl.algorithms.dreamer.prediction import predict, record_clips
 from voltrl.callbacks.video import log_image, log_video
@@ -38,8 +39,8 @@ class Dreams(pl.Callback):
         self._envs: VectorEnv | None = None
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        require(isinstance(pl_module, Dreamer), f"callbacks.dreams is for Dreamer, not {type(pl_module).__name__}.")
         env = data_of(trainer).env
-        require(env is not None, "callbacks.dreams needs an environment. Set env.id, or callbacks.dreams=null.")
         if trainer.is_global_zero and env is not None:
             self._envs = VectorEnv(env)
 
@@ -47,13 +48,15 @@ class Dreams(pl.Callback):
         distributed.on_first_rank(lambda: self._report(trainer, pl_module))
 
     def _report(self, trainer: pl.Trainer, module: Any) -> None:
-        assert self._envs is not None
+        if self._envs is None:
+            return
         seed, length = data_of(trainer).seed, self.context + self.horizon
         seed_generators(seed, "dreams")
         first_episode = episode_seed(seed, "evaluation", 0)
         observations, actions = record_clips(module.policy(), self._envs, first_episode, length, self.clips)
         context = max(1, len(actions) * self.context // length)
         predictions = predict(module.model, observations, actions, context)
+        log_metrics(trainer, {"dream/horizon": len(actions) - context})
         stem = Path(trainer.default_root_dir) / "media" / f"dream-{trainer.global_step:08}"
         for kind, prediction in predictions.items():
             log_metrics(trainer, {f"dream/{kind}_{name}": error for name, error in prediction.errors().items()})

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from voltrl.algorithms.dreamer.module import Dreamer
 from voltrl.algorithms.dreamer.networks import State
 from voltrl.core import EnvConfig, distributed
 from voltrl.data import ReplayDataModule, Window
@@ -23,7 +24,8 @@ class DreamerDataModule(ReplayDataModule):
         warmup_steps: Actions before the first update. By default, until there is a window for each row of a batch,
             or with a dataset, none.
         random_warmup: Those actions are uniformly random, and not the untrained policy's.
-        across_episodes: Windows go on into the next episode. None does so only where episodes may be too short for one.
+        across_episodes: Windows go on into the next episode. None does so unless every episode is known to be long
+            enough for one, as in dm_control.
         fresh_first: A batch takes the steps that no batch has had yet, before it draws at random.
         replay_context: The replay keeps each row's h and z, from acting and then from the latest update on that row,
             and a window starts from them. Otherwise it starts from zeros.
@@ -66,6 +68,7 @@ class DreamerDataModule(ReplayDataModule):
         if not self.replay_context:
             return {}
         model: Any = self.trainer.lightning_module
+        require(isinstance(model, Dreamer), f"Dreamer's replay context does not suit {type(model).__name__}.")
         return {name: part.cpu().numpy() for name, part in model.model.rssm.pack(State(state["h"], state["z"])).items()}
 
     def train_dataloader(self) -> Any:

@@ -31,16 +31,16 @@ class Scalar(Protocol):
     @property
     def mean(self) -> Tensor: ...
 
-    def loss(self, target: Tensor) -> Tensor:
-        """The negative log-likelihood. No gradient reaches the target."""
+    def loss(self, *targets: Tensor) -> Tensor:
+        """The negative log-likelihood, summed over the targets. No gradient reaches them."""
 
 
 class UnitGaussian:
     def __init__(self, output: Tensor) -> None:
         self.mean = output.squeeze(-1)
 
-    def loss(self, target: Tensor) -> Tensor:
-        return (self.mean - target.detach()).square() / 2 + _LOG_ROOT_TAU
+    def loss(self, *targets: Tensor) -> Tensor:
+        return ((self.mean - torch.stack(targets).detach()).square() / 2 + _LOG_ROOT_TAU).sum(0)
 
 
 class Bernoulli:
@@ -73,7 +73,7 @@ class TwoHot:
         return (surplus * self.bins[middle + 1 :]).sum(-1)
 
     def loss(self, *targets: Tensor) -> Tensor:
-        """The cross-entropy against the two bins around the target. Those of several targets are added."""
+        """The cross-entropy against the two bins around each target."""
         target = torch.stack(targets, -1).detach().contiguous()
         below = (torch.bucketize(target, self.bins, right=True) - 1).clamp(0, self.BINS - 2)
         share = ((target - self.bins[below]) / (self.bins[below + 1] - self.bins[below])).clamp(0, 1)

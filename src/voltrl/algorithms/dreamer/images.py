@@ -101,7 +101,7 @@ class EnlargingConv(nn.Conv2d):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, 5)
         source = (torch.arange(2)[:, None] + torch.arange(5)) // 2
-        taps = F.one_hot(source).float()  # by place in the block, tap, and pixel of the small image
+        taps = F.one_hot(source, 3).float()  # by place in the block, tap, and pixel of the small image
         self.register_buffer("folding", torch.einsum("pia,qjb->ijpqab", taps, taps).reshape(25, 36), persistent=False)
 
     def forward(self, input: Tensor) -> Tensor:

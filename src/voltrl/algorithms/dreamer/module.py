@@ -4,6 +4,7 @@ V1 is Hafner et al., 2020, and V3 is Hafner et al., 2023. Their networks differ 
 the two classes here do. Sequences have time first: `[T, B, ...]`.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +15,10 @@ from voltrl.algorithms.dreamer.networks import State, WorldModel
 from voltrl.algorithms.dreamer.parts import Parts, V1Parts, V3Parts
 from voltrl.algorithms.dreamer.policy import DreamerPolicy
 from voltrl.core import Algorithm, Optimization, Spec, distributed
-from voltrl.errors import require, require_fraction, require_positive
+from voltrl.core.console import say
+from voltrl.errors import require, require_fraction, require_not_negative, require_positive
 from voltrl.functional.returns import lambda_return
+from voltrl.functional.schedules import warmup_cosine
 from voltrl.nn import LaProp, Target
 
 
@@ -47,11 +50,19 @@ class Dreamer(Algorithm):
         self.model = WorldModel(self.spec, parts)
         self.actor, self.critic = parts.actor(self.spec.action), parts.critic()
 
+    def on_fit_start(self) -> None:
+        for name, space in self.model.inputs.vectors.items():
+            if len(space.shape) > 1 and space.size >= 1024:
+                say(
+                    f"Observation {name} {space} is flattened. To count as an image, it must be uint8 with 2 or 3 axes."
+                )
+
     def filter(self, batch: TensorDict) -> Filtered:
         """A row is where a step of the batch led, so its state has seen the action that earned its reward.
 
         A window starts from its `context` if it has one, and otherwise as an episode does.
         """
+        require("mask" in batch, "Dreamer trains on windows. Give it data=dreamer or data=dreamer_v1.")
         rssm, outcome = self.model.rssm, batch["next"].transpose(0, 1)
         is_first = ~batch["mask"].T
         is_last = outcome["done"][..., 0] | torch.cat([is_first[1:], torch.zeros_like(is_first[:1])])
@@ -118,6 +129,7 @@ class DreamerV1(Dreamer):
     ) -> None:
         super().__init__(spec)
         require_positive(lr=lr, actor_lr=actor_lr, critic_lr=critic_lr, max_grad_norm=max_grad_norm)
+        require_not_negative(free_nats=free_nats, kl_weight=kl_weight)
         self.build(self.parts_class(state_size, width, rssm_width, depth, latents), horizon, discount, trace)
         self.free_nats, self.weights, self.max_grad_norm = free_nats, {"kl": kl_weight}, max_grad_norm
         self.rates = {"model": lr, "actor": actor_lr, "critic": critic_lr}
@@ -165,6 +177,7 @@ class DreamerV3(Dreamer):
         target_rate: How fast the slow critic follows the critic.
         range_rate: How fast the percentiles of the returns are tracked.
         lr_warmup: Updates over which the rate rises from 0.
+        lr_decay: Also lowers it along a half cosine, to 0 at the run's end.
         adaptive_clip: A tensor's gradient has at most this share of its norm.
     """
 
@@ -193,12 +206,13 @@ class DreamerV3(Dreamer):
         range_rate: float = 0.01,
         lr: float = 4e-5,
         lr_warmup: int = 1000,
+        lr_decay: bool = False,
         adaptive_clip: float = 0.3,
     ) -> None:
         super().__init__(spec)
         require_positive(lr=lr, adaptive_clip=adaptive_clip)
         require_fraction(target_rate=target_rate, range_rate=range_rate)
-        require(lr_warmup >= 0, f"model.lr_warmup must not be negative, and is {lr_warmup}.")
+        require_not_negative(lr_warmup=lr_warmup, free_nats=free_nats, entropy_weight=entropy_weight)
         sizes = {"state_size": state_size, "width": width, "rssm_width": width, "depth": depth}
         self.build(self.parts_class.of_size(size, **sizes, latents=latents, classes=classes), horizon, discount, trace)
         self.slow_critic = Target(self.critic, target_rate)
@@ -206,6 +220,8 @@ class DreamerV3(Dreamer):
         self.free_nats, self.entropy_weight, self.range_rate = free_nats, entropy_weight, range_rate
         self.weights = {"dynamics": dynamics_weight, "representation": representation_weight}
         self.weights["replay_critic"] = replay_critic_weight
+        require_not_negative(**{f"{name}_weight": weight for name, weight in self.weights.items()})
+        self.schedule = partial(warmup_cosine, warmup_fraction=0) if lr_decay else None
         self.lr, self.lr_warmup, self.adaptive_clip = lr, lr_warmup, adaptive_clip
 
     def training_step(self, batch: TensorDict) -> dict[str, Any]:
@@ -263,4 +279,5 @@ class DreamerV3(Dreamer):
 
     def optimizations(self) -> dict[str, Optimization]:
         weights = [weight for weight in self.parameters() if weight.requires_grad]
-        return {"total": Optimization(LaProp(weights, self.lr, clip=self.adaptive_clip, warmup=self.lr_warmup))}
+        optimizer = LaProp(weights, self.lr, clip=self.adaptive_clip, warmup=self.lr_warmup)
+        return {"total": Optimization(optimizer, schedule=self.schedule)}

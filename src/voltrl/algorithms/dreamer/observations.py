@@ -16,7 +16,7 @@ from voltrl.errors import require
 class Inputs:
     """Sorts an observation's arrays into images, which are stacked as channels, and the rest, joined as one vector.
 
-    An image is uint8 with three axes, and at least 16 pixels a side. Its channels may come first or last.
+    An image is uint8, with at least 16 pixels a side. Its channels come first or last, or it has no axis for them.
     """
 
     def __init__(self, spec: Spec, parts: Parts) -> None:
@@ -25,7 +25,7 @@ class Inputs:
         self.images: dict[str, Shape] = {name: shape for name, space in spaces.items() if (shape := _as_image(space))}
         self.vectors: dict[str, Box | Discrete] = {name: spaces[name] for name in spaces if name not in self.images}
         self.discrete = {name for name, space in spaces.items() if isinstance(space, Discrete)}
-        self._channels_last = {name for name, shape in self.images.items() if shape != spaces[name].shape}
+        self._given_shapes = {name: spaces[name].shape for name in self.images}
         sides = {shape[1:] for shape in self.images.values()}
         require(
             len(sides) <= 1, f"Dreamer needs images of one size, and this task has {spec}. Resize them in a wrapper."
@@ -36,17 +36,19 @@ class Inputs:
     def __call__(self, observation: Tree) -> dict[str, Tensor]:
         """Each array as it is encoded and reconstructed: channels first in [0, 1], one-hot, or flat and squashed."""
         arrays = dict(leaves(map_tree(lambda _, values: values, self._observation, observation)))
-        images = {
-            name: arrays[name].movedim(-1, -3) if name in self._channels_last else arrays[name] for name in self.images
-        }
         vectors = {name: self._vector(space, arrays[name]) for name, space in self.vectors.items()}
-        return {**vectors, **{name: image / 255 for name, image in images.items()}}
+        return {**vectors, **{name: self._image(name, arrays[name]) for name in self.images}}
 
     def shown(self, arrays: dict[str, Tensor]) -> dict[str, Tensor]:
         """Such arrays joined as one `image`, and as one `vector` that is no longer squashed."""
         plain = {name: self._parts.unsquash(arrays[name]) for name in self.vectors if name not in self.discrete}
         kinds: dict[str, Any] = {"image": (self.images, -3), "vector": (self.vectors, -1)}
         return {kind: _join(arrays | plain, names, axis) for kind, (names, axis) in kinds.items() if names}
+
+    def _image(self, name: str, values: Tensor) -> Tensor:
+        if (given := self._given_shapes[name]) != self.images[name]:
+            values = values.movedim(-1, -3) if len(given) == 3 else values.unsqueeze(-3)
+        return values / 255
 
     def _vector(self, space: Box | Discrete, values: Tensor) -> Tensor:
         if isinstance(space, Discrete):
@@ -106,9 +108,9 @@ class Decoder(nn.Module):
 
 
 def _as_image(space: Any) -> Shape | None:
-    if isinstance(space, Discrete) or space.dtype != "uint8" or len(space.shape) != 3:
+    if isinstance(space, Discrete) or space.dtype != "uint8" or len(space.shape) not in (2, 3):
         return None
-    first, second, third = space.shape
+    first, second, third = (1, *space.shape)[-3:]
     shape = (third, first, second) if third < min(first, 16) else (first, second, third)
     return shape if min(shape[1:]) >= 16 else None
 

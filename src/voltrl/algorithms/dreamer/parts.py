@@ -182,6 +182,7 @@ class V3Parts(Parts):
         return truncated(Float32Linear(inputs, outputs))
 
     def latent(self) -> Latent:
+        require(self.classes >= 2, f"model.classes must be at least 2, not {self.classes}.")
         return CategoricalLatent(self.classes, self.latents)
 
     def core(self, action_size: int) -> nn.Module:
