@@ -19,6 +19,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("variant") and not item.get_closest_marker("quick"):
+            item.add_marker("slow")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def sealed_environment(tmp_path_factory):
     """One thread, no network, and nothing written outside temporary folders, in subprocesses too."""

@@ -1,6 +1,7 @@
 """The promises that every experiment keeps. A new experiment is covered by adding its YAML file."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -30,10 +31,14 @@ from support import (
 ALL = sorted(path.stem for path in (CONFIGS / "experiment").glob("*.yaml"))
 PUBLISHED = [name for name in ALL if name.endswith(("_paper", "_mt30", "_mt80"))]
 LAPTOP = [name for name in ALL if name not in PUBLISHED]
+VARIANTS = [name for name in LAPTOP if name.endswith(("_hopper", "_pendulum", "_pixels"))]
+"""Another recipe's algorithm on another task. Only their `quick` tests run in CI, and the others count as slow."""
 CUDA = "trainer.accelerator=cuda"
 
 
-@pytest.fixture(scope="module", params=LAPTOP)
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=[pytest.mark.variant] * (name in VARIANTS)) for name in LAPTOP]
+)
 def experiment(request):
     return f"experiment={request.param}"
 
@@ -57,19 +62,21 @@ def test_composes_and_builds_at_full_size(name):
         settle_budget(config, given)
         built.extend(build_experiment(settle(config, given)))
 
-    run_with_config("train", [f"experiment={name}"], build)
+    with torch.device("meta") if name == "dreamer_pixels_paper" else nullcontext():  # 166 million weights to draw
+        run_with_config("train", [f"experiment={name}"], build)
     model, data = built
     assert model.policy().spec == data.spec
     assert model.optimizations()
 
 
-@pytest.mark.parametrize("name", [name for name in PUBLISHED if name.startswith("tdmpc2")])
+@pytest.mark.parametrize("name", [name for name in PUBLISHED if name.startswith(("tdmpc2", "dreamer"))])
 def test_a_published_recipe_that_needs_no_download_when_tiny_runs(name):
     outcome = result(train("run", f"experiment={name}", "trainer.max_steps=2", "callbacks.evaluation.episodes=1"))
     assert outcome["episodes"] == {"mt30": 30, "mt80": 80}.get(outcome["env"], 1)
     assert 0 <= outcome["score"] < 5
 
 
+@pytest.mark.quick
 def test_leaves_a_complete_run_folder(straight):
     for name in ("config.yaml", "checkpoints/best.ckpt", "media/learning_curve.png"):
         assert (straight / name).stat().st_size > 0
@@ -103,6 +110,7 @@ def test_evaluation_does_not_change_training(experiment, straight):
     assert differences(learned_state(straight), learned_state(other)) == []
 
 
+@pytest.mark.quick
 def test_resume_is_exact(experiment, straight):
     for update in (7, 10, 29):  # within an epoch, at its end, and just before the last update
         train_until(update, "run", experiment)

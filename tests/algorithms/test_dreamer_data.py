@@ -73,7 +73,7 @@ def test_v1_s_windows_stay_in_an_episode_and_reach_both_its_ends():
 
 
 def test_each_new_row_is_trained_on_first_and_only_once_before_any_is_drawn():
-    _, data, seen = fit(COUNTING, 12, warmup_steps=40, train_ratio=0.5)  # the queue never runs dry
+    _, data, seen = fit(COUNTING, 12, warmup_steps=40, train_ratio=0.8)  # the queue never runs dry
     rows = torch.cat([batch["next", "observation"].flatten(0, 1) for batch in seen.batches])
     assert len(rows.unique(dim=0)) == len(rows) == 12 * 4 * 5
     oldest = {tuple(row) for row in data.replay.rows(0, 200)["observation"].tolist()}
