@@ -29,6 +29,8 @@ RECIPES = {
     "tdmpc2": ["experiment=tdmpc2"],
     "tdmpc2_terminating": ["experiment=tdmpc2", "env.id=InvertedPendulum-v5"],
     "tdmpc2_multitask": ["experiment=tdmpc2_multitask"],
+    "dreamer": ["experiment=dreamer"],
+    "dreamer_v1": ["experiment=dreamer_v1"],
 }
 
 

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
 import voltrl
 from voltrl.core.checkpoint import FORMAT_VERSION
@@ -22,6 +23,7 @@ def expected(request):
 
 def test_policies_act_as_they_did(expected):
     for name, case in expected.items():
+        torch.manual_seed(0)  # Dreamer draws its state
         actions = voltrl.load_policy(f"{name}/checkpoints/last.ckpt").act(case["observations"])
         np.testing.assert_allclose(actions, case["actions"], atol=1e-5)
 

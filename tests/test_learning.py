@@ -5,7 +5,7 @@ import pytest
 
 from voltrl.cli.main import run
 
-from support import read, result
+from support import metrics, read, result
 
 pytestmark = pytest.mark.slow
 
@@ -42,6 +42,23 @@ def test_tdmpc2_nears_the_best_of_its_data_on_every_task():
     for number, task in enumerate(outcome["tasks"].values()):
         returns = np.sort(data.returns[data.tasks == number])
         assert task["return_mean"] >= 0.8 * returns[-len(returns) // 10 :].mean()
+
+
+def test_dreamer_balances_the_pole():
+    assert final("experiment=dreamer")["return_mean"] >= 400
+
+
+def test_dreamer_v1_swings_up():
+    assert final("experiment=dreamer_v1")["return_mean"] >= -300
+
+
+@pytest.mark.parametrize("experiment", ["dreamer_pixels", "dreamer_v1_pixels"])
+def test_dreamer_learns_to_act_and_to_predict_from_pixels(experiment):
+    run(["collect", "policy=random", "env.id=dmc/cartpole-swingup", "env.action_repeat=4", "steps=5000", "out=r.hdf5"])
+    assert final(f"experiment={experiment}")["return_mean"] >= 2 * read("r.hdf5").returns.mean()
+    errors = {name: float(value) for name, value in metrics("run")[-1].items()}
+    for kind in ("error", "error_last"):
+        assert errors[f"dream/image_open_loop_{kind}"] < errors[f"dream/image_repeat_{kind}"]
 
 
 def test_sac_swings_up():

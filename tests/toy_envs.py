@@ -89,9 +89,9 @@ class Bandit(gym.Env):
 class Signs(gym.Env):
     """Observes (a sign or 0, steps taken), and pays the sign times 1 for the lowest action, up to 3 for the highest.
 
-    With `recall`, only the first observation has a sign, and only the last action is paid. Otherwise each observation
-    has a new sign, for the action taken from it. The best policy gets only 3 and −1. One with no memory, or one that
-    is a step off, gets 1 and −3 as often.
+    With `recall`, the sign stays, and only the first observation shows it. Otherwise each observation has a new sign,
+    for the action taken from it. The best policy gets only 3 and −1. One with no memory, or one that is a step off,
+    gets 1 and −3 as often.
     """
 
     observation_space = spaces.Box(-4, 4, (2,))
@@ -108,10 +108,8 @@ class Signs(gym.Env):
     def step(self, action):
         self.count += 1
         reward = self.sign * float(2 * action + 1 if self.discrete else action[0] + 2)
-        if self.recall:
-            return np.float32([0, self.count]), reward * (self.count == 3), self.count == 3, False, {}
-        self.sign = self.np_random.choice([-1, 1])
-        return np.float32([3 * self.sign, self.count]), reward, self.count == 3, False, {}
+        self.sign = self.sign if self.recall else self.np_random.choice([-1, 1])
+        return np.float32([0 if self.recall else 3 * self.sign, self.count]), reward, self.count == 3, False, {}
 
 
 class Lamp(gym.Env):

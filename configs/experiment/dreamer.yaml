@@ -8,7 +8,7 @@ defaults:
 env:
   id: CartPole-v1
 trainer:
-  max_steps: 1000
+  max_steps: 2000
 model:
   size: 1m
   state_size: 128
@@ -22,7 +22,8 @@ model:
   lr_warmup: 100
   lr_decay: true
 data:
+  num_envs: 4
   length: 16
-  train_ratio: 16.0
+  train_ratio: 8.0
   capacity: 100000
-  eval_every: 250
+  eval_every: 500

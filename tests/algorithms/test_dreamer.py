@@ -244,14 +244,20 @@ def test_learns_what_needs_memory_or_the_exact_step(algorithm, recall):
     schedule = {"train_ratio": 64, "warmup_steps": 600, "random_warmup": True}
     data = DreamerDataModule(env, length=4, batch_size=32, num_envs=8, **schedule)
     own = {
-        DreamerV1: {"rssm_width": 32, "lr": 5e-3, "actor_lr": 1e-3, "critic_lr": 3e-3},
+        DreamerV1: {"rssm_width": 32, "actor_lr": 1e-3, "critic_lr": 3e-3},
         # With a free nat, z could carry the sign, and the prior would not have to learn it.
-        DreamerV3: {"size": "1m", "lr": 1e-2, "lr_warmup": 0, "entropy_weight": 0.1, "free_nats": 0.1},
+        DreamerV3: {
+            "size": "1m",
+            "lr_warmup": 0,
+            "entropy_weight": 0.1,
+            "free_nats": 0.1,
+            "representation_weight": 0.01,
+        },
     }
     torch.manual_seed(0)
-    agent = algorithm(data.spec, state_size=32, width=32, latents=4, horizon=3, **own[algorithm])
-    quiet_trainer(max_steps=140).fit(agent, data)
+    agent = algorithm(data.spec, state_size=32, width=48, latents=4, horizon=2, lr=5e-3, **own[algorithm])
+    quiet_trainer(max_steps=200 if algorithm is DreamerV3 else 120).fit(agent, data)
     ticks = play(agent.policy(), VectorEnv(env, 100), range(100), explore=False)
-    paid = np.concatenate([tick.outcome.reward for tick in ticks])
-    assert len(paid := paid[paid != 0]) == (100 if recall else 300)
-    assert np.mean(np.minimum(abs(paid - 3), abs(paid + 1)) < 0.5) > 0.9
+    paid = np.stack([tick.outcome.reward for tick in ticks])
+    is_best = np.minimum(abs(paid - 3), abs(paid + 1)) < 0.5
+    assert is_best.mean(1).min() > 0.9  # at each of the three steps
