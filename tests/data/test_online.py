@@ -8,7 +8,7 @@ from voltrl.core import Algorithm, EnvConfig, Optimization, Policy
 from voltrl.data import ReplayDataModule, memory
 from voltrl.errors import UserError
 
-from support import POINT, assert_same_run, quiet_trainer, train, train_until
+from support import POINT, assert_same_run, quiet_trainer, replay_rows, result, train, train_until
 
 
 class Idle(Algorithm):
@@ -124,3 +124,22 @@ def test_a_memory_mapped_replay_trains_and_resumes_to_the_same_bits(monkeypatch)
     assert_same_run(straight, train("run", *POINT, "data.capacity=25", "data.storage=disk"))
     assert mapped
     assert not any(path.exists() for path in mapped)
+
+
+@pytest.mark.parametrize("num_envs", [1, 3])
+def test_a_repeat_that_is_cut_short_counts_for_the_steps_that_it_took(num_envs):
+    env = EnvConfig("toy_envs:Counting-v0", action_repeat=3)
+    data = ReplayDataModule(env, env_steps=300, warmup_steps=20, num_envs=num_envs, batch_size=4)
+    quiet_trainer().fit(Idle(data.spec), data)
+    rows = data.replay.rows(0, data.replay.written)
+    steps_by_episode = dict(rows["observation"].tolist())
+    assert 297 < data.env_steps == sum(steps_by_episode.values()) <= 300
+    assert (rows["step_count"] > 0).sum() > 105
+
+
+def test_ranks_agree_on_the_steps_of_cut_repeats_across_a_resume():
+    settings = (*POINT, "env.action_repeat=4", "trainer.devices=2", "data.num_envs=2")
+    train_until(13, "resumed", *settings)
+    assert_same_run(train("straight", *settings), train("resumed", *settings))
+    actions = sum((rows["step_count"] > 0).sum() for rows in replay_rows("resumed"))
+    assert result("resumed")["env_steps"] < 4 * actions

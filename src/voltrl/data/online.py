@@ -38,6 +38,7 @@ class ReplayDataModule(DataModule):
 
     Args:
         env_steps: Ends the run after exactly this many of the simulator's steps, in whole actions if those repeat.
+            A repeat that an episode's end cuts short counts for the steps that it took, here and in the schedule.
         warmup_steps: Actions before the first update. They are uniformly random.
         warmup_updates: Updates on the warm-up's data alone.
         updates_per_step: Updates for each action after the warm-up. May be a fraction.
@@ -101,7 +102,7 @@ class ReplayDataModule(DataModule):
         )
         self._saved: list[dict[str, Any]] = []
         self._blank_state: Rows = {}
-        self._in_files = False
+        self._actions, self._in_files = 0, False
         self._collector: Collector | None = None
 
     def window(self) -> Window | None:
@@ -177,10 +178,11 @@ class ReplayDataModule(DataModule):
     def state_dict(self) -> dict[str, Any]:
         assert self._collector is not None
         ours = {"replay": self._shards.state_dict(in_files=self._in_files), "collector": self._collector.state_dict()}
-        return {"env_steps": self.env_steps, "ranks": distributed.gather(ours)}
+        return {"env_steps": self.env_steps, "actions": self._actions, "ranks": distributed.gather(ours)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.env_steps = state_dict["env_steps"]
+        self._actions = state_dict.get("actions", self.env_steps // self._repeat)
         self._saved = state_dict["ranks"]  # these wait until the policy is on its device
 
     def teardown(self, stage: str) -> None:
@@ -205,23 +207,24 @@ class ReplayDataModule(DataModule):
         return self.warmup_updates + math.floor((actions - self.warmup_steps) * self.updates_per_step)
 
     def _collect_until(self, due: int) -> None:
-        """Environments take turns by number, so every rank can tell whose turn it is without asking the others."""
+        """Until the simulator has taken the steps of `due` whole actions. Environments take turns by number."""
         assert self._collector is not None
-        numbers = self._collector.numbers
+        numbers, envs = self._collector.numbers, self._collector.rollout.envs
         with self.trainer.precision_plugin.forward_context():
-            while (taken := self.env_steps // self._repeat) < due:
-                random, first = self.random_warmup and taken < self.warmup_steps, taken % self._total_envs
+            while (taken := math.ceil(self.env_steps / self._repeat)) < due:
+                random, first = self.random_warmup and taken < self.warmup_steps, self._actions % self._total_envs
                 count = min(self._total_envs - first, (min(due, self.warmup_steps) if random else due) - taken)
                 indices = np.flatnonzero((numbers >= first) & (numbers < first + count))
                 if len(indices):
                     self._collector.step(indices, random=random)
-                self.env_steps += count * self._repeat
+                cut = sum(distributed.gather(int(envs.steps_cut[indices].sum()))) if self._repeat > 1 else 0
+                self._actions, self.env_steps = self._actions + count, self.env_steps + count * self._repeat - cut
 
     def _make_collector(self, saved: list[dict[str, Any]]) -> None:
         """This rank's environments, in their open episodes if the same number of ranks saved those."""
         rank, ranks = distributed.rank(), distributed.world_size()
         if not saved:
-            self.env_steps = 0
+            self.env_steps = self._actions = 0
         first_episode = 1 + max((episode["number"] for state in saved for episode in state["episodes"]), default=-1)
         numbers = range(rank, self._total_envs, ranks)
         rollout = Rollout(self._policy(), VectorEnv(self.env, len(numbers)))

@@ -46,6 +46,8 @@ class VectorEnv:
         self.max_episode_steps: int | None = self.spec.episode_length
         self.success = np.full(count, np.nan)
         """Each environment's latest `success` or `is_success`, where its info has one."""
+        self.steps_cut = np.zeros(count, np.int64)
+        """Of each environment's latest action, the repeats that the episode's end left untaken."""
 
     def __len__(self) -> int:
         return len(self._envs)
@@ -60,6 +62,7 @@ class VectorEnv:
         results = [self._envs[i].step(action) for i, action in zip(indices, decoded, strict=True)]
         observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
         self.success[indices] = [_success(info) for info in infos]
+        self.steps_cut[indices] = [info.get("steps_cut", 0) if isinstance(info, dict) else 0 for info in infos]
         return Outcome(
             self._stack(observations),
             np.array(rewards, np.float64).reshape(-1),

@@ -10,7 +10,10 @@ from voltrl.envs.rendering import draw
 
 
 class ActionRepeat(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
-    """Holds each action for `count` steps or until the episode ends, and sums their rewards."""
+    """Holds each action for `count` steps or until the episode ends, and sums their rewards.
+
+    The info's `steps_cut` says how many of those steps the episode's end left untaken.
+    """
 
     def __init__(self, env: gymnasium.Env, count: int) -> None:
         gymnasium.utils.RecordConstructorArgs.__init__(self, count=count)
@@ -19,10 +22,11 @@ class ActionRepeat(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         total = 0.0
-        for _ in range(self.count):
+        for left in reversed(range(self.count)):
             observation, reward, terminated, truncated, info = self.env.step(action)
             total += np.asarray(reward).item()
             if terminated or truncated:
+                info = {**info, "steps_cut": left}
                 break
         return observation, total, terminated, truncated, info
 
