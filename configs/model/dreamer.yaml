@@ -9,6 +9,9 @@ horizon: 15
 discount: 0.996996996996997  # 1 − 1/333
 trace: 0.95  # λ
 free_nats: 1.0
+reconstruction_weight: 1.0
+reward_weight: 1.0
+continuation_weight: 1.0
 dynamics_weight: 1.0
 representation_weight: 0.1
 replay_critic_weight: 0.3

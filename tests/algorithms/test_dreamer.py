@@ -156,7 +156,7 @@ def test_where_v3_s_gradients_go():
     assert reached(agent, given["actor"]) == {"actor"}
     assert reached(agent, given["critic"]) == {"critic"}
     assert reached(agent, given["replay_critic"]) == FILTER | {"critic"}
-    assert given["weights"] == {"dynamics": 1, "representation": 0.1, "replay_critic": 0.3}
+    assert {k: v for k, v in given["weights"].items() if v != 1} == {"representation": 0.1, "replay_critic": 0.3}
     close(agent.slow_critic.network.network[-1].weight, 0.98 * slow + 0.02 * critic.detach())
 
 

@@ -198,6 +198,9 @@ class DreamerV3(Dreamer):
         discount: float = 1 - 1 / 333,
         trace: float = 0.95,
         free_nats: float = 1.0,
+        reconstruction_weight: float = 1.0,
+        reward_weight: float = 1.0,
+        continuation_weight: float = 1.0,
         dynamics_weight: float = 1.0,
         representation_weight: float = 0.1,
         replay_critic_weight: float = 0.3,
@@ -218,8 +221,14 @@ class DreamerV3(Dreamer):
         self.slow_critic = Target(self.critic, target_rate)
         self.register_buffer("return_range", torch.zeros(2))
         self.free_nats, self.entropy_weight, self.range_rate = free_nats, entropy_weight, range_rate
-        self.weights = {"dynamics": dynamics_weight, "representation": representation_weight}
-        self.weights["replay_critic"] = replay_critic_weight
+        self.weights = {
+            "reconstruction": reconstruction_weight,
+            "reward": reward_weight,
+            "continuation": continuation_weight,
+            "dynamics": dynamics_weight,
+            "representation": representation_weight,
+            "replay_critic": replay_critic_weight,
+        }
         require_not_negative(**{f"{name}_weight": weight for name, weight in self.weights.items()})
         self.schedule = partial(warmup_cosine, warmup_fraction=0) if lr_decay else None
         self.lr, self.lr_warmup, self.adaptive_clip = lr, lr_warmup, adaptive_clip
