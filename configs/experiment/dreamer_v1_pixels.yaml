@@ -14,5 +14,10 @@ env:
 trainer:
   max_steps: 6000
 model:
-  kl_weight: 0.3
-  lr: 1.0e-3
+  # Small images give little to reconstruct, so a nat must be cheaper.
+  kl_weight: 0.1
+  free_nats: 0.5
+  actor_lr: 1.0e-4
+  exploration_std: 0.3
+data:
+  warmup_steps: 5000

@@ -13,3 +13,4 @@ lr: 6.0e-4  # of the world model
 actor_lr: 8.0e-5
 critic_lr: 8.0e-5
 max_grad_norm: 100.0
+exploration_std: 0.0  # noise on the actions in collection; the paper's is 0.3

@@ -225,6 +225,16 @@ def test_parts_swap_between_the_versions(algorithm, parts, size):
     assert not torch.equal(before, agent.model.rssm.to_posterior[-1].weight)
 
 
+def test_v1_s_exploration_noise_is_for_collection_alone_and_the_state_has_the_noisy_action():
+    policy = agent_of(DreamerV1, exploration_std=0.3).policy()
+    policy.actor.forward = lambda features: heads.TanhNormal(torch.tensor([0, 0, -30.0, -30]).expand(len(features), 4))
+    observation = {"image": np.zeros((500, 3, 16, 16), np.uint8), "vector": np.zeros((500, 3), np.float32)}
+    for explore, std in ((True, 0.3), (False, 0)):
+        actions, state = policy.decide(observation, np.ones(500, bool), policy.initial_state(500), explore=explore)
+        assert actions.std() == pytest.approx(std, abs=0.02)
+        assert np.array_equal(actions, state["action"])
+
+
 def test_a_loaded_policy_remembers_until_it_is_reset():
     policy = voltrl.load_policy(train("run", "experiment=dreamer_v1", "trainer.max_steps=1") / "checkpoints/last.ckpt")
 

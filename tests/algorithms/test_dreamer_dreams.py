@@ -66,6 +66,16 @@ def test_the_open_loop_prediction_sees_no_observation_after_its_context():
     assert not torch.equal(open_loop(2)[3:], open_loop(5)[3:])
 
 
+def test_the_filter_carries_its_state_from_clip_to_clip():
+    envs = VectorEnv("toy_envs:Point-v0")
+    model, versions = DreamerV3(envs.spec, size="1m", state_size=8, width=8).model, []
+    for length, clips in ((8, 1), (4, 2)):
+        torch.manual_seed(0)
+        recorded = record_clips(RandomPolicy(envs.spec), envs, 0, length, clips)
+        versions.append(predict(model, *recorded, context=2)["vector"].reconstruction.transpose(0, 1).flatten(0, 1))
+    torch.testing.assert_close(*versions)
+
+
 def test_pictures_line_the_versions_up_and_round_and_clip_their_pixels():
     levels = torch.arange(256.0).view(128, 2, 1, 1, 1).expand(-1, -1, 3, 16, 16) / 255
     prediction = Prediction(levels, levels + 2, levels - 2, context=5)

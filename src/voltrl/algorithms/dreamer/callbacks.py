@@ -28,7 +28,7 @@ class Dreams(pl.Callback):
     The errors are logged under `dream/`.
 
     Args:
-        context: The observations of a clip that the model sees.
+        context: The observations of a clip that the model sees, after all those of the earlier clips.
         horizon: The further ones that it predicts from the actions alone.
         clips: Consecutive clips of the episode. There are fewer if it ends sooner, or one shorter clip.
     """

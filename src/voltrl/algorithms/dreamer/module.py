@@ -43,6 +43,8 @@ class Filtered(NamedTuple):
 class Dreamer(Algorithm):
     """What the versions share: the networks, the filter and the prediction losses."""
 
+    exploration_std = 0.0
+
     def build(self, parts: Parts, horizon: int, discount: float, trace: float) -> None:
         require_fraction(discount=discount, trace=trace)
         require(horizon >= 2, f"model.horizon must be at least 2, not {horizon}.")
@@ -94,7 +96,7 @@ class Dreamer(Algorithm):
         return {"states": self.model.rssm.pack(rows.states.map(lambda part: part.transpose(0, 1)))}
 
     def policy(self) -> DreamerPolicy:
-        return DreamerPolicy(self.spec, self.model, self.actor)
+        return DreamerPolicy(self.spec, self.model, self.actor, self.exploration_std)
 
 
 class DreamerV1(Dreamer):
@@ -104,6 +106,7 @@ class DreamerV1(Dreamer):
         state_size, width, rssm_width, depth, latents: See `V1Parts`.
         trace: λ.
         free_nats: The KL is not pushed below this, as a mean over the batch.
+        exploration_std: Of noise that is added to the actions in collection. The paper's is 0.3.
     """
 
     parts_class = V1Parts
@@ -126,13 +129,15 @@ class DreamerV1(Dreamer):
         actor_lr: float = 8e-5,
         critic_lr: float = 8e-5,
         max_grad_norm: float = 100.0,
+        exploration_std: float = 0.0,
     ) -> None:
         super().__init__(spec)
         require_positive(lr=lr, actor_lr=actor_lr, critic_lr=critic_lr, max_grad_norm=max_grad_norm)
-        require_not_negative(free_nats=free_nats, kl_weight=kl_weight)
+        require_not_negative(free_nats=free_nats, kl_weight=kl_weight, exploration_std=exploration_std)
         self.build(self.parts_class(state_size, width, rssm_width, depth, latents), horizon, discount, trace)
         self.free_nats, self.weights, self.max_grad_norm = free_nats, {"kl": kl_weight}, max_grad_norm
         self.rates = {"model": lr, "actor": actor_lr, "critic": critic_lr}
+        self.exploration_std = exploration_std
 
     def training_step(self, batch: TensorDict) -> dict[str, Any]:
         rows = self.filter(batch)

@@ -12,11 +12,15 @@ class DreamerPolicy(Policy):
     """Filters each observation, and acts from the result. Its state is h, z and the action that it last took.
 
     z is sampled, so the actions are random even without exploration.
+
+    Args:
+        exploration_std: Of Gaussian noise on continuous actions, when exploring.
     """
 
-    def __init__(self, spec: Spec, model: WorldModel, actor: nn.Module) -> None:
+    def __init__(self, spec: Spec, model: WorldModel, actor: nn.Module, exploration_std: float = 0.0) -> None:
         super().__init__(spec)
         self.encoder, self.rssm, self.actor = model.encoder, model.rssm, actor
+        self.exploration_std = exploration_std
 
     def initial_state(self, count: int) -> TensorDict:
         shape, dtype = (
@@ -33,6 +37,8 @@ class DreamerPolicy(Policy):
         now = states.map(lambda part: part[0])
         actions = self.actor(now.features)
         action = actions.sample() if explore else actions.for_evaluation()
+        if explore and self.exploration_std:
+            action = action + self.exploration_std * torch.randn_like(action)
         action = action.clamp(-1, 1) if action.is_floating_point() else action
         state = TensorDict({**now._asdict(), "action": action.clone()}, step.batch_size, self.device)
         return TensorDict(action=action, batch_size=step.batch_size), state

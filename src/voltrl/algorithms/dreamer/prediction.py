@@ -52,11 +52,15 @@ def record_clips(policy: Policy, envs: VectorEnv, seed: int, length: int, clips:
 
 @torch.no_grad()
 def predict(model: WorldModel, observations: Tree, actions: Tensor, context: int) -> dict[str, Prediction]:
-    """Under `image` and `vector`, for those that the task has. Each clip is filtered from zeros."""
-    rssm, arrays = model.rssm, model.inputs(observations)
-    is_first = torch.zeros(actions.shape[:2], dtype=torch.bool, device=actions.device)
-    is_first[0] = True
-    filtered, _ = rssm.observe(rssm.initial(actions.shape[1]), actions, model.encoder(arrays), is_first)
+    """Under `image` and `vector`, for those that the task has. The clips follow each other in one episode.
+
+    The filter runs through them all, because with a replay context it never learns to start in mid-episode.
+    """
+    rssm, arrays, (length, clips) = model.rssm, model.inputs(observations), actions.shape[:2]
+    in_order = [x.transpose(0, 1).flatten(0, 1)[:, None] for x in (actions, model.encoder(arrays))]
+    is_first = torch.arange(clips * length, device=actions.device)[:, None] == 0
+    whole, _ = rssm.observe(rssm.initial(1), in_order[0], in_order[1], is_first)
+    filtered = whole.map(lambda part: part.view(clips, length, part.shape[-1]).transpose(0, 1))
     states = [State(filtered.h[context - 1], filtered.z[context - 1])]
     for action in actions[context:]:
         states.append(rssm.predict(states[-1], action))
