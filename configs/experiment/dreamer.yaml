@@ -8,7 +8,7 @@ defaults:
 env:
   id: CartPole-v1
 trainer:
-  max_steps: 2000
+  max_steps: 3000
 model:
   size: 1m
   state_size: 128
@@ -16,9 +16,12 @@ model:
   discount: 0.99
   # A few small state values are worth less than the usual price of a nat, and would be left out of z.
   free_nats: 0.1
-  representation_weight: 0.01
-  entropy_weight: 3.0e-3
-  lr: 1.0e-3
+  reconstruction_weight: 10.0
+  representation_weight: 0.03
+  continuation_weight: 10.0  # the reward is constant, so the rare endings are all that there is to learn from
+  entropy_weight: 5.0e-3
+  target_rate: 0.05
+  lr: 4.0e-4
   lr_warmup: 100
   lr_decay: true
 data:
