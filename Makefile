@@ -27,7 +27,7 @@ constraints:
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[mujoco,dmc,robotics,arrow,tensorboard,dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[mujoco,dmc,procgen,robotics,arrow,tensorboard,dev]"
 	@# Meta-World pins a MuJoCo that dm_control has left behind, and runs on the current one too.
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps metaworld
 	@# Unlike pip, this compiles on every core. Some packages ship files that are not meant to compile.

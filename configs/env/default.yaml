@@ -1,4 +1,4 @@
-# A Gymnasium id, my_module:MyEnv-v0, dmc/walker-walk, metaworld/reach, or a task set: mt30, mt80 or FILE.yaml.
+# A Gymnasium id, my_module:MyEnv-v0, dmc/walker-walk, metaworld/reach, procgen/coinrun, or a task set: mt30, mt80 or FILE.yaml.
 id: auto  # auto takes the dataset's or checkpoint's; null skips evaluation
 kwargs: {}  # for the environment's constructor: +env.kwargs.NAME=VALUE
 max_episode_steps: null  # in simulator steps; null keeps the registered time limit
@@ -10,3 +10,6 @@ obs: null  # state (the default), pixels, or both
 image_size: null  # of pixels; null is 64
 frame_stack: null  # of pixels; null is 1
 tasks: null  # a list of ids makes this a task set
+num_levels: null  # of Procgen, to train on; null is 200, and 0 all
+start_level: null  # null is 0
+difficulty: null  # easy (the default) or hard; some games have extreme, memory or exploration

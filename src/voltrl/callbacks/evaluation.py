@@ -7,19 +7,18 @@ import pytorch_lightning as pl
 from voltrl.core import distributed
 from voltrl.core.console import say
 from voltrl.core.loop import data_of, log_metrics
-from voltrl.envs.evaluation import evaluate, summarize
+from voltrl.envs.evaluation import EpisodeResult, evaluate, splits_of, summarize_splits
 from voltrl.envs.scores import reference_returns
 from voltrl.envs.tasks import tasks_of
 from voltrl.envs.vector import VectorEnv
 from voltrl.errors import require_positive
-
-_LOGGED = ("return_mean", "return_std", "length_mean", "score", "success")
 
 
 class Evaluation(pl.Callback):
     """Evaluates in the DataModule's environment after each epoch, and so also after the last update.
 
     It has environments of its own, and plays the same episodes each time, shared out over the ranks, in float32.
+    In Procgen the result is that on unseen levels, and it plays as many episodes on the training levels.
     Does nothing if the DataModule has no environment.
 
     Args:
@@ -31,7 +30,9 @@ class Evaluation(pl.Callback):
         require_positive(episodes=episodes, num_envs=num_envs)
         self.episodes, self.num_envs = episodes, num_envs
         self.latest: dict[str, Any] = {}
-        self._envs: VectorEnv | None = None
+        self.played: list[EpisodeResult] = []
+        """The latest episodes in the task of training, for other callbacks to look into."""
+        self._splits: list[VectorEnv] = []
 
     @property
     def state_key(self) -> str:
@@ -43,26 +44,27 @@ class Evaluation(pl.Callback):
             return
         reference_returns(env)  # refuses wrong ones before any training
         self._numbers = range(distributed.rank(), self.episodes * (len(tasks_of(env)) or 1), distributed.world_size())
-        self._envs = VectorEnv(env, max(1, min(self.num_envs, len(self._numbers))))
-        if self._envs.max_episode_steps is None:
+        self._splits = [VectorEnv(split, max(1, min(self.num_envs, len(self._numbers)))) for split in splits_of(env)]
+        if self._splits[0].max_episode_steps is None:
             say(f"{env.id} has no time limit. If its episodes may never end, set env.max_episode_steps.")
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: Any) -> None:
-        if self._envs is None:
+        if not self._splits:
             return
-        seed = data_of(trainer).seed
-        shares = distributed.gather(evaluate(pl_module.policy(), self._envs, self._numbers, seed))
-        self.latest = summarize((episode for share in shares for episode in share), self._envs.config)
-        metrics = {f"eval/{name}": self.latest[name] for name in _LOGGED if self.latest.get(name) is not None}
+        results = []
+        for envs in self._splits:
+            shares = distributed.gather(evaluate(pl_module.policy(), envs, self._numbers, data_of(trainer).seed))
+            results.append([episode for share in shares for episode in share])
+        self.played, self.latest = results[-1], summarize_splits(results, self._splits[-1].config)
+        metrics = _logged(self.latest, "eval") | _logged(self.latest.get("training_levels", {}), "eval/training_levels")
         for task, summary in self.latest.get("tasks", {}).items():
             metrics |= {f"eval/{name}/{task}": summary[name] for name in ("return_mean", "success") if name in summary}
         log_metrics(trainer, metrics)
         pl_module.log_dict(metrics, logger=False)  # for callbacks that monitor a metric
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        if self._envs is not None:
-            self._envs.close()
-            self._envs = None
+        while self._splits:
+            self._splits.pop().close()
 
     def state_dict(self) -> dict[str, Any]:
         """The latest result, and the settings that repeat it."""
@@ -70,3 +72,7 @@ class Evaluation(pl.Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.latest = state_dict["latest"]
+
+
+def _logged(summary: dict[str, Any], prefix: str) -> dict[str, float]:
+    return {f"{prefix}/{name}": value for name, value in summary.items() if isinstance(value, float)}

@@ -10,6 +10,7 @@ from pytorch_lightning.loggers import Logger, TensorBoardLogger, WandbLogger
 
 from voltrl.core import distributed
 from voltrl.core.loop import data_of
+from voltrl.envs.procgen import unseen_levels
 from voltrl.envs.vector import VectorEnv
 from voltrl.envs.video import film, read_mp4
 from voltrl.errors import require, require_positive
@@ -36,7 +37,7 @@ class Video(pl.Callback):
         env = data_of(trainer).env
         require(env is not None or not self.enabled, "video=true needs an environment. Set env.id.")
         if self.enabled and env is not None:
-            self._envs = VectorEnv(env, render=True)
+            self._envs = VectorEnv(unseen_levels(env), render=True)
             self._envs.reset(np.array([0]), [0])
             self._envs.draw(0, self.size)  # what rendering lacks is reported before any training
 

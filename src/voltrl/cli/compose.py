@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, cast
 from unittest.mock import patch
@@ -23,9 +24,9 @@ Config = dict[str, Any]
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
 
-# `${for_env:ID,VALUE}` is a recipe's value for its own task, and null if the user chooses another.
+# `${for_env:ID,VALUE}` is a recipe's value for its own task, and null if the user chooses another. ID may hold a `*`.
 OmegaConf.register_new_resolver(
-    "for_env", lambda id, value, _root_: value if _root_.env.id == id else None, replace=True
+    "for_env", lambda id, value, _root_: value if fnmatchcase(str(_root_.env.id), id) else None, replace=True
 )
 
 

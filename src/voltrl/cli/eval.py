@@ -9,7 +9,7 @@ from voltrl.cli.compose import Config
 from voltrl.cli.result import show_result, write_result
 from voltrl.cli.run_folder import new_folder
 from voltrl.core.console import say
-from voltrl.envs.evaluation import evaluate, summarize
+from voltrl.envs.evaluation import evaluate, splits_of, summarize_splits
 from voltrl.envs.vector import VectorEnv
 from voltrl.envs.video import film
 from voltrl.errors import require, require_positive
@@ -44,15 +44,17 @@ def _evaluate(
     seed = trained.get("seed", 0) if seed is None else seed
     # A matrix product's last bits depend on its batch, so the episodes are grouped as the run's ranks grouped them.
     ranks, tasks = trained.get("layout", {}).get("devices", 1), len(policy.spec.tasks) or 1
-    total = episodes * tasks
-    with VectorEnv(chosen, min(total, logged.get("num_envs", 10))) as envs:
-        results = [row for rank in range(ranks) for row in evaluate(policy, envs, range(rank, total, ranks), seed)]
+    total, splits, results = episodes * tasks, splits_of(chosen), []
+    for split in splits:
+        with VectorEnv(split, min(total, logged.get("num_envs", 10))) as envs:
+            shares = [evaluate(policy, envs, range(rank, total, ranks), seed) for rank in range(ranks)]
+        results.append([episode for share in shares for episode in share])
     folder = new_folder("eval") if run_dir is None else run_dir.expanduser()
     facts = {"ckpt_path": str(ckpt_path), "evaluation_seed": seed, "wall_seconds": time.monotonic() - started}
     facts |= {"settings": settings} if (settings := model_settings(model, mpc)) else {}
-    show_result(write_result(folder, checkpoint, chosen, summarize(results, chosen), **facts))
+    show_result(write_result(folder, checkpoint, chosen, summarize_splits(results, chosen), **facts))
     say(f"{'Saved':<12}{folder / 'result.json'}")
     if video:
-        with VectorEnv(chosen, render=True) as envs:
+        with VectorEnv(splits[0], render=True) as envs:
             for task in range(tasks):
                 say(f"{'Video':<12}{film(policy, envs, folder / 'media' / 'eval', seed, task)}")

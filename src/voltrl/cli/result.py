@@ -22,7 +22,7 @@ from voltrl.envs.scores import reference_returns
 FORMAT_VERSION = 1
 
 _NO_EVALUATION = {"return_mean": None, "return_std": None, "length_mean": None, "score": None, "episodes": 0}
-_PACKAGES = ("voltrl", "torch", "pytorch-lightning", "gymnasium", "mujoco", "dm_control", "metaworld")
+_PACKAGES = ("voltrl", "torch", "pytorch-lightning", "gymnasium", "mujoco", "dm_control", "metaworld", "envpool")
 
 
 def write_result(
@@ -52,7 +52,7 @@ def show_result(result: dict[str, Any]) -> None:
     if "tasks" in result:
         show_tasks(result["tasks"])
     text = f"return {result['return_mean']:.1f} ± {result['return_std']:.1f} over {result['episodes']} episodes"
-    text += f" of {result['env']}"
+    text += f" of {result['env']}{' on unseen levels' * ('training_levels' in result)}"
     if "success" in result and "tasks" not in result:
         text += f", success {result['success']:.0%}"
     if result["score"] is not None:
@@ -60,6 +60,9 @@ def show_result(result: dict[str, Any]) -> None:
     if result["data_return"] is not None:
         text += f" (the data's mean return is {result['data_return']:.1f})"
     say(f"{'Result':<12}{text}", style="bold")
+    if training := result.get("training_levels"):
+        returns = f"{training['return_mean']:.1f} ± {training['return_std']:.1f}"
+        say(f"{'':<12}return {returns} on the training levels, a gap of {result['generalization_gap']:.1f}")
 
 
 def show_tasks(tasks: dict[str, dict[str, Any]]) -> None:
@@ -92,6 +95,8 @@ def draw_curve(folder: Path, title: str, data_return: float | None) -> None:
         axes.plot(x, mean, marker="o", markersize=3, label="evaluation, ± one deviation")
         low, high = ([m + sign * s for m, s in zip(mean, std, strict=True)] for sign in (-1, 1))
         axes.fill_between(x, low, high, alpha=0.2)
+        if (training := series("eval/training_levels/return_mean"))[0]:
+            axes.plot(*training, marker="o", markersize=3, label="on the training levels")
         if data_return is not None and math.isfinite(data_return):
             axes.axhline(data_return, color="0.4", linestyle="--", label="mean of the data")
     else:

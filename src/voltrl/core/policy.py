@@ -36,7 +36,6 @@ class Policy(nn.Module):
         """From `observation`, `is_init` and any `task`, all `[B]`, to an output with `action`, and the next state."""
         raise NotImplementedError
 
-    @torch.no_grad()
     def decide(
         self,
         observation: Tree,
@@ -46,20 +45,33 @@ class Policy(nn.Module):
         explore: bool,
         task: np.ndarray | None = None,
     ) -> tuple[np.ndarray, TensorDict]:
+        """The actions alone of `respond`, as NumPy."""
+        output, state = self.respond(observation, is_init, state, explore=explore, task=task)
+        action = output["action"]
+        return (action.float() if action.is_floating_point() else action).cpu().numpy(), state
+
+    @torch.no_grad()
+    def respond(
+        self,
+        observation: Tree,
+        is_init: np.ndarray,
+        state: TensorDict,
+        *,
+        explore: bool,
+        task: np.ndarray | None = None,
+    ) -> tuple[TensorDict, TensorDict]:
         """`forward` for NumPy batches in our units, with dropout off while the shared networks are in training."""
         step = TensorDict({"observation": observation, "is_init": is_init[:, None]}, [len(is_init)], self.device)
         if task is not None:
             step["task"] = torch.as_tensor(task, dtype=torch.int64)
         training = [module for module in self.modules() if module.training]
         for module in training:
-            module.training = False
+            vars(module)["training"] = False  # a Module's own __setattr__ costs as much as a small layer
         try:
-            output, state = self(step, state, explore=explore)
+            return self(step, state, explore=explore)
         finally:
             for module in training:
-                module.training = True
-        action = output["action"]
-        return (action.float() if action.is_floating_point() else action).cpu().numpy(), state
+                vars(module)["training"] = True
 
     def reset(self) -> None:
         """Start a new episode for `act`."""

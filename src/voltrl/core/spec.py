@@ -31,6 +31,24 @@ class Box:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def image_shape(self) -> tuple[int, int, int] | None:
+        """(channels, height, width) if this is an image: uint8, with at least 16 pixels a side.
+
+        Its channels come first or last, or it has no axis for them.
+        """
+        if self.dtype != "uint8" or len(self.shape) not in (2, 3):
+            return None
+        first, second, third = (1, *self.shape)[-3:]
+        shape = (third, first, second) if third < min(first, 16) else (first, second, third)
+        return shape if min(shape[1:]) >= 16 else None
+
+    def channels_first(self, images: Tensor) -> Tensor:
+        """A view `[..., *image_shape]`."""
+        if self.shape == self.image_shape:
+            return images
+        return images.movedim(-1, -3) if len(self.shape) == 3 else images.unsqueeze(-3)
+
     def encode(self, values: Any) -> np.ndarray:
         """From the environment's units to ours. Bounded values become flat vectors in [−1, 1]."""
         if not self.low:
@@ -58,6 +76,7 @@ class Discrete:
     size: int
     start: int = 0
     shape = ()
+    image_shape = None
 
     def encode(self, values: Any) -> np.ndarray:
         return np.asarray(np.asarray(values, dtype=np.int64) - self.start)
@@ -151,7 +170,7 @@ class EnvConfig:
 
     Args:
         id: A Gymnasium id; `my_module:MyEnv-v0`, to import the module that registers it; `dmc/walker-walk`;
-            `metaworld/reach`; or a task set's name or YAML file.
+            `metaworld/reach`; `procgen/coinrun`; or a task set's name or YAML file.
         kwargs: Passed to the environment's constructor.
         max_episode_steps: Replaces the registered time limit. It counts the simulator's steps.
         reference_returns: The returns that score 0 and 100. By default D4RL's, for the tasks that have them.
@@ -161,6 +180,7 @@ class EnvConfig:
         obs: `pixels` observes `frame_stack` (1) rendered images of `image_size` (64) in place of the `state`.
             `both` observes a dict of the two, under those names.
         tasks: Makes this a task set. Each is an id, or a dict of these settings.
+        num_levels, start_level, difficulty: Procgen's: 200 levels from number 0, `easy`. 0 levels means all of them.
     """
 
     id: str
@@ -174,6 +194,9 @@ class EnvConfig:
     image_size: int | None = None
     frame_stack: int | None = None
     tasks: list[str | dict[str, Any]] | None = None
+    num_levels: int | None = None
+    start_level: int | None = None
+    difficulty: Literal["easy", "hard", "extreme", "memory", "exploration"] | None = None
 
     @classmethod
     def of(cls, env: EnvConfig | str) -> EnvConfig:

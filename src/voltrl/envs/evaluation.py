@@ -1,7 +1,8 @@
 """Measuring a policy."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from voltrl.core.policy import Policy
 from voltrl.core.seeding import episode_seed, seed_generators
 from voltrl.core.spec import EnvConfig
+from voltrl.core.tree import Tree, map_tree
+from voltrl.envs.procgen import is_procgen, unseen_levels
 from voltrl.envs.rollout import play
 from voltrl.envs.scores import normalized_score
 from voltrl.envs.tasks import task_names, tasks_of
@@ -25,6 +28,8 @@ class EpisodeResult(_Episode):
     """`success` is the environment's flag at the last step, if it has one."""
 
     success: float | None = None
+    first_observation: Tree = None
+    rewards: Sequence[float] = ()
 
 
 def evaluate(policy: Policy, envs: VectorEnv, episodes: int | range, seed: int = 0) -> list[EpisodeResult]:
@@ -38,13 +43,20 @@ def evaluate(policy: Policy, envs: VectorEnv, episodes: int | range, seed: int =
     seed_generators(seed, "evaluation", numbers.start)
     seeds = [episode_seed(seed, "evaluation", number) for number in numbers]
     returns, lengths, successes = np.zeros(len(numbers)), np.zeros(len(numbers), int), np.zeros(len(numbers))
+    starts: dict[int, Tree] = {}
+    rewards: list[list[float]] = [[] for _ in numbers]
     for tick in play(policy, envs, seeds, explore=False, tasks=[number % count for number in numbers]):
+        for row, (episode, reward) in enumerate(zip(tick.episodes.tolist(), tick.outcome.reward.tolist(), strict=True)):
+            if not rewards[episode]:
+                starts[episode] = map_tree(itemgetter(row), tick.observation)
+            rewards[episode].append(reward)
         returns[tick.episodes] += tick.outcome.reward
         lengths[tick.episodes] += 1
         successes[tick.episodes] = envs.success[tick.episodes % len(envs)]
     results = [EpisodeResult(*row) for row in zip(numbers, returns.tolist(), lengths.tolist(), strict=True)]
-    for result, success in zip(results, successes.tolist(), strict=True):
+    for episode, (result, success) in enumerate(zip(results, successes.tolist(), strict=True)):
         result.success = None if math.isnan(success) else success
+        result.first_observation, result.rewards = starts[episode], rewards[episode]
     return results
 
 
@@ -57,8 +69,11 @@ def summarize(results: Iterable[EpisodeResult], env: EnvConfig) -> dict[str, Any
     by_success = env.id.startswith("metaworld/") and env.reference_returns is None and success is not None
     summary: dict[str, Any] = {
         "return_mean": mean,
+        "return_median": float(np.median(returns)),
         "return_std": float(np.std(returns)),
         "length_mean": float(np.mean(lengths)),
+        "length_median": float(np.median(lengths)),
+        "length_std": float(np.std(lengths)),
         "score": 100 * (success or 0) if by_success else normalized_score(mean, env),
         "episodes": len(returns),
         "returns": list(returns),
@@ -69,4 +84,17 @@ def summarize(results: Iterable[EpisodeResult], env: EnvConfig) -> dict[str, Any
         summary["tasks"] = dict(zip(task_names(tasks), map(summarize, shares, tasks), strict=True))
         scores = [task["score"] for task in summary["tasks"].values()]
         summary["score"] = None if None in scores else float(np.mean(scores))
+    return summary
+
+
+def splits_of(env: EnvConfig) -> list[EnvConfig]:
+    """What an evaluation plays. The first gives the result, and the last is the task of training."""
+    return [unseen_levels(env), env] if is_procgen(env) else [env]
+
+
+def summarize_splits(results: Sequence[Iterable[EpisodeResult]], env: EnvConfig) -> dict[str, Any]:
+    """From the results in each of `splits_of(env)`."""
+    summary, *others = (summarize(split, env) for split in results)
+    for training in others:
+        summary |= {"training_levels": training, "generalization_gap": training["return_mean"] - summary["return_mean"]}
     return summary

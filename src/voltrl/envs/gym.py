@@ -22,6 +22,8 @@ def make_env(config: EnvConfig, *, render: bool = False) -> Any:
     sizes = ("max_episode_steps", "action_repeat", "image_size", "frame_stack")
     require_positive(**{f"env.{key}": getattr(config, key) for key in sizes})
     require(config.obs in (None, "state", "pixels", "both"), f"env.obs is state, pixels or both, not {config.obs}.")
+    for key in ("num_levels", "start_level", "difficulty"):
+        require(getattr(config, key) is None, f"env.{key} is for Procgen, and not for {config.id}. Set it to null.")
     env = _make_simulator(config, render or config.has_pixels)
     for wrapper in config.wrappers or []:
         env = _wrap(env, wrapper)
@@ -71,7 +73,7 @@ def _make_simulator(config: EnvConfig, render: bool) -> Any:
     except gymnasium.error.Error as error:
         raise UserError(
             f"Unknown environment {config.id}. {error}\n"
-            "Set env.id to a Gymnasium id, my_module:MyEnv-v0, dmc/walker-walk or metaworld/reach."
+            "Set env.id to a Gymnasium id, my_module:MyEnv-v0, dmc/walker-walk, metaworld/reach or procgen/coinrun."
         ) from None
     except TypeError as error:
         if render and "render_mode" in str(error):

@@ -1,14 +1,17 @@
 """The one place where a policy meets environments."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 
 from voltrl.core.policy import Policy, for_tasks
 from voltrl.core.tree import Tree, map_tree
 from voltrl.envs.vector import Outcome, VectorEnv
+
+T = TypeVar("T")
 
 
 class Rollout:
@@ -38,14 +41,21 @@ class Rollout:
 
     def decide(self, indices: np.ndarray, *, explore: bool) -> np.ndarray:
         """The policy's actions for these environments. Advances its state."""
+        return self._ask(self.policy.decide, indices, explore)
+
+    def respond(self, indices: np.ndarray, *, explore: bool) -> TensorDict:
+        """Like `decide`, but gives the policy's whole output."""
+        return self._ask(self.policy.respond, indices, explore)
+
+    def _ask(self, method: Callable[..., tuple[T, TensorDict]], indices: np.ndarray, explore: bool) -> T:
         observation, is_init = self.observation(indices), self.step_count[indices] == 0
         options = {"explore": explore, **for_tasks(None if self._tasks is None else self._tasks[indices])}
         if len(indices) == len(self.envs):
-            actions, self.state = self.policy.decide(observation, is_init, self.state, **options)
+            answer, self.state = method(observation, is_init, self.state, **options)
         else:
             rows = torch.from_numpy(indices)
-            actions, self.state[rows] = self.policy.decide(observation, is_init, self.state[rows], **options)
-        return actions
+            answer, self.state[rows] = method(observation, is_init, self.state[rows], **options)
+        return answer
 
     def step(self, indices: np.ndarray, actions: np.ndarray) -> Outcome:
         outcome = self.envs.step(indices, actions)

@@ -1,6 +1,7 @@
-"""Normalised scores: D4RL's (Fu et al., 2020), and a tenth of the return for dm_control."""
+"""Normalised scores: D4RL's (Fu et al., 2020), Procgen's, and a tenth of the return for dm_control."""
 
 from voltrl.core.spec import EnvConfig
+from voltrl.envs.procgen import is_procgen, return_range
 from voltrl.errors import require
 
 # The returns of a random and an expert policy, from d4rl/infos.py, by the name of the task in Gymnasium.
@@ -20,6 +21,8 @@ def reference_returns(env: EnvConfig) -> tuple[float, float] | None:
     if env.reference_returns is None:
         if env.id.startswith("dmc/"):
             return 0.0, 1000.0
+        if is_procgen(env):
+            return return_range(env)
         return _REFERENCE_RETURNS.get(env.id.rpartition(":")[2].partition("-v")[0])
     low, high = env.reference_returns
     require(low < high, f"env.reference_returns is [random, expert], with the lower first, not [{low}, {high}].")

@@ -10,6 +10,7 @@ import numpy as np
 from voltrl.core.spec import EnvConfig, Spec
 from voltrl.core.tree import Tree, map_tree
 from voltrl.envs.gym import env_facts, make_env
+from voltrl.envs.procgen import is_procgen
 from voltrl.envs.rendering import draw
 from voltrl.envs.tasks import tasks_of, with_tasks
 
@@ -30,6 +31,14 @@ class VectorEnv:
     and every episode has a seed of its own. Gymnasium's vector environments cannot step a subset, which exact budgets
     and evaluation quotas need.
     """
+
+    repeatable = True
+    """Whether an episode's seed and actions bring it back."""
+
+    def __new__(cls, env: EnvConfig | str, *_: Any, **__: Any) -> VectorEnv:
+        from voltrl.envs.procgen_pool import ProcgenPool
+
+        return super().__new__(ProcgenPool if is_procgen(EnvConfig.of(env)) else cls)
 
     def __init__(self, env: EnvConfig | str, count: int = 1, *, render: bool = False) -> None:
         """`render` prepares them for `draw`."""

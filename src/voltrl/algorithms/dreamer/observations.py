@@ -14,18 +14,15 @@ from voltrl.errors import require
 
 
 class Inputs:
-    """Sorts an observation's arrays into images, which are stacked as channels, and the rest, joined as one vector.
-
-    An image is uint8, with at least 16 pixels a side. Its channels come first or last, or it has no axis for them.
-    """
+    """Sorts an observation's arrays into images, which are stacked as channels, and the rest, joined as one vector."""
 
     def __init__(self, spec: Spec, parts: Parts) -> None:
         self._observation, self._parts = spec.observation, parts
         spaces = dict(leaves(spec.observation))
-        self.images: dict[str, Shape] = {name: shape for name, space in spaces.items() if (shape := _as_image(space))}
+        self.images: dict[str, Shape] = {name: space.image_shape for name, space in spaces.items() if space.image_shape}
         self.vectors: dict[str, Box | Discrete] = {name: spaces[name] for name in spaces if name not in self.images}
         self.discrete = {name for name, space in spaces.items() if isinstance(space, Discrete)}
-        self._given_shapes = {name: spaces[name].shape for name in self.images}
+        self._spaces = spaces
         sides = {shape[1:] for shape in self.images.values()}
         require(
             len(sides) <= 1, f"Dreamer needs images of one size, and this task has {spec}. Resize them in a wrapper."
@@ -37,18 +34,13 @@ class Inputs:
         """Each array as it is encoded and reconstructed: channels first in [0, 1], one-hot, or flat and squashed."""
         arrays = dict(leaves(map_tree(lambda _, values: values, self._observation, observation)))
         vectors = {name: self._vector(space, arrays[name]) for name, space in self.vectors.items()}
-        return {**vectors, **{name: self._image(name, arrays[name]) for name in self.images}}
+        return {**vectors, **{name: self._spaces[name].channels_first(arrays[name]) / 255 for name in self.images}}
 
     def shown(self, arrays: dict[str, Tensor]) -> dict[str, Tensor]:
         """Such arrays joined as one `image`, and as one `vector` that is no longer squashed."""
         plain = {name: self._parts.unsquash(arrays[name]) for name in self.vectors if name not in self.discrete}
         kinds: dict[str, Any] = {"image": (self.images, -3), "vector": (self.vectors, -1)}
         return {kind: _join(arrays | plain, names, axis) for kind, (names, axis) in kinds.items() if names}
-
-    def _image(self, name: str, values: Tensor) -> Tensor:
-        if (given := self._given_shapes[name]) != self.images[name]:
-            values = values.movedim(-1, -3) if len(given) == 3 else values.unsqueeze(-3)
-        return values / 255
 
     def _vector(self, space: Box | Discrete, values: Tensor) -> Tensor:
         if isinstance(space, Discrete):
@@ -105,14 +97,6 @@ class Decoder(nn.Module):
             for name, output in self(features).items()
         ]
         return torch.stack(losses).sum() / features.shape[:-1].numel()
-
-
-def _as_image(space: Any) -> Shape | None:
-    if isinstance(space, Discrete) or space.dtype != "uint8" or len(space.shape) not in (2, 3):
-        return None
-    first, second, third = (1, *space.shape)[-3:]
-    shape = (third, first, second) if third < min(first, 16) else (first, second, third)
-    return shape if min(shape[1:]) >= 16 else None
 
 
 def _join(arrays: dict[str, Tensor], names: dict[str, Any], axis: int) -> Tensor:

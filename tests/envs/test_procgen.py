@@ -1,0 +1,138 @@
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from voltrl.cli.main import run
+from voltrl.core import EnvConfig
+from voltrl.core.policy import RandomPolicy
+from voltrl.data.runner import Runner
+from voltrl.envs import VectorEnv, evaluate, procgen
+from voltrl.envs.scores import normalized_score
+from voltrl.envs.video import read_mp4
+from voltrl.errors import UserError
+
+from support import assert_same_run, metrics, result, saved_rollouts, train, train_until
+
+COINRUN = EnvConfig("procgen/coinrun")
+
+
+def first_frames(config, seeds):
+    with VectorEnv(config, len(seeds)) as envs:
+        return [frame.tobytes() for frame in envs.reset(np.arange(len(seeds)), list(seeds))]
+
+
+def test_all_sixteen_games_play_at_both_difficulties():
+    frames = set()
+    for game in procgen._GAMES:
+        for difficulty in ("easy", "hard"):
+            with VectorEnv(EnvConfig(f"procgen/{game}", difficulty=difficulty, max_episode_steps=3)) as envs:
+                (episode,) = evaluate(RandomPolicy(envs.spec), envs, 1)
+            assert episode.first_observation.shape == (3, 64, 64)
+            frames.add(episode.first_observation.tobytes())
+    assert len(procgen._GAMES) == 16
+    assert len(frames) > 24
+
+
+def test_levels_are_those_asked_for_and_unseen_ones_are_others():
+    levels = [first_frames(replace(COINRUN, start_level=number, num_levels=1), [0])[0] for number in (5, 6, 7)]
+    training = replace(COINRUN, start_level=5, num_levels=3)
+    assert set(first_frames(training, range(30))) == set(levels)
+    unseen = procgen.unseen_levels(training)
+    assert unseen.start_level == 8
+    assert len(set(first_frames(unseen, range(30))) - set(levels)) == 30
+
+
+def test_a_seed_decides_its_episode_whatever_runs_beside_it():
+    every_level = replace(COINRUN, num_levels=0)
+    first, second, third = first_frames(every_level, [1, 2, 2**32 - 1])
+    assert first_frames(every_level, [2**32 - 1, 1]) == [third, first]
+    assert len({first, second, third}) == 3
+
+
+def test_ranks_and_runs_get_seeds_of_their_own(monkeypatch):
+    monkeypatch.setattr("voltrl.core.distributed.world_size", lambda: 2)
+    frames = []
+    for seed, rank in ((0, 0), (0, 1), (1, 0), (0, 0)):
+        monkeypatch.setattr("voltrl.core.distributed.rank", lambda rank=rank: rank)
+        runner = Runner.for_rank(RandomPolicy(None), replace(COINRUN, num_levels=0), 4, None, seed, [])
+        frames += [frame.tobytes() for frame in runner.start(np.arange(2))]
+    assert len(set(frames)) == 6
+    assert frames[:2] == frames[6:]
+
+
+def test_a_time_out_truncates_and_nothing_resets_by_itself():
+    only, stand_still = np.array([0]), np.array([4])
+    with VectorEnv(EnvConfig("procgen/maze", num_levels=0)) as envs:
+        start = envs.reset(only, [0])
+        outcomes = [envs.step(only, stand_still) for _ in range(500)]
+        assert [outcome.truncated[0] for outcome in outcomes] == [False] * 499 + [True]
+        assert not outcomes[-1].terminated[0]
+        assert np.array_equal(outcomes[-1].observation, start)
+        with pytest.raises(UserError, match="has ended"):
+            envs.step(only, stand_still)
+
+
+def test_no_rollout_holds_a_reset_pseudo_step():
+    """On one level, every step after an ending must be a first frame, and no other step of starpilot is."""
+    sizes = ["data.length=400", "data.num_envs=2", "trainer.max_steps=1", "env.max_episode_steps=null"]
+    folder = train("run", "experiment=dcpg", "env.id=procgen/starpilot", "env.num_levels=1", *sizes)
+    rollout = saved_rollouts(folder)[0]["rollouts"][0]
+    is_first = (rollout["observation"] == rollout["observation"][0, 0]).flatten(2).all(-1)
+    assert is_first.sum() > 4
+    assert is_first[:, 1:].equal(~rollout["continues"][:, :-1])
+
+
+def test_a_run_reports_both_splits_repeats_itself_and_says_what_a_resume_costs(capsys):
+    settings = ["experiment=ppo", "env.id=procgen/fruitbot", "env.max_episode_steps=60", "trainer.max_steps=6"]
+    settings += ["callbacks.evaluation.episodes=6"]
+    folder = train("run", *settings, "video=true")
+    assert_same_run(folder, train("same", *settings))
+    outcome, logged = result(folder), metrics(folder)[-1]
+    unseen, training = outcome["returns"], outcome["training_levels"]["returns"]
+    assert (len(unseen), len(training)) == (6, 6)
+    assert unseen != training
+    assert outcome["return_mean"] == np.mean(unseen)
+    assert outcome["return_median"] == np.median(unseen)
+    assert outcome["value"]["return"] == float(logged["eval/training_levels/return_mean"]) == np.mean(training)
+    assert float(logged["eval/generalization_gap"]) == np.mean(training) - np.mean(unseen)
+    assert read_mp4(folder / "media" / "eval-00000006.mp4")[0].std() > 10
+
+    run(["eval", "ckpt_path=run/checkpoints/last.ckpt", "run_dir=evaluated"])
+    assert all(result("evaluated")[key] == outcome[key] for key in ("returns", "training_levels", "score"))
+
+    train_until(3, "stopped", *settings)
+    assert "open episodes restart" not in capsys.readouterr().out
+    assert result(train("stopped", *settings))["env_steps"] == outcome["env_steps"]
+    assert capsys.readouterr().out.count("fruitbot cannot save its state, so the open episodes restart") == 1
+
+
+def test_scores_are_min_max_normalised():
+    assert normalized_score(7.5, COINRUN) == 50
+    assert normalized_score(35, EnvConfig("procgen/starpilot", difficulty="hard")) == 100
+    assert normalized_score(35, EnvConfig("procgen/starpilot", difficulty="extreme")) is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"id": "procgen/coinrum"}, "no game coinrum. Did you mean coinrun"),
+        ({"difficulty": "memory"}, "no env.difficulty=memory"),
+        ({"num_levels": -1}, "numbered from 0"),
+        ({"num_levels": 0, "start_level": 4}, "no effect"),
+        ({"frame_stack": 4}, "env.frame_stack=null"),
+        ({"max_episode_steps": 1001}, "ends after 1000 steps"),
+        ({"kwargs": {"num_levels": 5}}, "set with env.num_levels"),
+        ({"id": "CartPole-v1", "num_levels": 5}, "env.num_levels is for Procgen"),
+    ],
+)
+def test_bad_settings_are_named(settings, message):
+    with pytest.raises(UserError, match=message):
+        VectorEnv(replace(COINRUN, **settings))
+
+
+def test_a_missing_package_or_qt_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "envpool.procgen", None)
+    with pytest.raises(UserError, match=r"\[procgen\].*apt install libqt5gui5"):
+        VectorEnv(COINRUN)
