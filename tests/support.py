@@ -16,7 +16,7 @@ import torch
 
 from voltrl.callbacks.loggers import read_metrics
 from voltrl.cli.main import run
-from voltrl.core.checkpoint import read_checkpoint
+from voltrl.core.checkpoint import read_checkpoint, read_tensors
 from voltrl.core.tree import leaves, map_tree
 from voltrl.data import OfflineDataModule
 from voltrl.data.shards import read_rows
@@ -92,16 +92,31 @@ def replay_rows(folder):
         map_tree(lambda *columns: np.concatenate(columns), *read_rows(rank["replay"], directory))
         for state in states
         for rank in state["ranks"]
+        if "replay" in rank
+    ]
+
+
+def saved_rollouts(folder):
+    """The rollouts that each rank of an on-policy run has saved, by number, and the rest of its data's state."""
+    directory, state = Path(folder) / "checkpoints", last_checkpoint(folder).get("RolloutDataModule", {"ranks": []})
+    return [
+        {
+            "rollouts": {number: read_tensors(directory / name) for number, name in rank["buffer"]["rollouts"].items()},
+            "annotations": rank["buffer"]["annotations"],
+            "reward_sum": rank["collector"]["reward_sum"],
+        }
+        for rank in state["ranks"]
     ]
 
 
 def learned_state(folder):
-    """Everything that training changes: weights, optimisers and replay."""
+    """Everything that training changes: weights, optimisers, and replay or rollouts."""
     checkpoint = last_checkpoint(folder)
     return {
         "weights": dict(checkpoint["state_dict"]),
         "optimizers": dict(enumerate(checkpoint["optimizer_states"])),
         "replay": dict(enumerate(replay_rows(folder))),
+        "rollouts": dict(enumerate(saved_rollouts(folder))),
         "counters": (checkpoint["global_step"], checkpoint["run"]["env_steps"]),
     }
 

@@ -31,27 +31,37 @@ from support import (
 ALL = sorted(path.stem for path in (CONFIGS / "experiment").glob("*.yaml"))
 PUBLISHED = [name for name in ALL if name.endswith(("_paper", "_mt30", "_mt80"))]
 LAPTOP = [name for name in ALL if name not in PUBLISHED]
+PROCGEN = ["daac", "dcpg", "ddcpg", "ppg", "ppo"]
+"""Procgen cannot resume exactly, so these play a Gymnasium task. `on_procgen` is held to the other promises."""
+CASES = {name: [f"experiment={name}", *["env.id=CartPole-v1"] * (name in PROCGEN)] for name in LAPTOP}
+CASES["on_procgen"] = ["experiment=ddcpg"]
 VARIANTS = [name for name in LAPTOP if name.endswith(("_hopper", "_pendulum", "_pixels"))]
-"""Another recipe's algorithm on another task. Only their `quick` tests run in CI, and the others count as slow."""
+VARIANTS += ["daac", "dcpg", "ppg", "ppo", "on_procgen"]
+"""Another case with a new task or loss. Only their `quick` tests run in CI, and the others count as slow."""
 CUDA = "trainer.accelerator=cuda"
 
 
 @pytest.fixture(
-    scope="module", params=[pytest.param(name, marks=[pytest.mark.variant] * (name in VARIANTS)) for name in LAPTOP]
+    scope="module", params=[pytest.param(name, marks=[pytest.mark.variant] * (name in VARIANTS)) for name in CASES]
 )
 def experiment(request):
-    return f"experiment={request.param}"
+    return CASES[request.param]
 
 
 @pytest.fixture(scope="module")
 def straight(experiment, tmp_path_factory):
     """The uninterrupted run that the others are held to."""
-    return train(tmp_path_factory.mktemp("straight"), experiment, *callback("Probe"))
+    return train(tmp_path_factory.mktemp("straight"), *experiment, *callback("Probe"))
 
 
 @pytest.fixture(scope="module")
 def two_ranks(experiment, tmp_path_factory):
-    return train(tmp_path_factory.mktemp("two"), experiment, "trainer.devices=2", *callback("Probe"))
+    return train(tmp_path_factory.mktemp("two"), *experiment, "trainer.devices=2", *callback("Probe"))
+
+
+def skip_procgen(folder):
+    if result(folder)["env"].startswith("procgen/"):
+        pytest.skip("its open episodes restart, which tests/envs/test_procgen.py checks")
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -87,7 +97,7 @@ def test_leaves_a_complete_run_folder(straight):
 
 
 def test_update_budget_is_exact(experiment):
-    folder = train("run", experiment, "trainer.max_steps=13", *callback("Probe"))
+    folder = train("run", *experiment, "trainer.max_steps=13", *callback("Probe"))
     assert probes(folder)[0]["updates"] == result(folder)["updates"] == 13
     assert [row["step"] for row in metrics(folder) if "eval/return_mean" in row] == ["10", "13"]
 
@@ -95,26 +105,27 @@ def test_update_budget_is_exact(experiment):
 def test_environment_budget_is_exact(experiment, straight):
     if not (steps := result(straight)["env_steps"]):
         pytest.skip("learns offline")
-    assert result(train("run", experiment, f"env_steps={steps + 28}"))["env_steps"] == steps + 28
+    assert result(train("run", *experiment, f"env_steps={steps + 28}"))["env_steps"] == steps + 28
 
 
 def test_same_seed_same_bits(experiment, straight):
-    assert_same_run(straight, train("same", experiment))
+    assert_same_run(straight, train("same", *experiment))
     assert differences(
-        learned_state(straight)["weights"], learned_state(train("other", experiment, "seed=1"))["weights"]
+        learned_state(straight)["weights"], learned_state(train("other", *experiment, "seed=1"))["weights"]
     )
 
 
 def test_evaluation_does_not_change_training(experiment, straight):
-    other = train("run", experiment, "data.eval_every=17", "callbacks.evaluation.episodes=1")
+    other = train("run", *experiment, "data.eval_every=17", "callbacks.evaluation.episodes=1")
     assert differences(learned_state(straight), learned_state(other)) == []
 
 
 @pytest.mark.quick
 def test_resume_is_exact(experiment, straight):
+    skip_procgen(straight)
     for update in (7, 10, 29):  # within an epoch, at its end, and just before the last update
-        train_until(update, "run", experiment)
-    assert_same_run(straight, train("run", experiment))
+        train_until(update, "run", *experiment)
+    assert_same_run(straight, train("run", *experiment))
 
 
 def test_two_ranks_agree_and_see_different_data(two_ranks, straight):
@@ -127,14 +138,15 @@ def test_two_ranks_agree_and_see_different_data(two_ranks, straight):
 
 
 def test_resume_is_exact_on_two_ranks(experiment, two_ranks):
-    train_until(13, "run", experiment, "trainer.devices=2")
-    assert_same_run(two_ranks, train("run", experiment, "trainer.devices=2"))
+    skip_procgen(two_ranks)
+    train_until(13, "run", *experiment, "trainer.devices=2")
+    assert_same_run(two_ranks, train("run", *experiment, "trainer.devices=2"))
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_mixed_precision_runs(experiment, straight, precision, accelerator):
-    folder = train("run", experiment, f"trainer.precision={precision}", f"trainer.accelerator={accelerator}")
+    folder = train("run", *experiment, f"trainer.precision={precision}", f"trainer.accelerator={accelerator}")
     assert last_checkpoint(folder)["run"]["layout"]["precision"] == precision
     assert all(math.isfinite(float(value)) for row in metrics(folder) for value in row.values())
     assert differences(learned_state(straight)["weights"], learned_state(folder)["weights"])
@@ -155,15 +167,15 @@ def test_checkpoint_alone_reproduces_its_evaluation(straight, two_ranks, name, t
 
 @needs_gpu
 def test_a_run_moves_between_gpu_and_cpu(experiment):
-    train_until(7, "run", experiment, CUDA)
-    train_until(14, "run", experiment)
-    assert result(train("run", experiment, CUDA))["updates"] == 30
+    train_until(7, "run", *experiment, CUDA)
+    train_until(14, "run", *experiment)
+    assert result(train("run", *experiment, CUDA))["updates"] == 30
     assert voltrl.load_policy("run/checkpoints/last.ckpt").device.type == "cpu"
 
 
 @needs_two_gpus
 def test_two_gpus_agree(experiment):
-    train_until(13, "run", experiment, CUDA, "trainer.devices=2")
-    first, second = probes(train("run", experiment, CUDA, "trainer.devices=2", *callback("Probe")))
+    train_until(13, "run", *experiment, CUDA, "trainer.devices=2")
+    first, second = probes(train("run", *experiment, CUDA, "trainer.devices=2", *callback("Probe")))
     assert differences(first["weights"], second["weights"]) == []
     assert differences(first["batch"], second["batch"])

@@ -3,6 +3,7 @@
 from voltrl.data.episodes import Episodes
 from voltrl.data.offline import OfflineDataModule
 from voltrl.data.online import ReplayDataModule
+from voltrl.data.rollouts.module import RolloutDataModule
 from voltrl.data.sampler import Window
 
-__all__ = ["Episodes", "OfflineDataModule", "ReplayDataModule", "Window"]
+__all__ = ["Episodes", "OfflineDataModule", "ReplayDataModule", "RolloutDataModule", "Window"]

@@ -1,13 +1,16 @@
-"""Refusing at the start what would run out of room hours later."""
+"""Room for data, in RAM or on disk. What would run out of it hours later is refused at the start."""
 
 import shutil
 from pathlib import Path
 
 import psutil
+import pytorch_lightning as pl
 
+from voltrl.core import distributed
 from voltrl.core.console import format_bytes
 from voltrl.errors import require
 
+_SCRATCH = ".replay-scratch"
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -29,13 +32,28 @@ def require_disk(size: int, directory: Path, subject: str, fix: str) -> None:
     require(size <= free, f"{subject} needs {format_bytes(size)}, and {room}.\n{fix}")
 
 
-def check_replay_fits(size: int, directory: Path | None) -> None:
-    """Refuse a replay of `size` bytes on this machine, in RAM or in `directory`, if it will not fit when full."""
-    subject = "On this machine, the full replay"
+def check_fits(size: int, directory: Path | None, what: str, keys: str) -> None:
+    """Refuse `what` if its `size` bytes will not fit on this machine, in RAM or in `directory`. `keys` set the size."""
+    subject = f"On this machine, {what}"
     if directory is None:
-        require_memory(size, subject, "Lower data.capacity, or keep it in a memory-mapped file with data.storage=disk.")
+        require_memory(size, subject, f"Lower {keys}, or keep it in a memory-mapped file with data.storage=disk.")
     else:
-        require_disk(size, directory, subject, "Lower data.capacity, or choose a run_dir on a larger disk.")
+        require_disk(size, directory, subject, f"Lower {keys}, or choose a run_dir on a larger disk.")
+
+
+def new_scratch(trainer: pl.Trainer, storage: str) -> Path | None:
+    """An empty folder for this rank's memory-mapped files, if the `storage` is `disk`. Every rank must call this."""
+    distributed.on_first_rank(lambda: remove_scratch(trainer))
+    if storage != "disk":
+        return None
+    directory = Path(trainer.default_root_dir) / _SCRATCH / f"rank{distributed.rank()}"
+    directory.mkdir(parents=True)
+    return directory
+
+
+def remove_scratch(trainer: pl.Trainer) -> None:
+    """Also a killed run's: checkpoints have their own copy of the data."""
+    shutil.rmtree(Path(trainer.default_root_dir) / _SCRATCH, ignore_errors=True)
 
 
 def _cgroup_limits() -> list[int]:

@@ -1,7 +1,6 @@
 """The DataModule of off-policy online learning."""
 
 import math
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
@@ -13,21 +12,21 @@ import numpy as np
 from tensordict import TensorDict
 
 from voltrl.core import Algorithm, DataModule, EnvConfig, Policy, Spec, distributed
-from voltrl.core.console import format_bytes, say
+from voltrl.core.console import format_bytes
 from voltrl.data.collector import Collector
 from voltrl.data.loading import Dataset
-from voltrl.data.memory import check_replay_fits
+from voltrl.data.memory import check_fits, new_scratch, remove_scratch
 from voltrl.data.offline import OfflineDataModule
 from voltrl.data.prefill import prefill
 from voltrl.data.reading import ActionUnits, Columns, Select, Terminals
 from voltrl.data.redistribute import redistribute
 from voltrl.data.replay import Replay, Rows, row_bytes
+from voltrl.data.runner import Runner
 from voltrl.data.sampler import Window
 from voltrl.data.shards import Shards
-from voltrl.envs.rollout import Rollout
 from voltrl.envs.suites import action_repeat
 from voltrl.envs.tasks import tasks_of
-from voltrl.envs.vector import VectorEnv, env_spec
+from voltrl.envs.vector import env_spec
 from voltrl.errors import require, require_not_negative, require_positive
 
 
@@ -133,13 +132,10 @@ class ReplayDataModule(DataModule):
             self.capacity >= 4 * self._total_envs and (self.budget or math.inf) >= self._total_envs,
             f"{self._total_envs} environments need at least that many env_steps, and four times the data.capacity.",
         )
-        distributed.on_first_rank(self._remove_scratch)  # a killed run's; checkpoints have their own copy of the rows
-        self._directory = self._scratch / f"rank{distributed.rank()}" if self.storage == "disk" else None
-        if self._directory is not None:
-            self._directory.mkdir(parents=True)
+        self._directory = new_scratch(self.trainer, self.storage)
         self._blank_state = self.stored_state(self._policy().initial_state(1))
         size = self.capacity * row_bytes(self.spec, self._blank_state)
-        check_replay_fits(size // self.trainer.num_nodes, self._directory)
+        check_fits(size // self.trainer.num_nodes, self._directory, "the full replay", "data.capacity")
 
     def train_dataloader(self) -> Any:
         saved, self._saved = self._saved, []
@@ -188,20 +184,13 @@ class ReplayDataModule(DataModule):
     def teardown(self, stage: str) -> None:
         if self._collector is not None:
             self._collector.rollout.envs.close()
-        self._remove_scratch()
+        remove_scratch(self.trainer)
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("fit")
 
-    @property
-    def _scratch(self) -> Path:
-        return Path(self.trainer.default_root_dir) / ".replay-scratch"
-
     def _policy(self) -> Policy:
         return cast(Algorithm, self.trainer.lightning_module).policy()
-
-    def _remove_scratch(self) -> None:
-        shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _updates_within(self, actions: int) -> int:
         return self.warmup_updates + math.floor((actions - self.warmup_steps) * self.updates_per_step)
@@ -209,7 +198,7 @@ class ReplayDataModule(DataModule):
     def _collect_until(self, due: int) -> None:
         """Until the simulator has taken the steps of `due` whole actions. Environments take turns by number."""
         assert self._collector is not None
-        numbers, envs = self._collector.numbers, self._collector.rollout.envs
+        numbers, envs = self._collector.runner.numbers, self._collector.rollout.envs
         with self.trainer.precision_plugin.forward_context():
             while (taken := math.ceil(self.env_steps / self._repeat)) < due:
                 random, first = self.random_warmup and taken < self.warmup_steps, self._actions % self._total_envs
@@ -222,20 +211,12 @@ class ReplayDataModule(DataModule):
 
     def _make_collector(self, saved: list[dict[str, Any]]) -> None:
         """This rank's environments, in their open episodes if the same number of ranks saved those."""
-        rank, ranks = distributed.rank(), distributed.world_size()
         if not saved:
             self.env_steps = self._actions = 0
-        first_episode = 1 + max((episode["number"] for state in saved for episode in state["episodes"]), default=-1)
-        numbers = range(rank, self._total_envs, ranks)
-        rollout = Rollout(self._policy(), VectorEnv(self.env, len(numbers)))
-        self._collector = Collector(
-            rollout, self.replay, self.metrics, self.seed, numbers, first_episode, self.stored_state
-        )
-        if len(saved) == ranks and not all(distributed.gather(self._collector.restore(saved[rank]))):
-            say(
-                f"{self.env.id} did not repeat an open episode from its seed and actions, so it is cut short. "
-                "The run is no longer bit-identical to an uninterrupted one."
-            )
+        runner = Runner.for_rank(self._policy(), self.env, self._total_envs, self.metrics, self.seed, saved)
+        self._collector = Collector(runner, self.replay, self.stored_state)
+        if len(saved) == distributed.world_size():
+            self._collector.restore(saved[distributed.rank()])
 
     def _make_replay(self, saved: list[dict[str, Any]]) -> None:
         """This rank's replay: new, as it was saved, or its share of what another number of ranks saved."""

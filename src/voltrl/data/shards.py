@@ -34,11 +34,11 @@ class Shards:
             self._directory, self._shards = directory.resolve(), []
         self._shards = [shard for shard in self._shards if shard["stop"] > self._replay.oldest]
         for shard in self._cut(self._shards[-1]["stop"] if self._shards else self._replay.oldest):
-            name = _write(directory, f"{shard['start']:012}", shard.pop("rows"))
+            name = write_new_file(directory, f"{shard['start']:012}", shard.pop("rows"))
             self._shards.append({**shard, "file": name})
         if self._replay.blank_state:
             self._shards = [
-                {**shard, "state_file": _write(directory, f"{shard['start']:012}-state", self._states(shard))}
+                {**shard, "state_file": write_new_file(directory, f"{shard['start']:012}-state", self._states(shard))}
                 for shard in self._shards
             ]
         return [shard[key] for shard in self._shards for key in ("file", "state_file") if key in shard]
@@ -67,7 +67,7 @@ class Shards:
         return map_tree(torch.from_numpy, self._replay.states(numbers))
 
 
-def _write(directory: Path, stem: str, columns: dict[str, Any]) -> str:
+def write_new_file(directory: Path, stem: str, columns: dict[str, Any]) -> str:
     """A name is never used twice: an older checkpoint may hold other rows with the same numbers."""
     name = f"replay/{stem}-{uuid.uuid4().hex[:12]}.pt"
     write_tensors(directory / name, columns)
@@ -81,13 +81,13 @@ def read_rows(state: dict[str, Any], directory: Path) -> Iterator[Rows]:
 
 def read_shard(shard: dict[str, Any], oldest: int, directory: Path) -> Rows:
     """The shard's rows from number `oldest` on. The replay had overwritten the earlier ones."""
-    rows = _read(directory / shard["file"]) if "file" in shard else shard["rows"]
+    rows = read_file(directory / shard["file"]) if "file" in shard else shard["rows"]
     rows = map_tree(lambda column: column[max(0, oldest - shard["start"]) :].numpy(), rows)
-    states = _read(directory / shard["state_file"]) if "state_file" in shard else shard.get("state")
+    states = read_file(directory / shard["state_file"]) if "state_file" in shard else shard.get("state")
     return {**rows, "state": map_tree(torch.Tensor.numpy, states)} if states else rows
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_file(path: Path) -> dict[str, Any]:
     require(
         path.is_file(),
         f"The checkpoint's replay is missing: there is no {path}.\n"

@@ -1,0 +1,1 @@
+max_episode_steps: 20

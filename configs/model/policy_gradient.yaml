@@ -1,0 +1,14 @@
+# The settings that ppo, daac, ppg, dcpg and ddcpg share
+encoder: impala  # for images; or conv, or mlp
+width: 256
+shared_encoder: null  # null leaves it to the method
+discount: 0.999
+trace: 0.95  # λ
+clip: 0.2
+entropy_weight: 0.01
+lr: 5.0e-4
+lr_decay: false
+max_grad_norm: 0.5
+normalize_rewards: true
+normalize_observations: false
+greedy: false  # in evaluation

@@ -1,0 +1,154 @@
+"""Five methods that differ in their losses. `base.py` has the terms, and the settings that they share."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from tensordict import TensorDict
+from torch import Tensor
+
+from voltrl.algorithms.dcpg.base import PolicyGradient
+from voltrl.algorithms.dcpg.networks import Scalar
+from voltrl.core import Discrete, Spec
+from voltrl.core.tree import Tree
+from voltrl.errors import require_not_negative, require_positive
+
+
+class PPO(PolicyGradient):
+    """Proximal Policy Optimization (Schulman et al., 2017): actor and critic learn together, from each rollout.
+
+    Args:
+        value_clip: How far from V_old the value is rewarded for moving. None does not clip it.
+    """
+
+    shares_encoder = None
+
+    def __init__(self, spec: Spec, *, value_weight: float = 0.5, value_clip: float | None = 0.2, **shared: Any) -> None:
+        super().__init__(spec, **shared)
+        require_not_negative(value_weight=value_weight)
+        require_positive(value_clip=value_clip)
+        self.value_weight, self.value_clip = value_weight, value_clip
+
+    def policy_loss(self, batch: TensorDict) -> Tensor:
+        """L_π + ½·L_Vclip"""
+        features, value = self.network(batch["observation"])
+        return self.surrogate_loss(features, batch) + self.value_weight * self.value_loss(value, batch, self.value_clip)
+
+
+class DAAC(PolicyGradient):
+    """Decoupled Advantage Actor-Critic (Raileanu and Fergus, 2021): the actor learns advantages, and never values."""
+
+    shares_encoder, auxiliary_purpose = False, "the critic"
+
+    def __init__(
+        self, spec: Spec, *, advantage_weight: float = 0.25, value_clip: float | None = 0.2, **shared: Any
+    ) -> None:
+        super().__init__(spec, **shared)
+        require_not_negative(advantage_weight=advantage_weight)
+        require_positive(value_clip=value_clip)
+        self.advantage_weight, self.value_clip = advantage_weight, value_clip
+        self.advantage = Scalar(self.feature_size + spec.action.size)
+
+    def policy_loss(self, batch: TensorDict) -> Tensor:
+        """L_π + ¼(A(s, a) − Â)²"""
+        features = self.network.features(batch["observation"])
+        advantage = self.advantage(torch.cat([features, self.network.actor.as_vector(batch["action"])], -1))
+        self.record(advantage_loss=(advantage_loss := F.mse_loss(advantage, batch["advantage"])))
+        return self.surrogate_loss(features, batch) + self.advantage_weight * advantage_loss
+
+    def auxiliary_loss(self, batch: TensorDict) -> Tensor:
+        """L_Vclip"""
+        return self.value_loss(self.value(batch["observation"]), batch, self.value_clip)
+
+    def annotate(self, observation: Tree) -> dict[str, Tensor]:
+        return {}
+
+
+class PPG(PolicyGradient):
+    """Phasic Policy Gradient (Cobbe et al., 2021): a separate critic, and an actor that learns values in phases."""
+
+    shares_encoder, auxiliary_purpose = False, "the actor's value head"
+
+    def __init__(self, spec: Spec, *, policy_drift_weight: float = 1.0, **shared: Any) -> None:
+        super().__init__(spec, **shared)
+        require_not_negative(policy_drift_weight=policy_drift_weight)
+        self.policy_drift_weight = policy_drift_weight
+        self.auxiliary_value = Scalar(self.feature_size)
+
+    def policy_loss(self, batch: TensorDict) -> Tensor:
+        """L_π + L_V"""
+        features, value = self.network(batch["observation"])
+        return self.surrogate_loss(features, batch) + self.value_loss(value, batch)
+
+    def auxiliary_loss(self, batch: TensorDict) -> Tensor:
+        """½(V_aux − R)² + L_V + β_π·C_π"""
+        features, value = self.network(batch["observation"])
+        self.record(auxiliary_value_loss=(own := F.mse_loss(self.auxiliary_value(features), batch["target"]) / 2))
+        return own + self.value_loss(value, batch) + self.policy_drift_weight * self.policy_drift(features, batch)
+
+
+class DCPG(PolicyGradient):
+    """Delayed-Critic Policy Gradient (Moon et al., 2022): the value learns rarely, and is held still in between."""
+
+    auxiliary_purpose = "the critic"
+
+    def __init__(
+        self, spec: Spec, *, value_drift_weight: float = 1.0, policy_drift_weight: float = 1.0, **shared: Any
+    ) -> None:
+        super().__init__(spec, **shared)
+        require_not_negative(value_drift_weight=value_drift_weight, policy_drift_weight=policy_drift_weight)
+        self.value_drift_weight, self.policy_drift_weight = value_drift_weight, policy_drift_weight
+
+    def policy_loss(self, batch: TensorDict) -> Tensor:
+        """L_π + β_V·C_V, with C_V = ½(V − V_old)²"""
+        features, value = self.network(batch["observation"])
+        self.record(value_drift=(value_drift := F.mse_loss(value, batch["value"]) / 2))
+        return self.surrogate_loss(features, batch) + self.value_drift_weight * value_drift
+
+    def auxiliary_loss(self, batch: TensorDict) -> Tensor:
+        features, value = self.network(batch["observation"])
+        return self.delayed_loss(features, value, batch)
+
+    def delayed_loss(self, features: Tensor, value: Tensor, batch: TensorDict) -> Tensor:
+        """L_V + β_π·C_π"""
+        return self.value_loss(value, batch) + self.policy_drift_weight * self.policy_drift(features, batch)
+
+
+class DDCPG(DCPG):
+    """Dynamics-aware DCPG: the auxiliary phase also learns to tell true transitions from false ones."""
+
+    def __init__(self, spec: Spec, *, dynamics_weight: float = 1.0, **shared: Any) -> None:
+        super().__init__(spec, **shared)
+        require_not_negative(dynamics_weight=dynamics_weight)
+        self.dynamics_weight, width = dynamics_weight, self.width
+        self.discriminator = Scalar(2 * self.feature_size + spec.action.size, width, width)
+
+    def auxiliary_loss(self, batch: TensorDict) -> Tensor:
+        """L_V + β_π·C_π + β_f·L_f"""
+        features, value = self.network(batch["observation"])
+        return self.delayed_loss(features, value, batch) + self.dynamics_weight * self.dynamics_loss(features, batch)
+
+    def dynamics_loss(self, state: Tensor, batch: TensorDict) -> Tensor:
+        """L_f = softplus(−D(s, a, s′)) + ½·softplus(D(s, ā, s′)) + softplus(D(s, a, s̄′)), over rows that continue."""
+        as_vector, next_state = self.network.actor.as_vector, state.roll(-1, 0)
+        action, wrong_action = as_vector(batch["action"]), as_vector(self.wrong_actions(batch["action"]))
+        cases = [(action, next_state), (wrong_action, next_state), (action, from_other_rows(next_state))]
+        true, by_action, by_state = (self.discriminator(torch.cat([state, *case], -1)) for case in cases)
+        losses = F.softplus(-true) + F.softplus(by_action) / 2 + F.softplus(by_state)
+        loss = (losses * batch["continues"]).sum() / batch["continues"].sum().clamp(min=1)
+        self.record(dynamics_loss=loss)
+        return loss
+
+    def wrong_actions(self, action: Tensor) -> Tensor:
+        """For each row, the action of a row that took another. If all took the same, any other."""
+        if not isinstance(self.spec.action, Discrete):
+            return from_other_rows(action)
+        taken = self.network.actor.as_vector(action)
+        counts = taken.sum(0) * (1 - taken)
+        return counts.where(counts.any(-1, keepdim=True), 1 - taken).multinomial(1).squeeze(-1)
+
+
+def from_other_rows(values: Tensor) -> Tensor:
+    """For each row, one of the others at random."""
+    count = len(values)
+    return values[(torch.arange(count) + torch.randint(1, max(count, 2), [count])) % count]

@@ -1,0 +1,64 @@
+"""Collecting one rollout."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from voltrl.core.tree import Tree, map_tree
+from voltrl.data.runner import Runner
+from voltrl.envs.vector import Outcome
+
+
+class RolloutCollector:
+    """Steps one rank's environments. Episodes run on from one rollout into the next.
+
+    Args:
+        value_of: The value `[B]` of NumPy observations.
+        reward_discount: Of each episode's running sum of rewards, whose spread sets the scale of rewards.
+    """
+
+    def __init__(self, runner: Runner, value_of: Callable[[Tree], Tensor], reward_discount: float) -> None:
+        self.runner, self.value_of, self.reward_discount = runner, value_of, reward_discount
+        self.reward_sum = np.zeros(len(runner.numbers))
+        self.steps_cut = 0
+        """The repeats of actions that an episode's end left untaken, until the caller resets this."""
+
+    def collect(self, observations: Tree, length: int) -> dict[str, Tensor]:
+        """Fill `observations`, which are `[environments, length]`, and give all else as `[length, environments]`.
+
+        `next_value` is the value of the observation that a step led to, also at a time limit.
+        """
+        everyone, steps = np.arange(len(self.reward_sum)), []
+        final_values = torch.zeros(length, len(everyone))
+        for time in range(length):
+            observation, output, outcome = self.step(everyone)
+            map_tree(lambda kept, new, time=time: np.copyto(kept[:, time], new), observations, observation)
+            ends = np.flatnonzero(~outcome.terminated & (outcome.truncated | (time == length - 1)))
+            if len(ends):
+                final_values[time, ends] = self.value_of(self.runner.rollout.observation(ends)).cpu()
+            facts = {"reward": outcome.reward, "reward_sum": self.reward_sum.copy()}
+            facts |= {"terminated": outcome.terminated, "truncated": outcome.truncated}
+            steps.append({**output, **facts})
+        rollout = map_tree(lambda *column: torch.from_numpy(np.stack(column)), *steps)
+        follows = ~(rollout["terminated"] | rollout["truncated"])
+        follows[-1] = False
+        return {
+            **rollout,
+            "continues": follows,
+            "next_value": rollout["value"].roll(-1, 0).where(follows, final_values),
+        }
+
+    def step(self, indices: np.ndarray) -> tuple[Tree, dict[str, np.ndarray], Outcome]:
+        """The observations acted on, the policy's draws with their log-probabilities and values, and the outcome."""
+        if len(ended := indices[~self.runner.open[indices]]):
+            self.runner.start(ended)
+            self.reward_sum[ended] = 0
+        rollout = self.runner.rollout
+        observation, output = rollout.observation(indices), rollout.respond(indices, explore=True).cpu()
+        outcome = self.runner.step(indices, output["action"].numpy())
+        self.reward_sum[indices] = self.reward_discount * self.reward_sum[indices] + outcome.reward
+        self.steps_cut += int(rollout.envs.steps_cut[indices].sum())
+        drawn = {"action": output["draw"], "log_prob": output["log_prob"], "value": output["value"]}
+        return observation, map_tree(Tensor.numpy, drawn), outcome
