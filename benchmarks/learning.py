@@ -31,6 +31,8 @@ RECIPES = {
     "tdmpc2_multitask": ["experiment=tdmpc2_multitask"],
     "dreamer": ["experiment=dreamer"],
     "dreamer_v1": ["experiment=dreamer_v1"],
+    **{name: [f"experiment={name}"] for name in ("ppo", "daac", "ppg", "dcpg", "ddcpg", "ppo_hopper")},
+    "ppo_cartpole": ["experiment=ppo", "env.id=CartPole-v1", "env_steps=98304"],
 }
 
 
@@ -38,6 +40,13 @@ def train(overrides: list[str], seed: int, folder: Path) -> dict[str, Any]:
     command = [sys.executable, "-m", "voltrl", "train", *overrides, f"seed={seed}", f"run_dir={folder}"]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env={**os.environ, "OMP_NUM_THREADS": "1"})
     return json.loads((folder / "result.json").read_text())
+
+
+def cell(result: dict[str, Any]) -> str:
+    """For Procgen: the return on training levels, that on unseen ones, and the value's bias."""
+    if training := result.get("training_levels"):
+        return f"{training['return_mean']:.1f} / {result['return_mean']:.1f} / {result['value']['bias']:+.2f}"
+    return f"{result['return_mean']:.0f} ± {result['return_std']:.0f}"
 
 
 def main() -> None:
@@ -60,7 +69,7 @@ def main() -> None:
         for name, jobs in runs.items():
             results = [job.result() for job in jobs]
             data = "" if results[0]["data_return"] is None else f"{results[0]['data_return']:.0f}"
-            returns = " | ".join(f"{result['return_mean']:.0f} ± {result['return_std']:.0f}" for result in results)
+            returns = " | ".join(map(cell, results))
             minutes = sorted(result["wall_seconds"] / 60 for result in results)
             print(f"| `{name}` | {data} | {returns} | {minutes[0]:.1f}–{minutes[-1]:.1f} |", flush=True)
             for task in results[0].get("tasks", ()):

@@ -61,5 +61,21 @@ def test_dreamer_learns_to_act_and_to_predict_from_pixels(experiment):
         assert errors[f"dream/image_open_loop_{kind}"] < errors[f"dream/image_repeat_{kind}"]
 
 
+def test_dcpg_learns_coinrun_and_carries_it_to_unseen_levels():
+    outcome = final("experiment=dcpg")
+    assert outcome["training_levels"]["return_mean"] >= 7
+    assert outcome["return_mean"] >= 5
+
+
+@pytest.mark.parametrize("experiment", ["ppo", "daac", "ppg", "ddcpg"])
+def test_its_family_doubles_a_random_policy_s_return(experiment):
+    outcome = final(f"experiment={experiment}")
+    assert min(outcome["training_levels"]["return_mean"], outcome["return_mean"]) >= 4
+
+
+def test_ppo_balances_the_pole():
+    assert final("experiment=ppo", "env.id=CartPole-v1", "env_steps=98304")["return_mean"] >= 475
+
+
 def test_sac_swings_up():
     assert final("experiment=sac")["return_mean"] >= -250

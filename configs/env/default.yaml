@@ -12,4 +12,4 @@ frame_stack: null  # of pixels; null is 1
 tasks: null  # a list of ids makes this a task set
 num_levels: null  # of Procgen, to train on; null is 200, and 0 all
 start_level: null  # null is 0
-difficulty: null  # easy (the default) or hard; some games have extreme, memory or exploration
+difficulty: null  # easy (the default) or hard; some games have extreme or memory

@@ -86,6 +86,26 @@ def test_losses_on_worked_numbers(method, policy_phase, auxiliary_phase):
     assert len({id(each.optimizer) for each in model.optimizations().values()}) == 1 + (auxiliary_phase is not None)
 
 
+@pytest.mark.parametrize(
+    ("method", "loss", "weight", "term"),
+    [
+        (PPO, "policy_loss", "value_weight", 0.125),
+        (DAAC, "policy_loss", "advantage_weight", 1.0),
+        (PPG, "auxiliary_loss", "policy_drift_weight", 0.5108),
+        (DCPG, "policy_loss", "value_drift_weight", 0.125),
+        (DCPG, "auxiliary_loss", "policy_drift_weight", 0.5108),
+        (DDCPG, "auxiliary_loss", "dynamics_weight", 1.7329),
+    ],
+)
+def test_each_weight_scales_its_own_term(method, loss, weight, term):
+    losses = []
+    for model, batch in (worked(method, **{weight: value}) for value in (0, 3)):
+        for head in {"advantage", "auxiliary_value", "discriminator"} & dict(model.named_children()).keys():
+            constant(getattr(model, head), 0.0)
+        losses.append(getattr(model, loss)(batch).item())
+    assert losses[1] - losses[0] == pytest.approx(3 * term, abs=1e-3)
+
+
 def test_the_discriminator_gets_true_pairs_and_both_kinds_of_false_ones():
     class Knowing(nn.Module):
         """States are row numbers, and row n takes action n mod 2."""

@@ -16,6 +16,7 @@ from support import (
     callback,
     differences,
     last_checkpoint,
+    metrics,
     probes,
     quiet_trainer,
     result,
@@ -32,7 +33,7 @@ class Watching(DCPG):
     """Keeps what it is given. Its value of an observation is the number of steps taken, plus 1."""
 
     def __init__(self, spec):
-        super().__init__(spec, width=4, lr=0.05)
+        super().__init__(spec, width=4, lr=0.05, normalize_observations=True)
         self.network.critic.register_forward_hook(lambda _, __, value: 0 * value + self.latest[:, 1] + 1)
         self.network.inputs.register_forward_pre_hook(lambda _, inputs: setattr(self, "latest", inputs[0]))
         self.rollouts, self.batches = [], []
@@ -112,6 +113,7 @@ def test_old_outputs_are_those_of_the_phase_s_start(watched):
     log_prob = watched.network.actor.distribution(batch["live_policy"]).log_prob(batch["action"])
     torch.testing.assert_close(batch["log_prob"], log_prob)
     assert batch["action"].abs().max() > 1
+    assert [round(m.count.item()) for m in (watched.network.inputs.moments, watched.observation_moments)] == [120, 150]
 
 
 def test_the_published_schedule_and_buffer():
@@ -140,11 +142,13 @@ def test_the_budget_is_met_in_the_simulator_s_steps(repeat, monkeypatch):
 
 
 def test_a_larger_budget_goes_on_by_whole_rollouts():
-    assert result(train("run", *PHASIC, "env_steps=90"))["updates"] == 8
+    settings = (*PHASIC, "model.lr_decay=true", "trainer.log_every_n_steps=1")
+    assert result(train("run", *settings, "env_steps=90"))["updates"] == 8
     with pytest.raises(UserError, match="no room for a rollout.*\nRaise it to 122 or more"):  # noqa: RUF043
-        train("run", *PHASIC, "env_steps=100")
-    outcome = result(train("run", *PHASIC, "env_steps=130"))
+        train("run", *settings, "env_steps=100")
+    outcome = result(train("run", *settings, "env_steps=130"))
     assert (outcome["env_steps"], outcome["updates"]) == (130, 10)
+    assert float(metrics("run")[-1]["train/policy_lr"]) == pytest.approx(5e-4 * (1 + np.cos(0.9 * np.pi)) / 2)
 
 
 @pytest.mark.parametrize(("steps", "warned"), [(63, True), (64, False)])
@@ -163,6 +167,7 @@ def test_a_run_too_short_for_an_auxiliary_phase_is_warned(steps, warned, capsys)
         (["data.aux_rollouts=3"], "more than data.aux_every=2"),
         (["data.aux_every=null"], "DCPG trains the critic in the auxiliary phase"),
         (["model=ppo"], "PPO has no auxiliary phase"),
+        (["model=ddcpg", "data.aux_length=1"], "DDCPG learns from consecutive steps"),
         (["env_steps=31"], "no room for a rollout, which takes 32 steps"),
         (["data.aux_every=1e11"], "buffer of rollouts needs .* GB.*\n.*data.aux_rollouts.*data.storage=disk"),
         (["data.aux_every=1e13", "data.storage=disk"], "larger disk"),
@@ -218,7 +223,7 @@ def test_ranks_share_normalisers_and_another_number_of_them_keeps_every_step():
     before, weights = rows(two), last_checkpoint(two)["state_dict"]
     assert differences(*(probe["weights"] for probe in probes(two))) == []
     observations = torch.tensor(before, dtype=torch.float64)[:, :2]
-    torch.testing.assert_close(weights["network.inputs.moments.mean"], observations.mean(0), atol=1e-4, rtol=0)
+    torch.testing.assert_close(weights["observation_moments.mean"], observations.mean(0), atol=1e-4, rtol=0)
     assert round(weights["reward_moments.count"].item()) == len(before) == 64
     advantages = [column for name, column in leaves(dict(enumerate(saved_rollouts(two)))) if "0/advantage" in name]
     assert abs(advantages[0].mean()) > 1e-3

@@ -9,6 +9,7 @@ from voltrl.core import EnvConfig
 from voltrl.core.policy import RandomPolicy
 from voltrl.data.runner import Runner
 from voltrl.envs import VectorEnv, evaluate, procgen
+from voltrl.envs.procgen_pool import ProcgenPool
 from voltrl.envs.scores import normalized_score
 from voltrl.envs.video import read_mp4
 from voltrl.errors import UserError
@@ -108,6 +109,21 @@ def test_a_run_reports_both_splits_repeats_itself_and_says_what_a_resume_costs(c
     assert capsys.readouterr().out.count("fruitbot cannot save its state, so the open episodes restart") == 1
 
 
+@pytest.mark.parametrize("num_levels", [1, 0])
+def test_the_result_is_on_unseen_levels_if_there_are_any(num_levels, monkeypatch):
+    """Here an episode pays its level's number."""
+    step = ProcgenPool.step
+
+    def telling(envs, indices, actions):
+        return step(envs, indices, actions)._replace(reward=envs._pool.step(actions, indices)[4]["level_seed"] * 1.0)
+
+    monkeypatch.setattr(ProcgenPool, "step", telling)
+    sizes = ["env.max_episode_steps=1", "trainer.max_steps=1", f"env.num_levels={num_levels}"]
+    outcome = result(train("run", "experiment=ppo", *sizes))
+    assert min(outcome["returns"]) > 0
+    assert outcome.get("training_levels", {}).get("returns") == ([0, 0] if num_levels else None)
+
+
 def test_scores_are_min_max_normalised():
     assert normalized_score(7.5, COINRUN) == 50
     assert normalized_score(35, EnvConfig("procgen/starpilot", difficulty="hard")) == 100
@@ -119,6 +135,7 @@ def test_scores_are_min_max_normalised():
     [
         ({"id": "procgen/coinrum"}, "no game coinrum. Did you mean coinrun"),
         ({"difficulty": "memory"}, "no env.difficulty=memory"),
+        ({"difficulty": "exploration"}, "No env.difficulty=exploration"),
         ({"num_levels": -1}, "numbered from 0"),
         ({"num_levels": 0, "start_level": 4}, "no effect"),
         ({"frame_stack": 4}, "env.frame_stack=null"),

@@ -38,6 +38,9 @@ class UpdateLoop(pl.Callback):
         self._means["collect"] = data_of(trainer).metrics
         pl_module.total_updates = data_of(trainer).total_updates
 
+    def on_train_start(self, trainer: pl.Trainer, pl_module: Any) -> None:
+        pl_module.total_updates = data_of(trainer).total_updates  # again, as it can depend on the restored state
+
     def on_train_batch_start(self, trainer: pl.Trainer, *_: Any) -> None:
         trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
 

@@ -196,7 +196,7 @@ class EnvConfig:
     tasks: list[str | dict[str, Any]] | None = None
     num_levels: int | None = None
     start_level: int | None = None
-    difficulty: Literal["easy", "hard", "extreme", "memory", "exploration"] | None = None
+    difficulty: Literal["easy", "hard", "extreme", "memory"] | None = None
 
     @classmethod
     def of(cls, env: EnvConfig | str) -> EnvConfig:

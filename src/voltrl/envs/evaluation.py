@@ -11,7 +11,7 @@ from voltrl.core.policy import Policy
 from voltrl.core.seeding import episode_seed, seed_generators
 from voltrl.core.spec import EnvConfig
 from voltrl.core.tree import Tree, map_tree
-from voltrl.envs.procgen import is_procgen, unseen_levels
+from voltrl.envs.procgen import unseen_levels
 from voltrl.envs.rollout import play
 from voltrl.envs.scores import normalized_score
 from voltrl.envs.tasks import task_names, tasks_of
@@ -89,7 +89,8 @@ def summarize(results: Iterable[EpisodeResult], env: EnvConfig) -> dict[str, Any
 
 def splits_of(env: EnvConfig) -> list[EnvConfig]:
     """What an evaluation plays. The first gives the result, and the last is the task of training."""
-    return [unseen_levels(env), env] if is_procgen(env) else [env]
+    unseen = unseen_levels(env)
+    return [env] if unseen == env else [unseen, env]
 
 
 def summarize_splits(results: Sequence[Iterable[EpisodeResult]], env: EnvConfig) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from voltrl.errors import UserError, did_you_mean, require, require_positive
 _FRAME = (3, 64, 64)
 _OPTIONS = (
     *("center_agent", "paint_vel_info", "restrict_themes", "use_backgrounds", "use_easy_jump"),
-    *("use_generated_assets", "use_monochrome_assets", "use_sequential_levels"),
+    *("use_generated_assets", "use_monochrome_assets"),
 )
 
 

@@ -1,5 +1,6 @@
 """What the family shares: networks, advantages, and the terms that `module.py` makes its losses of."""
 
+from copy import deepcopy
 from functools import partial
 
 import torch
@@ -41,6 +42,8 @@ class PolicyGradient(Algorithm):
     """The method's own choice. None shares it for images and not for vectors."""
     auxiliary_purpose: str | None = None
     """What only the auxiliary phase trains, if there is one."""
+    needs_transitions = False
+    """Whether that phase reads `continues`."""
 
     def __init__(
         self,
@@ -71,6 +74,7 @@ class PolicyGradient(Algorithm):
         self.network = ActorCritic(inputs, spec.action, encoder, width, shared)
         self.width, self.feature_size = width, self.network.encoder.size
         self.reward_moments = Moments() if normalize_rewards else None
+        self.observation_moments = deepcopy(inputs.moments)
 
     def training_step(self, batch: TensorDict) -> None:
         phase = batch.get_non_tensor("phase")
@@ -82,6 +86,11 @@ class PolicyGradient(Algorithm):
     def auxiliary_loss(self, batch: TensorDict) -> Tensor:
         raise NotImplementedError
 
+    def start_rollout(self) -> None:
+        """The network takes on new moments only here, so that a rollout is trained on as it was collected."""
+        if self.observation_moments is not None:
+            self.network.inputs.get_submodule("moments").load_state_dict(self.observation_moments.state_dict())
+
     def prepare(self, rollout: dict[str, Tensor], observations: Tree) -> dict[str, Tensor]:
         """Update the normalisers from a new rollout `[T, N]`, and give its advantages and value targets.
 
@@ -92,8 +101,8 @@ class PolicyGradient(Algorithm):
         if self.reward_moments is not None:
             variances = self.reward_moments.update(rollout["reward_sum"])
             reward = Moments.scale(reward, variances[:, None])
-        if inputs.moments is not None:
-            inputs.moments.update(inputs.vector(observations).to(self.device).flatten(0, 1)[None])
+        if self.observation_moments is not None:
+            self.observation_moments.update(inputs.vector(observations).to(self.device).flatten(0, 1)[None])
         continuation, trace = self.discount * ~rollout["terminated"], self.trace * ~rollout["truncated"]
         target = lambda_return(reward.float(), continuation, rollout["next_value"], trace)
         advantage = target - rollout["value"]

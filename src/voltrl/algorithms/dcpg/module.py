@@ -117,6 +117,8 @@ class DCPG(PolicyGradient):
 class DDCPG(DCPG):
     """Dynamics-aware DCPG: the auxiliary phase also learns to tell true transitions from false ones."""
 
+    needs_transitions = True
+
     def __init__(self, spec: Spec, *, dynamics_weight: float = 1.0, **shared: Any) -> None:
         super().__init__(spec, **shared)
         require_not_negative(dynamics_weight=dynamics_weight)

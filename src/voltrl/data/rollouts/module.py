@@ -33,9 +33,11 @@ class Learner(Protocol):
 
     device: torch.device
     auxiliary_purpose: str | None
+    needs_transitions: bool
 
     def policy(self) -> Policy: ...
     def value(self, observation: Tree) -> Tensor: ...
+    def start_rollout(self) -> None: ...
     def prepare(self, rollout: dict[str, Tensor], observations: Tree) -> dict[str, Tensor]: ...
     def annotate(self, observation: Tree) -> dict[str, Tensor]: ...
 
@@ -116,6 +118,11 @@ class RolloutDataModule(DataModule):
         require(is_phasic or not purpose, f"{name} trains {purpose} in the auxiliary phase. Set data.aux_every.")
         require(purpose or not is_phasic, f"{name} has no auxiliary phase. Set data.aux_every=null.")
         self.schedule.check_ranks()
+        require(
+            self.schedule.auxiliary.rank_length > 1 or not self._learner.needs_transitions,
+            f"{name} learns from consecutive steps. Make data.aux_length, and a device's share of data.aux_batch_size, "
+            "multiples of 2 or more.",
+        )
         super().setup(stage)
         self._directory = new_scratch(self.trainer, self.storage)
         size, fix = self._buffer_bytes // self.trainer.num_nodes, "data.num_envs, data.length or data.aux_rollouts"
@@ -212,6 +219,7 @@ class RolloutDataModule(DataModule):
         assert self._collector is not None
         kept, self._buffer.annotations = self._buffer[self._rollouts], {}
         observations = kept.pop("observation")
+        self._learner.start_rollout()
         rollout = self._collector.collect(observations, self.length)
         self._rollouts += 1
         self._count(self.rollout_size)

@@ -37,6 +37,11 @@ class Passes(NamedTuple):
         return self.steps // self.batch_size
 
     @property
+    def rank_length(self) -> int:
+        """A rank's share of a minibatch may be less than one run, which is then cut."""
+        return math.gcd(self.length, self.batch_size // distributed.world_size())
+
+    @property
     def updates(self) -> int:
         return self.epochs * self.minibatches
 
@@ -105,7 +110,7 @@ class Schedule:
         """This rank's minibatch, as rows of the latest rollout or of the whole buffer. Each epoch is a new shuffle."""
         passes = self.policy if position.phase == "policy" else self.auxiliary
         size = passes.batch_size // distributed.world_size()
-        run = math.gcd(passes.length, size)  # a rank's share may be less than one run
+        run = passes.rank_length
         stream = derive_seed(seed, "shuffle", position.rollout, position.phase, position.epoch, distributed.rank())
         runs = _permutation(stream, passes.minibatches * size // run).reshape(passes.minibatches, -1)
         return (runs[position.minibatch, :, None] * run + np.arange(run)).ravel()
