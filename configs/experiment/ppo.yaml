@@ -16,4 +16,3 @@ data:
   num_envs: 32
   length: 64
   batch_size: 128
-  eval_rollouts: 96

@@ -121,9 +121,9 @@ def test_a_draw_looks_at_as_many_rows_in_a_large_replay_as_in_a_small_one(monkey
         replay, step = Replay(size, Window(4)), np.arange(size, dtype=np.int32) % 501
         rows = {**blank_rows(SPEC, size), "observation": np.zeros((size, 2), np.float32)}
         replay.append({**rows, "step_count": step, "back": np.sign(step)})
-        original = replay._sampler._whole_windows
+        original = replay._sampler.whole_windows
         monkeypatch.setattr(
-            replay._sampler, "_whole_windows", lambda rows, f=original: looked_at.append(len(rows)) or f(rows)
+            replay._sampler, "whole_windows", lambda rows, f=original: looked_at.append(len(rows)) or f(rows)
         )
         assert replay.sample(256).shape == (256, 4)
     assert looked_at == [328, 328]

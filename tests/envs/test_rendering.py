@@ -65,10 +65,17 @@ def test_the_back_end_and_device_are_chosen_by_trying_them(variables, working, e
     monkeypatch.setattr(rendering, "subprocess", SimpleNamespace(run=probe))
     if isinstance(expected, str):
         with pytest.raises(UserError, match=expected):
-            rendering.enable_opengl.__wrapped__()
+            rendering._choose_back_end.__wrapped__()
     else:
-        rendering.enable_opengl.__wrapped__()
+        rendering._choose_back_end.__wrapped__()
         assert rendering.os.environ == variables | expected
+
+
+def test_the_back_end_outlasts_the_command_that_chose_it(monkeypatch):
+    monkeypatch.setattr(rendering, "_choose_back_end", lambda: {"MUJOCO_GL": "osmesa"})
+    monkeypatch.setattr(rendering, "os", SimpleNamespace(environ={}))
+    assert rendering.enable_opengl() == "osmesa"
+    assert rendering.os.environ == {"MUJOCO_GL": "osmesa"}
 
 
 def test_state_tasks_load_no_opengl(monkeypatch):

@@ -48,9 +48,15 @@ def resized(image: np.ndarray, size: int) -> np.ndarray:
     )
 
 
-@functools.cache
 def enable_opengl() -> str:
-    """Set up the first of MuJoCo's back ends that works here, and name it. State tasks never call this.
+    """Set up MuJoCo's back end, and name it. State tasks never call this."""
+    os.environ.update(_choose_back_end())  # every time, as a command restores the variables when it ends
+    return os.environ["MUJOCO_GL"]
+
+
+@functools.cache
+def _choose_back_end() -> dict[str, str]:
+    """Switch to the first back end that works here, and give the variables that select it.
 
     Each is tried in a process of its own, because a wrong one can crash, and spoils the process for the next.
     """
@@ -60,7 +66,7 @@ def enable_opengl() -> str:
             os.environ.update(settings)
             if chooser := sys.modules.get("dm_control._render"):  # it has chosen on import, and must choose again
                 importlib.reload(chooser)
-            return os.environ["MUJOCO_GL"]
+            return settings
     chosen = os.environ.get("MUJOCO_GL")
     cause = (
         f"MUJOCO_GL={chosen} does not work here. Unset it, or"
