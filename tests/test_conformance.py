@@ -36,7 +36,7 @@ PROCGEN = ["daac", "dcpg", "ddcpg", "ppg", "ppo"]
 CASES = {name: [f"experiment={name}", *["env.id=CartPole-v1"] * (name in PROCGEN)] for name in LAPTOP}
 CASES["on_procgen"] = ["experiment=ddcpg"]
 VARIANTS = [name for name in LAPTOP if name.endswith(("_hopper", "_pendulum", "_pixels"))]
-VARIANTS += ["daac", "dcpg", "ppg", "ppo", "on_procgen"]
+VARIANTS += ["daac", "dcpg", "ppg", "ppo", "on_procgen", "dreamer_v1", "qtransformer_bc"]
 """Another case with a new task or loss. Only their `quick` tests run in CI, and the others count as slow."""
 CUDA = "trainer.accelerator=cuda"
 
@@ -79,7 +79,14 @@ def test_composes_and_builds_at_full_size(name):
     assert model.optimizations()
 
 
-@pytest.mark.parametrize("name", [name for name in PUBLISHED if name.startswith(("tdmpc2", "dreamer"))])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.variant] * name.endswith(("_mt80", "_pixels_paper")))
+        for name in PUBLISHED
+        if name.startswith(("tdmpc2", "dreamer"))
+    ],
+)
 def test_a_published_recipe_that_needs_no_download_when_tiny_runs(name):
     outcome = result(train("run", f"experiment={name}", "trainer.max_steps=2", "callbacks.evaluation.episodes=1"))
     assert outcome["episodes"] == {"mt30": 30, "mt80": 80}.get(outcome["env"], 1)
