@@ -1,4 +1,5 @@
 import errno
+import io
 import os
 import shutil
 import signal
@@ -127,16 +128,20 @@ def test_dying_before_any_one_file_is_moved_into_place_loses_nothing(monkeypatch
 
 @pytest.mark.parametrize("victim", [".pt.partial", "last.ckpt.partial"])
 def test_a_full_disk_leaves_the_previous_checkpoint_whole(straight, monkeypatch, victim):
-    before, write_bytes = last_checkpoint(train_until(13, "run", *ONLINE)), Path.write_bytes
+    before, open_file = last_checkpoint(train_until(13, "run", *ONLINE)), Path.open
 
-    def half_fits(path, content):
-        if not path.name.endswith(victim):
-            return write_bytes(path, content)
-        write_bytes(path, content[: len(content) // 2])
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    class NearlyFull(io.FileIO):
+        def write(self, content):
+            if self.tell() + len(content) > 1000:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return super().write(content)
+
+    def on_a_full_disk(path, mode="r", *arguments, **options):
+        is_victim = path.name.endswith(victim) and mode == "wb"
+        return NearlyFull(path, "w") if is_victim else open_file(path, mode, *arguments, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "write_bytes", half_fits)
+        patch.setattr(Path, "open", on_a_full_disk)
         with pytest.raises(UserError, match="No space left on device"):
             train("run", *ONLINE)
     assert last_checkpoint("run")["global_step"] == before["global_step"]

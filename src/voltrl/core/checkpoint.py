@@ -1,6 +1,5 @@
 """The checkpoint format, and reading it safely. `docs/resuming.md` describes the keys."""
 
-import io
 import os
 import pickle
 import zipfile
@@ -9,7 +8,7 @@ from typing import Any
 
 import torch
 
-from voltrl.core.files import write_file
+from voltrl.core.files import replacing
 from voltrl.errors import UserError, require
 
 FORMAT_VERSION = 1
@@ -19,10 +18,13 @@ Checkpoint = dict[str, Any]
 
 
 def write_tensors(path: Path, content: dict[str, Any]) -> None:
-    # Serialised first because torch reports a full disk as a RuntimeError about file positions.
-    buffer = io.BytesIO()
-    torch.save(content, buffer)
-    write_file(path, buffer.getbuffer())
+    with replacing(path) as partial, partial.open("wb") as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:  # on its way out, torch buries a full disk under an error about file positions
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
 
 
 def read_tensors(path: Path) -> Any:

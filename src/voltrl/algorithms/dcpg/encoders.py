@@ -14,7 +14,7 @@ from voltrl.errors import require
 
 Kind = Literal["conv", "impala", "mlp"]
 
-_CPU_FRAMES = 128
+_CPU_FRAMES = 64
 
 
 def linear(inputs: int, outputs: int, gain: float = 2**0.5, kind: type[nn.Linear] = nn.Linear) -> nn.Linear:
