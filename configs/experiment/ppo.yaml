@@ -8,7 +8,7 @@ defaults:
 env:
   id: procgen/coinrun
   num_levels: ${for_env:procgen/*,8}
-env_steps: 393216  # 192 rollouts
+env_steps: 589824  # 288 rollouts
 model:
   encoder: conv
   discount: 0.99

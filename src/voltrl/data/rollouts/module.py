@@ -120,8 +120,8 @@ class RolloutDataModule(DataModule):
         self.schedule.check_ranks()
         require(
             self.schedule.auxiliary.rank_length > 1 or not self._learner.needs_transitions,
-            f"{name} learns from consecutive steps. Make data.aux_length, and a device's share of data.aux_batch_size, "
-            "multiples of 2 or more.",
+            f"{name} learns from consecutive steps. Set data.aux_length to 2 or more, and to a number that divides "
+            "each device's share of data.aux_batch_size.",
         )
         super().setup(stage)
         self._directory = new_scratch(self.trainer, self.storage)
