@@ -19,5 +19,6 @@ env_steps: null  # the online budget, summed over devices; trainer.max_steps cou
 run_dir: null  # a folder that holds a run continues it; null makes a new one under runs/
 ckpt_path: null  # resume from this checkpoint
 init_from: null  # start a new run from this checkpoint's weights
+inherit: []  # keys of env, model and data that come from init_from's run unless given, such as model.* and !model.lr
 video: false  # film an episode at each evaluation
 run_id: null  # the run's identity in wandb; null makes one up

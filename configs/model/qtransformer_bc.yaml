@@ -13,3 +13,4 @@ lr: 1.0e-3
 weight_decay: 1.0e-4
 warmup_fraction: 0.1
 max_grad_norm: 1.0
+exploration: 0.0

@@ -6,9 +6,10 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from voltrl.core.policy import Policy
+    from voltrl.algorithms.gac import Reward
+    from voltrl.core import Algorithm, EnvConfig, Policy
 
-__all__ = ["load_policy"]
+__all__ = ["load_model", "load_policy", "load_reward"]
 
 
 def load_policy(path: str | os.PathLike[str], **settings: Any) -> Policy:
@@ -23,3 +24,20 @@ def load_policy(path: str | os.PathLike[str], **settings: Any) -> Policy:
     from voltrl.core import loading  # imported here so that `import voltrl` does not wait for torch
 
     return loading.load_policy(path, **settings)
+
+
+def load_model(path: str | os.PathLike[str]) -> Algorithm:
+    """Load all the networks of a checkpoint onto the CPU, to look into them."""
+    from voltrl.core import loading
+
+    return loading.load_model(path)
+
+
+def load_reward(path: str | os.PathLike[str], env: EnvConfig | str | None = None) -> Reward:
+    """Load what GAC has learned, from a run's `reward.pt` or a checkpoint. The reference's files also need their `env`.
+
+    >>> voltrl.load_reward("runs/a/reward.pt").of(observation, action)
+    """
+    from voltrl.algorithms.gac import reward_file
+
+    return reward_file.load_reward(path, env)

@@ -1,17 +1,17 @@
 """Playing episodes after each epoch."""
 
-from typing import Any
+from typing import Any, Self
 
 import pytorch_lightning as pl
 
-from voltrl.core import distributed
+from voltrl.core import Policy, distributed
 from voltrl.core.console import say
 from voltrl.core.loop import data_of, log_metrics
 from voltrl.envs.evaluation import EpisodeResult, evaluate, splits_of, summarize_splits
 from voltrl.envs.scores import reference_returns
 from voltrl.envs.tasks import tasks_of
 from voltrl.envs.vector import VectorEnv
-from voltrl.errors import require_positive
+from voltrl.errors import require, require_positive
 
 
 class Evaluation(pl.Callback):
@@ -32,7 +32,18 @@ class Evaluation(pl.Callback):
         self.latest: dict[str, Any] = {}
         self.played: list[EpisodeResult] = []
         """The latest episodes in the task of training, for other callbacks to look into."""
+        self.keeps_steps = False
+        """Whether those have their observations and actions."""
         self._splits: list[VectorEnv] = []
+
+    @classmethod
+    def before(cls, callback: pl.Callback, trainer: Any, key: str) -> Self:
+        """The evaluation whose episodes `callback`, which is at `callbacks.KEY`, looks into."""
+        found = [other for other in trainer.callbacks[: trainer.callbacks.index(callback)] if isinstance(other, cls)]
+        require(
+            found, f"{type(callback).__name__} needs an Evaluation callback before it. Or set callbacks.{key}=null."
+        )
+        return found[0]
 
     @property
     def state_key(self) -> str:
@@ -43,6 +54,7 @@ class Evaluation(pl.Callback):
         if env is None:
             return
         reference_returns(env)  # refuses wrong ones before any training
+        self._seed = data_of(trainer).seed
         self._numbers = range(distributed.rank(), self.episodes * (len(tasks_of(env)) or 1), distributed.world_size())
         self._splits = [VectorEnv(split, max(1, min(self.num_envs, len(self._numbers)))) for split in splits_of(env)]
         if self._splits[0].max_episode_steps is None:
@@ -51,16 +63,18 @@ class Evaluation(pl.Callback):
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: Any) -> None:
         if not self._splits:
             return
-        results = []
-        for envs in self._splits:
-            shares = distributed.gather(evaluate(pl_module.policy(), envs, self._numbers, data_of(trainer).seed))
-            results.append([episode for share in shares for episode in share])
+        results = [self.play(pl_module.policy(), split) for split in range(len(self._splits))]
         self.played, self.latest = results[-1], summarize_splits(results, self._splits[-1].config)
         metrics = _logged(self.latest, "eval") | _logged(self.latest.get("training_levels", {}), "eval/training_levels")
         for task, summary in self.latest.get("tasks", {}).items():
             metrics |= {f"eval/{name}/{task}": summary[name] for name in ("return_mean", "success") if name in summary}
         log_metrics(trainer, metrics)
         pl_module.log_dict(metrics, logger=False)  # for callbacks that monitor a metric
+
+    def play(self, policy: Policy, split: int = -1) -> list[EpisodeResult]:
+        """The evaluation's episodes with any policy, by default in the task of training. Every rank must call this."""
+        ours = evaluate(policy, self._splits[split], self._numbers, self._seed, keep_steps=self.keeps_steps)
+        return [episode for share in distributed.gather(ours) for episode in share]
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         while self._splits:

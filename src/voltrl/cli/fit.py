@@ -3,7 +3,6 @@
 import json
 import signal
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
@@ -14,14 +13,14 @@ from voltrl.callbacks import MetricsCSV
 from voltrl.cli.build import build, build_env, overlay_env, quieten_libraries
 from voltrl.cli.compose import Config
 from voltrl.cli.devices import build_trainer, join_ranks
+from voltrl.cli.inherit import inherit
 from voltrl.cli.result import draw_curve, show_result, write_result
 from voltrl.cli.run_folder import Plan, begin_run, plan_run
 from voltrl.core import Algorithm, DataModule, distributed
 from voltrl.core.checking import convert
-from voltrl.core.checkpoint import read_checkpoint, read_content
+from voltrl.core.checkpoint import read_checkpoint
 from voltrl.core.console import format_duration, say
 from voltrl.core.loading import load_weights
-from voltrl.core.released import importer_for
 from voltrl.core.seeding import seed_generators
 from voltrl.data.catalog import dataset_env
 from voltrl.data.offline import AUTO
@@ -47,7 +46,7 @@ def fit(config: Config, given: set[str]) -> None:
 def settle(config: Config, given: set[str]) -> Config:
     """The config with its loose values as their types, and the environment that its dataset points to."""
     paths = {key: None if config[key] is None else str(config[key]) for key in ("run_dir", "ckpt_path", "init_from")}
-    config = {**config, **paths, "seed": convert("seed", config["seed"], int)}
+    config = inherit({**config, **paths, "seed": convert("seed", config["seed"], int)}, given)
     config["env_steps"] = convert("env_steps", config["env_steps"], int | None)
     config["trainer"]["max_steps"] = convert("trainer.max_steps", config["trainer"]["max_steps"], int)
     env = config["env"]
@@ -62,22 +61,7 @@ def settle(config: Config, given: set[str]) -> Config:
     require(env["id"] != AUTO.id, "The environment is not known. Set env.id, or env.id=null to skip evaluation.")
     if (chosen := build_env(env)) and chosen.tasks is not None:  # the run must not depend on a file that may change
         config["env"] = {**env, "tasks": chosen.tasks}
-    if config["init_from"] is not None and Path(config["init_from"]).expanduser().is_file():
-        config["model"] |= {key: value for key, value in _released_sizes(config).items() if f"model.{key}" not in given}
     return config
-
-
-def _released_sizes(config: Config) -> Config:
-    """The model's settings that the shapes in `init_from` decide, if that is a reference implementation's file."""
-    content = read_content(config["init_from"])
-    if (importer := importer_for(content)) is None:
-        return {}
-    sizes = importer.arguments(content, config["init_from"])
-    require(
-        sizes.keys() <= config["model"].keys(),
-        f"{config['init_from']} holds a {importer.ALGORITHM.__name__} model. Choose one of its experiments.",
-    )
-    return sizes
 
 
 def build_experiment(config: Config) -> tuple[Algorithm, DataModule]:

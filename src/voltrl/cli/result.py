@@ -1,6 +1,5 @@
 """What a finished run or an evaluation leaves behind: `result.json`, a learning curve and a closing line."""
 
-import io
 import json
 import math
 from importlib import metadata
@@ -16,6 +15,7 @@ from voltrl.callbacks.loggers import read_metrics
 from voltrl.core import EnvConfig
 from voltrl.core.checkpoint import Checkpoint
 from voltrl.core.console import say
+from voltrl.core.figures import save_figure
 from voltrl.core.files import write_file
 from voltrl.envs.scores import reference_returns
 
@@ -105,9 +105,7 @@ def draw_curve(folder: Path, title: str, data_return: float | None) -> None:
     axes.set(title=title, xlabel=x_label, ylabel="return" if x else "loss", xlim=(0, None))
     axes.grid(alpha=0.3)
     axes.legend()
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png")
-    write_file(folder / "media" / "learning_curve.png", picture.getbuffer())
+    save_figure(figure, folder / "media" / "learning_curve.png")
 
 
 def _version(package: str) -> str | None:

@@ -68,6 +68,13 @@ def plan_run(config: Config, cleanup: ExitStack) -> Plan:
     return plan
 
 
+def continued_config(config: Config) -> Config:
+    """The saved config of the run that this command continues, or an empty one."""
+    if config["ckpt_path"] is not None and (given := Path(config["ckpt_path"]).expanduser()).is_file():
+        return _read_resumable(given)["run"]["config"] or {}
+    return {} if config["run_dir"] is None else _stored_config(Path(config["run_dir"]).expanduser())
+
+
 def begin_run(plan: Plan) -> None:
     """Make the folder this run's, now that every check has passed."""
     write_file(plan.folder / "config.yaml", yaml.safe_dump(plan.config, sort_keys=False, allow_unicode=True).encode())

@@ -26,7 +26,10 @@ def read_weights(path: PathLike, spec: Callable[[], Spec] | None = None, /, **se
 
     `spec()` is asked only for a file that does not hold its spaces.
     """
-    content = read_content(path)
+    return _as_weights(read_content(path), path, spec, settings)
+
+
+def _as_weights(content: Any, path: PathLike, spec: Callable[[], Spec] | None, settings: dict[str, Any]) -> Checkpoint:
     if (importer := importer_for(content)) is None:
         header = as_checkpoint(content, path)["voltrl"]
         settings = _checked(settings, [_algorithm_class(header["algorithm"])] if settings else [], header["arguments"])
@@ -38,11 +41,17 @@ def read_weights(path: PathLike, spec: Callable[[], Spec] | None = None, /, **se
     return checkpoint
 
 
+def load_model(path: PathLike) -> Algorithm:
+    checkpoint = read_weights(path)
+    require("state_dict" in checkpoint, f"{path} holds only a policy. voltrl.load_policy opens it.")
+    model = _new_model(checkpoint["voltrl"])
+    model.load_state_dict(checkpoint["state_dict"])
+    return model.eval()
+
+
 def policy_of(checkpoint: Checkpoint) -> Policy:
     header = checkpoint["voltrl"]
-    with torch.random.fork_rng(devices=[]):  # the initial weights are thrown away, so they cost the caller no draws
-        algorithm = _algorithm_class(header["algorithm"])(Spec.from_dict(header["spec"]), **header["arguments"])
-    policy = algorithm.policy()
+    policy = _new_model(header).policy()
     try:
         policy.load_state_dict(header["policy"])
     except RuntimeError as error:
@@ -54,7 +63,10 @@ def policy_of(checkpoint: Checkpoint) -> Policy:
 
 def load_weights(model: Algorithm, path: PathLike) -> None:
     """Give `model` the weights, targets and normalisers of a checkpoint, and nothing else of its run."""
-    checkpoint = read_weights(path, lambda: model.spec)
+    content = read_content(path)
+    if initialize := getattr(importer_for(content), "initialize", None):
+        return initialize(model, content, path)
+    checkpoint = _as_weights(content, path, lambda: model.spec, {})
     spec = Spec.from_dict(checkpoint["voltrl"]["spec"])
     require(spec == model.spec, f"{path} is for other spaces or action bounds: {spec}. This task has {model.spec}.")
     saved, wanted = checkpoint.get("state_dict", {}), model.state_dict()
@@ -70,6 +82,11 @@ def load_weights(model: Algorithm, path: PathLike) -> None:
     for key, value in checkpoint["voltrl"]["arguments"].items() if "global_step" in checkpoint else ():
         if model.hparams.get(key, value) != value:
             say(f"They were trained with model.{key}={value}, which is now {model.hparams[key]}.")
+
+
+def _new_model(header: dict[str, Any]) -> Algorithm:
+    with torch.random.fork_rng(devices=[]):  # the initial weights are thrown away, so they cost the caller no draws
+        return _algorithm_class(header["algorithm"])(Spec.from_dict(header["spec"]), **header["arguments"])
 
 
 def _checked(settings: dict[str, Any], takers: list[Any], saved: Iterable[str] = ()) -> dict[str, Any]:

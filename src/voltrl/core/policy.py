@@ -85,7 +85,7 @@ class Policy(nn.Module):
         number = self._task_number(task)
         own = self.spec if number is None else self.spec.tasks[number].spec
         is_padded = number is not None and np.shape(observation)[-1:] == (self.spec.feature_size,)
-        encoded, count = _as_batch(self.spec if is_padded else own, observation)
+        encoded, count = as_batch(self.spec if is_padded else own, observation)
         if number is not None:
             encoded = np.pad(encoded, ((0, 0), (0, self.spec.feature_size - encoded.shape[1])))
         size = 1 if count is None else count
@@ -116,9 +116,9 @@ def for_tasks(tasks: np.ndarray | None) -> dict[str, Any]:
     return {} if tasks is None else {"task": tasks}
 
 
-def _as_batch(spec: Spec, observation: Any) -> tuple[Tree, int | None]:
+def as_batch(spec: Spec, observation: Any) -> tuple[Tree, int | None]:
     """The encoded observation with a batch axis, and that axis's size if it came with one."""
-    expected = f"This policy is for {spec}"
+    expected = f"This model is for {spec}"
     try:
         encoded = spec.encode_observation(observation)
     except (KeyError, IndexError, TypeError, ValueError) as error:

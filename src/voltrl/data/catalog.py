@@ -36,11 +36,18 @@ class _Local(NamedTuple):
     env: str
     policy: str  # random, scripted, or a file in policies/
     steps: int
+    action_repeat: int | None = None
+
+    @property
+    def config(self) -> EnvConfig:
+        return EnvConfig(self.env, action_repeat=self.action_repeat)
 
 
 _LOCAL = {
     "hopper-medium-local": _Local("Hopper-v4", "hopper-medium.ckpt", 100_000),
     "pendulum-random-local": _Local("Pendulum-v1", "random", 100_000),
+    "pendulum-expert-local": _Local("Pendulum-v1", "pendulum-expert.ckpt", 2000),
+    "cartpole-swingup-expert-local": _Local("dmc/cartpole-swingup", "cartpole-swingup-expert.ckpt", 10_000, 1),
     "mt3-scripted-local": _Local("mt3", "scripted", 90_000),
     "mt30-random-local": _Local("mt30", "random", 150_000),
     "mt80-random-local": _Local("mt80", "random", 400_000),
@@ -100,9 +107,16 @@ def is_generated(dataset: object) -> bool:
     return isinstance(dataset, str) and dataset in _LOCAL
 
 
+def generating_policy(dataset: str) -> Path | None:
+    """The file of the trained policy behind a `-local` dataset."""
+    if dataset not in _LOCAL or _LOCAL[dataset].policy in _BUILT_IN:
+        return None
+    return Path(__file__).parent / "policies" / _LOCAL[dataset].policy
+
+
 def _env(dataset: str, default: EnvConfig | None) -> EnvConfig | None:
     if dataset in _LOCAL:
-        return EnvConfig(_LOCAL[dataset].env)
+        return _LOCAL[dataset].config
     if dataset in tdmpc2.PUBLISHED_CHUNKS:
         return EnvConfig(dataset)
     if dataset not in D4RL_FILES:
@@ -147,11 +161,11 @@ def _download_chunk(path: Path) -> None:
 
 
 def _generate(dataset: str, path: Path, steps: int) -> None:
-    env, kind = EnvConfig(_LOCAL[dataset].env), _LOCAL[dataset].policy
-    if kind in _BUILT_IN:
-        policy, origin = _BUILT_IN[kind][0](env_spec(env)), _BUILT_IN[kind][1]
+    env, kind = _LOCAL[dataset].config, _LOCAL[dataset].policy
+    if file := generating_policy(dataset):
+        policy, origin = load_policy(file), f"voltrl's own SAC policy {kind}"
     else:
-        policy, origin = load_policy(Path(__file__).parent / "policies" / kind), f"voltrl's own SAC policy {kind}"
+        policy, origin = _BUILT_IN[kind][0](env_spec(env)), _BUILT_IN[kind][1]
     say(f"Generating {dataset}, once: {steps:,} steps of {env.id} from {origin}.")
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # or the file would depend on the thread count of whichever run came first

@@ -16,13 +16,18 @@ class Collector:
 
     Args:
         stored_state: From the policy's state to the replay's `state` columns, if it has any.
+        after_rows: Is shown all that is written.
     """
 
     def __init__(
-        self, runner: Runner, replay: Replay, stored_state: Callable[[TensorDict], Rows] = lambda state: {}
+        self,
+        runner: Runner,
+        replay: Replay,
+        stored_state: Callable[[TensorDict], Rows] = lambda state: {},
+        after_rows: Callable[[Rows], None] = lambda rows: None,
     ) -> None:
         self.runner, self.rollout, self.replay, self._stored_state = runner, runner.rollout, replay, stored_state
-        self._last_row = np.full(len(runner.numbers), -1)
+        self._after_rows, self._last_row = after_rows, np.full(len(runner.numbers), -1)
 
     def step(self, indices: np.ndarray, *, random: bool) -> None:
         """Take one step in each of these environments, with random actions or the exploring policy's."""
@@ -34,14 +39,15 @@ class Collector:
             states = self._stored_state(self.rollout.state[torch.from_numpy(indices)])
             self.replay.set_states(self._last_row[indices], states)
         outcome = self.runner.step(indices, actions)
-        self._last_row[indices] = self.replay.append(
+        self._write(
+            indices,
             {
                 **outcome._asdict(),
                 "action": actions,
                 "reward": outcome.reward.astype(np.float32),
                 "back": self._backs(indices),
                 "step_count": self.rollout.step_count[indices],
-            }
+            },
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -58,7 +64,11 @@ class Collector:
         rows = {"observation": self.runner.start(indices), **blank_rows(self.rollout.envs.spec, len(indices))}
         if self.replay.joins_episodes:
             rows["back"] = self._backs(indices) * (self._last_row[indices] >= 0)
+        self._write(indices, rows)
+
+    def _write(self, indices: np.ndarray, rows: Rows) -> None:
         self._last_row[indices] = self.replay.append(rows)
+        self._after_rows(rows)
 
     def _backs(self, indices: np.ndarray) -> np.ndarray:
         """How far these environments' next rows will be from their last ones."""

@@ -124,6 +124,16 @@ class OfflineDataModule(DataModule):
         for note in self.episodes.notes:
             say(f"{self.dataset}: {note}")
 
+    def note_episode_length(self) -> None:
+        """For data that is used beside new episodes: point out the sign of another action repeat."""
+        cut_at, limit = set(self.episodes.lengths[~self.episodes.terminated].tolist()), self.spec.episode_length
+        if limit and len(cut_at) == 1 and cut_at != {limit}:
+            say(
+                f"{self.dataset}: Its episodes end after {cut_at.pop():,} actions, "
+                f"and the environment's after {limit:,}. "
+                "If it was recorded with another action repeat, set env.action_repeat to that."
+            )
+
     def setup(self, stage: str) -> None:
         super().setup(stage)
         self.replay = EpisodeSampler(
@@ -154,8 +164,11 @@ class OfflineDataModule(DataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict["checksum"] != self._checksum:
             self._read_as_the_run_did(state_dict["checksum"])
+        self.require_checksum(state_dict["checksum"])
+
+    def require_checksum(self, checksum: int) -> None:
         require(
-            state_dict["checksum"] == self._checksum,
+            checksum == self._checksum,
             f"data.dataset={self.dataset} is not the data that this run was trained on: its content differs.\n"
             "Use the original file, or start a new run from these weights with init_from=.",
         )

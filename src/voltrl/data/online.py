@@ -51,6 +51,8 @@ class ReplayDataModule(DataModule):
     env: EnvConfig
     random_warmup = True
     """Whether the warm-up's actions are uniformly random, or else the untrained policy's."""
+    prefills = True
+    """Whether the dataset goes into the replay."""
 
     def __init__(
         self,
@@ -92,7 +94,7 @@ class ReplayDataModule(DataModule):
         reading: dict[str, Any] = {"columns": columns, "episode_length": episode_length, "terminals": terminals}
         reading |= {"action_units": action_units, "num_episodes": num_episodes, "select": select}
         reading |= {"generated_steps": generated_steps, "seed": seed}
-        self._dataset = None if dataset is None else OfflineDataModule(dataset, self.env, **reading)
+        self.offline = None if dataset is None else OfflineDataModule(dataset, self.env, **reading)
         require(
             self.budget is None or (self.budget >= warmup_steps and self._updates_within(self.budget) > 0),
             f"env_steps={env_steps} ends the run before its first update, as data.warmup_steps={warmup_steps}"
@@ -111,6 +113,9 @@ class ReplayDataModule(DataModule):
     def stored_state(self, state: TensorDict) -> Rows:
         """What the replay keeps, with each observation, of the policy's state after it. By default, nothing."""
         return {}
+
+    def after_rows(self, rows: Rows) -> None:
+        """Gets the rows that collection has just added: either first rows of episodes, or one step of each."""
 
     @cached_property
     def spec(self) -> Spec:
@@ -214,7 +219,7 @@ class ReplayDataModule(DataModule):
         if not saved:
             self.env_steps = self._actions = 0
         runner = Runner.for_rank(self._policy(), self.env, self._total_envs, self.metrics, self.seed, saved)
-        self._collector = Collector(runner, self.replay, self.stored_state)
+        self._collector = Collector(runner, self.replay, self.stored_state, self.after_rows)
         if len(saved) == distributed.world_size():
             self._collector.restore(saved[distributed.rank()])
 
@@ -235,5 +240,5 @@ class ReplayDataModule(DataModule):
         self._shards = Shards(self.replay, size)
         for rows in chunks:
             self.replay.append_episodes(rows)
-        if self._dataset is not None and not saved:
-            prefill(self.replay, self._dataset)
+        if self.offline is not None and self.prefills and not saved:
+            prefill(self.replay, self.offline)

@@ -26,9 +26,4 @@ def prefill(replay: Replay, dataset: OfflineDataModule) -> None:
         rows.pop("task", None)
         replay.append_episodes(rows)
     say(f"The replay starts with {dataset.summary()}.")
-    cut_at, limit = set(episodes.lengths[~episodes.terminated].tolist()), dataset.spec.episode_length
-    if limit and len(cut_at) == 1 and cut_at != {limit}:
-        say(
-            f"Its episodes end after {cut_at.pop():,} actions, and the environment's after {limit:,}. "
-            "If it was recorded with another action repeat, set env.action_repeat to that."
-        )
+    dataset.note_episode_length()

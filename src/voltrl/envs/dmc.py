@@ -11,7 +11,7 @@ import mujoco  # noqa: F401 (before the patch below, which is for dm_control alo
 import numpy as np
 
 from voltrl.envs.rendering import DEFAULT_SIZE, enable_opengl
-from voltrl.errors import did_you_mean, require
+from voltrl.errors import did_you_mean, require, require_positive
 
 # Left to itself, dm_control tries every OpenGL back end on import, and fails on some machines that have none.
 with patch.dict(os.environ, MUJOCO_GL="disable"):
@@ -32,12 +32,18 @@ class ControlEnv(gymnasium.Env):
         name: `domain-task`, such as `walker-walk` or `cartpole-swingup-sparse`.
         camera: By default 0, and 2 for the quadruped.
         fast_rendering: No shadows, reflections or multisampling: several times faster without a GPU, but other images.
+        friction: A factor on the sliding friction of every body, to change the dynamics.
     """
 
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012 (Gymnasium's own convention)
 
     def __init__(
-        self, name: str, camera: int | None = None, fast_rendering: bool = False, render_mode: str | None = None
+        self,
+        name: str,
+        camera: int | None = None,
+        fast_rendering: bool = False,
+        render_mode: str | None = None,
+        friction: float = 1.0,
     ) -> None:
         domain, _, task = name.partition("-")
         domain, task = _DOMAINS.get(domain, domain), task.replace("-", "_")
@@ -50,6 +56,8 @@ class ControlEnv(gymnasium.Env):
             self.simulator = EXTRA_TASKS[domain, task]()
         else:
             self.simulator = suite.load(domain, task, {"time_limit": math.inf})  # Gymnasium's wrapper keeps the time
+        require_positive(**{"env.kwargs.friction": friction})
+        self.simulator.physics.model.geom_friction[:, 0] *= friction
         self.camera = (2 if domain == "quadruped" else 0) if camera is None else camera
         self.fast_rendering, self.render_mode = fast_rendering, render_mode
         self.metadata = {**self.metadata, "render_fps": 1 / self.simulator.control_timestep()}

@@ -25,14 +25,18 @@ class _Episode(NamedTuple):
 
 
 class EpisodeResult(_Episode):
-    """`success` is the environment's flag at the last step, if it has one."""
+    """`success` is the environment's flag at the last step, if it has one. The steps are kept on request."""
 
     success: float | None = None
     first_observation: Tree = None
     rewards: Sequence[float] = ()
+    observations: Tree = None
+    actions: np.ndarray | None = None
 
 
-def evaluate(policy: Policy, envs: VectorEnv, episodes: int | range, seed: int = 0) -> list[EpisodeResult]:
+def evaluate(
+    policy: Policy, envs: VectorEnv, episodes: int | range, seed: int = 0, *, keep_steps: bool = False
+) -> list[EpisodeResult]:
     """Play the numbered episodes without exploration. An episode's start depends only on `seed` and its number.
 
     In a set of K tasks, episode n plays task n mod K, and a count of `episodes` is for each task.
@@ -45,11 +49,16 @@ def evaluate(policy: Policy, envs: VectorEnv, episodes: int | range, seed: int =
     returns, lengths, successes = np.zeros(len(numbers)), np.zeros(len(numbers), int), np.zeros(len(numbers))
     starts: dict[int, Tree] = {}
     rewards: list[list[float]] = [[] for _ in numbers]
+    steps: list[list[Tree]] = [[] for _ in numbers]
     for tick in play(policy, envs, seeds, explore=False, tasks=[number % count for number in numbers]):
         for row, (episode, reward) in enumerate(zip(tick.episodes.tolist(), tick.outcome.reward.tolist(), strict=True)):
             if not rewards[episode]:
                 starts[episode] = map_tree(itemgetter(row), tick.observation)
             rewards[episode].append(reward)
+            if keep_steps:
+                steps[episode].append(
+                    map_tree(itemgetter(row), {"observations": tick.observation, "actions": tick.action})
+                )
         returns[tick.episodes] += tick.outcome.reward
         lengths[tick.episodes] += 1
         successes[tick.episodes] = envs.success[tick.episodes % len(envs)]
@@ -57,6 +66,8 @@ def evaluate(policy: Policy, envs: VectorEnv, episodes: int | range, seed: int =
     for episode, (result, success) in enumerate(zip(results, successes.tolist(), strict=True)):
         result.success = None if math.isnan(success) else success
         result.first_observation, result.rewards = starts[episode], rewards[episode]
+        if keep_steps:
+            result.observations, result.actions = map_tree(lambda *rows: np.stack(rows), *steps[episode]).values()
     return results
 
 

@@ -10,9 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from voltrl.core.classes import load_class
 from voltrl.core.spec import Box, Discrete, EnvConfig, Spec
 from voltrl.envs.suites import action_repeat, suite_of
 from voltrl.errors import UserError, require, require_positive
+
+_REGISTER = "Register the environment, and set env.id=my_module:MyEnv-v0."
 
 
 def make_env(config: EnvConfig, *, render: bool = False) -> Any:
@@ -58,7 +61,7 @@ def _make_simulator(config: EnvConfig, render: bool) -> Any:
         elif config.entry_point is not None:
             importlib.import_module(config.entry_point.partition(":")[0])  # its package may register the id
             if config.id not in gymnasium.registry:
-                load_class(config.entry_point, gymnasium.Env)
+                load_class(config.entry_point, gymnasium.Env, _REGISTER)
                 target = EnvSpec(config.id, config.entry_point)
         with _without_deprecations(gymnasium.registry.get(config.id)):
             return gymnasium.make(
@@ -92,29 +95,12 @@ def registered_time_limit(config: EnvConfig) -> int | None:
     return _in_actions(config.max_episode_steps or usual, config)
 
 
-def load_class(entry_point: str, base: type) -> Any:
-    """The class that `module:Name` names. A dataset can name it, so anything but a subclass of `base` is refused."""
-    module, _, name = entry_point.partition(":")
-    try:
-        found = getattr(importlib.import_module(module), name, None)
-    except (ImportError, ValueError) as error:
-        raise UserError(
-            f"Cannot import {entry_point}: {error}.\nInstall its package, or put it on PYTHONPATH."
-        ) from None
-    require(
-        isinstance(found, type) and issubclass(found, base),
-        f"{entry_point} is not a gymnasium.{base.__name__} class, and is not called.\n"
-        "Register the environment, and set env.id=my_module:MyEnv-v0.",
-    )
-    return found
-
-
 def _wrap(env: Any, wrapper: dict[str, Any]) -> Any:
     import gymnasium
 
     require("entry_point" in wrapper, f"Each of env.wrappers needs an entry_point, and one is {wrapper}.")
     try:
-        return load_class(wrapper["entry_point"], gymnasium.Wrapper)(env, **(wrapper.get("kwargs") or {}))
+        return load_class(wrapper["entry_point"], gymnasium.Wrapper, _REGISTER)(env, **(wrapper.get("kwargs") or {}))
     except TypeError as error:
         raise UserError(f"Cannot apply the wrapper {wrapper['entry_point']}: {error}\nCheck env.wrappers.") from None
 

@@ -31,10 +31,7 @@ class ValueStatistics(pl.Callback):
         self.stiffness_states = stiffness_states
 
     def setup(self, trainer: Any, pl_module: pl.LightningModule, stage: str) -> None:
-        earlier = trainer.callbacks[: trainer.callbacks.index(self)]
-        found = [callback for callback in earlier if isinstance(callback, Evaluation)]
-        require(found, "ValueStatistics needs an Evaluation callback before it. Or set callbacks.values=null.")
-        self._evaluation = found[0]
+        self._evaluation = Evaluation.before(self, trainer, "values")
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: Any) -> None:
         statistics, data = value_statistics(pl_module, self._evaluation.played), data_of(trainer)

@@ -2,16 +2,21 @@
 
 import math
 from collections.abc import Iterator
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 
 from voltrl.algorithms.qtransformer.module import QTransformer, QTransformerBase
+from voltrl.core import Spec
 from voltrl.core.console import say
 from voltrl.core.tree import map_tree
-from voltrl.data import Episodes, OfflineDataModule, Window
+from voltrl.data import Episodes, MixedDataModule, OfflineDataModule, Window
+from voltrl.data.episode_sampler import EpisodeSampler
+from voltrl.data.replay_returns import ReplayReturns
+from voltrl.errors import require
 from voltrl.functional.returns import returns_to_go
 
 _CHUNK = 4096
@@ -29,43 +34,85 @@ class QTransformerDataModule(OfflineDataModule):
         return cast(QTransformerBase, self.trainer.lightning_module)
 
     def window(self) -> Window:
-        return Window(before=self.model.history - 1, after=self.model.lookahead)
+        return _window(self.model)
 
     def bootstraps(self) -> bool:
         return isinstance(self.model, QTransformer)
 
     def extras(self) -> dict[str, np.ndarray]:
-        if not isinstance(self.model, QTransformer):
-            return {}
-        discount = self.model.discount
-
-        def columns(part: Episodes) -> dict[str, np.ndarray]:
-            returns, tail = _returns(part, discount)
-            return {"return_to_go": returns.float().numpy(), "tail_discount": tail.float().numpy()}
-
-        return self.episodes.per_step(columns)
+        return _return_columns(self.episodes, self.model.discount) if isinstance(self.model, QTransformer) else {}
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        model = self.model
-        fresh = not model.calibrated  # weights from another run keep the scales that they were trained with
-        if fresh:
-            model.calibrate(self._states())
-        if not isinstance(model, QTransformer):
-            return
-        values = (_values(part, model.discount) for part in self.episodes.parts())
-        if fresh:
-            model.value_scale.fit(torch.tensor([float(extreme) for part in values for extreme in part.aminmax()]))
-            return
-        counts = [(int(((model.value_scale.returns(part) - 0.5).abs() > 0.51).sum()), len(part)) for part in values]
-        outside, total = np.sum(counts, 0)
-        if outside:
-            say(f"Warning: {outside / total:.1%} of the data's returns lie outside the range of these weights.")
+        _calibrate(self.model, self.episodes)
 
-    def _states(self) -> Iterator[Tensor]:
-        for start in range(0, self.episodes.steps, _CHUNK):
-            rows = self.episodes.take(("observations",), slice(start, start + _CHUNK))["observations"]
-            yield self.spec.features(map_tree(torch.tensor, self.spec.encode_observation(rows)))
+
+class QTransformerOnlineDataModule(MixedDataModule):
+    """The same windows for Q-learning, from the dataset and from new episodes. The policy also plays the warm-up."""
+
+    random_warmup = False
+
+    @property
+    def model(self) -> QTransformer:
+        return cast(QTransformer, self.trainer.lightning_module)
+
+    def window(self) -> Window:
+        return _window(self.model)
+
+    def dataset_sampler(self, dataset: OfflineDataModule) -> EpisodeSampler:
+        require(
+            isinstance(self.model, QTransformer), "Cloning its own actions teaches nothing. Set model=qtransformer."
+        )
+        if not self.model.calibrated and self.trainer.ckpt_path is None:
+            say("There is no init_from=FILE, so this starts from new weights.")
+        _calibrate(self.model, dataset.episodes)
+        columns = _return_columns(dataset.episodes, self.model.discount)
+        return EpisodeSampler(dataset.episodes, self.spec, self.window(), columns)
+
+    def train_dataloader(self) -> Any:
+        loader = super().train_dataloader()
+        self._returns = ReplayReturns(self.replay, self.model.discount)
+        return loader
+
+    def sample_replay(self, count: int) -> TensorDict:
+        windows = self.replay.draw(count)
+        returns, tails = map(torch.from_numpy, self._returns.at(windows[:, 1:]))
+        return self.replay.read(windows).update({"return_to_go": returns, "tail_discount": tails})
+
+
+def _window(model: QTransformerBase) -> Window:
+    return Window(before=model.history - 1, after=model.lookahead)
+
+
+def _return_columns(episodes: Episodes, discount: float) -> dict[str, np.ndarray]:
+    def columns(part: Episodes) -> dict[str, np.ndarray]:
+        returns, tail = _returns(part, discount)
+        return {"return_to_go": returns.float().numpy(), "tail_discount": tail.float().numpy()}
+
+    return episodes.per_step(columns)
+
+
+def _calibrate(model: QTransformerBase, episodes: Episodes) -> None:
+    """Fit the model's scales to the data. Weights from another run keep the scales that they were trained with."""
+    fresh = not model.calibrated
+    if fresh:
+        model.calibrate(_states(episodes, model.spec))
+    if not isinstance(model, QTransformer):
+        return
+    values = (_values(part, model.discount) for part in episodes.parts())
+    if fresh:
+        model.value_scale.fit(torch.tensor([float(extreme) for part in values for extreme in part.aminmax()]))
+        return
+    counts = [(int(((model.value_scale.returns(part) - 0.5).abs() > 0.51).sum()), len(part)) for part in values]
+    outside, total = np.sum(counts, 0)
+    if outside:
+        say(f"Warning: {outside / total:.1%} of the data's returns lie outside the range of these weights.")
+
+
+def _states(episodes: Episodes, spec: Spec) -> Iterator[Tensor]:
+    for start in range(0, episodes.steps, _CHUNK):
+        rows = episodes.take(("observations",), slice(start, start + _CHUNK))["observations"]
+        yield spec.features(map_tree(torch.tensor, spec.encode_observation(rows)))
 
 
 def _returns(episodes: Episodes, discount: float) -> tuple[Tensor, Tensor]:

@@ -32,6 +32,7 @@ class QTransformerBase(Algorithm):
         step_embeddings: Steps of an episode that have an embedding of their own. Later ones share the last.
         standardize: Standardise states with the dataset's mean and deviation.
         warmup_fraction: The share of the run over which the rate rises, before its cosine decay.
+        exploration: ε. When the policy explores, each dimension takes a random bin this often.
     """
 
     calibrated: Tensor
@@ -56,15 +57,18 @@ class QTransformerBase(Algorithm):
         weight_decay: float = 1e-4,
         warmup_fraction: float = 0.1,
         max_grad_norm: float | None = 1.0,
+        exploration: float = 0.0,
     ) -> None:
         super().__init__(spec)
         action_size, bins = (1, spec.action.size) if isinstance(spec.action, Discrete) else (spec.action.size, bins)
         require(bins >= 2, f"bins must be at least 2, not {bins}.")
         require_positive(history=history, width=width, layers=layers, heads=heads, step_embeddings=step_embeddings)
         require_positive(rotary_base=rotary_base, lr=lr, max_grad_norm=max_grad_norm)
-        require_fraction(dropout=dropout, warmup_fraction=warmup_fraction, weight_decay=weight_decay)
+        require_fraction(
+            dropout=dropout, warmup_fraction=warmup_fraction, weight_decay=weight_decay, exploration=exploration
+        )
         require(width % (2 * heads) == 0, f"width={width} must be a multiple of twice heads={heads}.")
-        self.history, self.standardize = history, standardize
+        self.history, self.standardize, self.exploration = history, standardize, exploration
         self.lr, self.weight_decay = lr, weight_decay
         self.warmup_fraction, self.max_grad_norm = warmup_fraction, max_grad_norm
         self.network = QNetwork(
@@ -110,7 +114,7 @@ class QTransformerBase(Algorithm):
         return {"network": Optimization(optimizer, self.max_grad_norm, schedule)}
 
     def policy(self) -> QTransformerPolicy:
-        return QTransformerPolicy(self.spec, self.network, self.state_scale)
+        return QTransformerPolicy(self.spec, self.network, self.state_scale, self.exploration)
 
 
 class QTransformerBC(QTransformerBase):

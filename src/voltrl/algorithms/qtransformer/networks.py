@@ -117,18 +117,25 @@ class QNetwork(nn.Module):
         tokens, _ = self._attend(tokens)
         return self.head(self.norm(tokens[:, self.history - 1 :]))
 
-    def greedy(self, states: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
+    def greedy(self, states: Tensor, step: Tensor, exploration: float = 0.0) -> tuple[Tensor, Tensor]:
         """The best bin of each dimension in turn, `[B, A]`, and the logits that it was chosen from, `[B, A, K]`.
 
-        Keys and values are cached, so each token passes through the network once.
+        Keys and values are cached, so each token passes through the network once. With probability `exploration`, a
+        dimension takes a random bin instead, and the later ones respond to that.
         """
         tokens, cache = self._attend(self._state_tokens(states, step))
-        rows = [self.head(self.norm(tokens[:, -1:]))]
-        for _ in range(self.action_size - 1):
-            tokens, cache = self._attend(self.bin_embedding(rows[-1].argmax(-1)), cache)
-            rows.append(self.head(self.norm(tokens)))
-        logits = torch.cat(rows, 1)
-        return logits.argmax(-1), logits
+        rows: list[Tensor] = []
+        bins: list[Tensor] = []
+        for dimension in range(self.action_size):
+            if dimension:
+                tokens, cache = self._attend(self.bin_embedding(bins[-1]), cache)
+            rows.append(self.head(self.norm(tokens[:, -1:])))
+            best = rows[-1].argmax(-1)
+            if exploration:
+                is_random = torch.rand(best.shape, device=best.device) < exploration
+                best = torch.where(is_random, torch.randint_like(best, self.bins), best)
+            bins.append(best)
+        return torch.cat(bins, 1), torch.cat(rows, 1)
 
     def _state_tokens(self, states: Tensor, step: Tensor) -> Tensor:
         """States from before the episode count as zeros at step 0. Steps past the table share its last entry."""

@@ -1,4 +1,4 @@
-"""Acting greedily with a Q-Transformer."""
+"""Acting with a Q-Transformer."""
 
 import torch
 from tensordict import TensorDict
@@ -10,11 +10,11 @@ from voltrl.functional.bins import from_bins
 
 
 class QTransformerPolicy(Policy):
-    """Takes the best bin of each dimension, whether or not it is asked to explore. Its state is the recent history."""
+    """Takes the best bin of each dimension, or to explore sometimes a random one. Its state is the recent history."""
 
-    def __init__(self, spec: Spec, network: QNetwork, state_scale: StateScale) -> None:
+    def __init__(self, spec: Spec, network: QNetwork, state_scale: StateScale, exploration: float = 0.0) -> None:
         super().__init__(spec)
-        self.network, self.state_scale = network, state_scale
+        self.network, self.state_scale, self.exploration = network, state_scale, exploration
 
     def initial_state(self, count: int) -> TensorDict:
         states = torch.zeros(count, self.network.history, self.spec.feature_size, device=self.device)
@@ -23,7 +23,7 @@ class QTransformerPolicy(Policy):
     def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
         newest = self.state_scale(self.spec.features(step["observation"]))
         states = torch.cat([state["states"][:, 1:], newest[:, None]], 1)
-        bins, _ = self.network.greedy(states, state["step"])
+        bins, _ = self.network.greedy(states, state["step"], self.exploration * explore)
         action = bins[:, 0] if isinstance(self.spec.action, Discrete) else from_bins(bins, self.network.bins)
         return (
             TensorDict(action=action, batch_size=step.batch_size),

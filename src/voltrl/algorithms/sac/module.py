@@ -36,11 +36,13 @@ class SAC(Algorithm):
         super().__init__(spec)
         require(
             isinstance(spec.action, Box),
-            f"SAC needs continuous actions, and this task's are {spec.action}. Choose another env.id or experiment.",
+            f"{type(self).__name__} needs continuous actions, and this task's are {spec.action}. "
+            "Choose another env.id or experiment.",
         )
         require_positive(width=width, layers=layers, lr=lr, target_every=target_every)
         require_positive(initial_temperature=initial_temperature)
         require_fraction(discount=discount, target_rate=target_rate)
+        self.width, self.layers = width, layers
         self.lr, self.discount, self.target_every = lr, discount, target_every
         self.actor = Actor(spec.feature_size, spec.action.size, width, layers)
         self.critic = Critics(spec.feature_size, spec.action.size, width, layers)

@@ -1,0 +1,8 @@
+defaults:
+  - /reading/default@_here_
+  - sac
+  - _self_
+
+_target_: voltrl.data.MixedDataModule
+dataset: ???  # a name, a path, or a list of them
+dataset_fraction: 0.5

@@ -1,0 +1,6 @@
+width: 16
+reward_kwargs:
+  width: 4
+reward_every: 2
+head_start: 4
+reward_stop: 24

@@ -1,0 +1,22 @@
+# @package _global_
+# GAC learns a reward, and a policy for it, from ten demonstrations of Pendulum-v1
+defaults:
+  - override /model: gac
+  - override /data: gac
+  - override /callbacks: gac
+
+env:
+  id: Pendulum-v1
+env_steps: 21000
+model:
+  width: 96
+  lr: 1.0e-3
+  discount: 0.98
+  reward_kwargs:
+    width: 32
+  reward_lr: 3.0e-4
+  reward_every: 10
+  reward_stop: 14000
+data:
+  batch_size: 128
+  eval_every: 2000

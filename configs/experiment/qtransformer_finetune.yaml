@@ -1,0 +1,17 @@
+# @package _global_
+# Q-Transformer goes on in its environment from init_from=FILE, on a mix of its dataset and new episodes
+defaults:
+  - override /model: qtransformer
+  - override /data: qtransformer_online
+
+# The task, the dataset and the model are those of the run that init_from comes from, but for what is set here.
+inherit: [env.*, model.*, data.*, "!model.exploration", "!model.lr", "!data.env_steps", "!data.batch_size", "!data.eval_every", "!data.storage"]
+env:
+  id: Hopper-v4
+env_steps: 22000
+model:
+  exploration: 0.1
+data:
+  warmup_steps: 2000
+  updates_per_step: 0.5
+  eval_every: 2000

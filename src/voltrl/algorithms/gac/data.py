@@ -1,0 +1,109 @@
+"""GAC's samples: the replay, the demonstrations, and the starts of both."""
+
+from typing import Any, cast
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from voltrl.algorithms.gac.module import GAC
+from voltrl.core import distributed
+from voltrl.core.console import say
+from voltrl.core.tree import Tree, map_tree
+from voltrl.data import MixedDataModule, OfflineDataModule
+from voltrl.data.episode_sampler import EpisodeSampler
+from voltrl.data.replay import Rows
+from voltrl.errors import require
+
+_MOST_STARTS = 10_000  # for each rank. They are independent draws, so more would add little.
+_TRUE_REWARD = ("next", "reward")
+
+
+class GACDataModule(MixedDataModule):
+    """Steps `[B]` of the replay, with no reward anywhere. `dataset` is the demonstrations. When the model is going to
+    use them, a batch also has:
+
+    ```
+    mixed
+        0, 1, …         for each step of G, steps of both kinds, with `from_dataset` and the expert's `next_action`
+    starts              `learner_state`, `expert_state` and `expert_action` at the starts of episodes
+    ```
+    """
+
+    @property
+    def model(self) -> GAC:
+        return cast(GAC, self.trainer.lightning_module)
+
+    def needs_dataset(self) -> bool:
+        return self.model.learns_q_gradient(1)
+
+    def dataset_sampler(self, dataset: OfflineDataModule) -> EpisodeSampler:
+        """The last step of an episode that was cut short has no next action. Without its outcome, it is left out."""
+        episodes = dataset.episodes.changed("without final observations", final_observations=None, has_final=None)
+        extras = episodes.per_step(lambda part: {"next_action": np.roll(self.spec.action.encode(part.actions), -1, 0)})
+        return EpisodeSampler(episodes, self.spec, extras=extras)
+
+    def sample_replay(self, count: int) -> TensorDict:
+        steps = super().sample_replay(count)
+        return steps.set("next_action", torch.zeros_like(steps["action"]))
+
+    def next_batch(self) -> TensorDict:
+        self.collect()
+        update, count = self.trainer.global_step + 1, self.rank_batch_size
+        batch = self.replay.sample(count).del_(_TRUE_REWARD)
+        for step in range(self.model.q_gradient_steps * self.model.learns_q_gradient(update)):
+            batch["mixed", str(step)] = self.sample_mixed(count).del_(_TRUE_REWARD)
+        if self.model.learns_reward(update):
+            ours, theirs = torch.randint(len(self._starts), (count,)), torch.randint(len(self._expert_starts), (count,))
+            batch["starts"] = self._expert_starts[theirs].set("learner_state", self._starts[ours])
+        return batch
+
+    def after_rows(self, rows: Rows) -> None:
+        """The learner's starts are kept apart from the replay, which may overwrite every one of them."""
+        if rows["step_count"][0] == 0 and len(self._starts) < _MOST_STARTS:
+            self._starts = torch.cat([self._starts, self._features(rows["observation"])])
+        self._warn_of_survival_bias(rows["terminated"])
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self._starts, self._has_warned = getattr(self, "_starts", torch.empty(0, self.spec.feature_size)), False
+        if self.offline is None:
+            return
+        require(
+            0 < round(self.rank_batch_size * self.dataset_fraction) < self.rank_batch_size,
+            "G learns from the learner's steps and the expert's. Give both a share with data.dataset_fraction, and "
+            "each device a data.batch_size of 2 or more.",
+        )
+        episodes = self.offline.episodes
+        first = episodes.take(("observations", "actions"), episodes.first_steps)
+        state = self._features(self.spec.encode_observation(first["observations"]))
+        action = torch.from_numpy(self.spec.action.encode(first["actions"]))
+        self._expert_starts = TensorDict(expert_state=state, expert_action=action, batch_size=[len(state)])
+        self._warn_of_survival_bias(episodes.terminated)
+
+    def train_dataloader(self) -> Any:
+        if not self.model.learns_q_gradient(1) and not self.model.reward.is_learned:
+            say("Warning: model.reward_stop=0 fixes a reward that is still random. Give one with init_from=reward.pt.")
+        return super().train_dataloader()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "starts": distributed.gather(self._starts)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        starts = state_dict["starts"]
+        self._starts = starts[distributed.rank()] if len(starts) == distributed.world_size() else torch.cat(starts)
+
+    def _features(self, observation: Tree) -> Tensor:
+        return self.spec.features(map_tree(torch.tensor, observation))
+
+    def _warn_of_survival_bias(self, terminated: np.ndarray) -> None:
+        """Gymnasium does not say which of its tasks can terminate, so this waits for an episode that does."""
+        if not self._has_warned and terminated.any():
+            self._has_warned = True
+            say(
+                f"Warning: episodes of {self.env.id} can terminate, which brings survival bias. A positive reward pays "
+                "for staying alive, so a good return does not show that the reward was learned, and a task whose goal "
+                "ends the episode will be avoided. Prefer a fixed horizon: see docs/algorithms/gac.md."
+            )

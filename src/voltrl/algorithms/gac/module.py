@@ -1,0 +1,122 @@
+"""Gradient Actor-Critic (Kim and Ermon, 2023): SAC on a reward r_θ that is learned from demonstrations.
+
+The Q-gradient G(s, a) is a policy's discounted sum of ∇_θ r_θ from (s, a) on. The gradient of the demonstrations'
+likelihood is the expert's G minus the learner's, at the starts of episodes.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from torch.nn.functional import mse_loss
+
+from voltrl.algorithms.gac.networks import QGradient
+from voltrl.algorithms.gac.reward import Reward, encode_pairs
+from voltrl.algorithms.sac import SAC
+from voltrl.core import Optimization, Spec
+from voltrl.errors import require_not_negative, require_positive
+from voltrl.nn import Target
+
+
+class GAC(SAC):
+    """Also takes the arguments of `SAC`. G has the critics' sizes, rate and target settings.
+
+    Args:
+        reward_network, reward_kwargs: See `Reward`. The default network takes a `width`.
+        reward_every: Updates between two steps of θ.
+        reward_stop: After this many updates θ and G are frozen, and SAC goes on. 0 trains on a fixed reward, and None
+            never stops.
+        q_gradient_steps: Steps of G in each update.
+        head_start: The update at which θ and SAC join G in learning.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        reward_network: str | None = None,
+        reward_kwargs: dict[str, Any] | None = None,
+        reward_lr: float = 1e-5,
+        reward_every: int = 20,
+        reward_stop: int | None = None,
+        q_gradient_steps: int = 1,
+        head_start: int = 100,
+        **sac: Any,
+    ) -> None:
+        super().__init__(spec, **sac)
+        require_positive(reward_lr=reward_lr, reward_every=reward_every, q_gradient_steps=q_gradient_steps)
+        require_not_negative(reward_stop=reward_stop or 0, head_start=head_start)
+        self.reward_lr, self.reward_every, self.reward_stop = reward_lr, reward_every, reward_stop
+        self.q_gradient_steps, self.head_start = q_gradient_steps, head_start
+        self.reward = Reward(spec, reward_network, reward_kwargs)
+        self.q_gradient = QGradient(spec.feature_size, spec.action.size, self.width, self.layers, self.reward.size)
+        self.target_q_gradient = Target(self.q_gradient, self.target_critic.rate)
+
+    def learns_q_gradient(self, update: int) -> bool:
+        return self.reward_stop is None or update <= self.reward_stop
+
+    def learns_reward(self, update: int) -> bool:
+        return self.learns_q_gradient(update) and update >= self.head_start and update % self.reward_every == 0
+
+    def training_step(self, batch: TensorDict) -> None:
+        """The batch is SAC's, without a reward. `GACDataModule` describes what else it holds."""
+        update = self.global_step
+        if self.learns_q_gradient(update):
+            for step in range(self.q_gradient_steps):
+                self.optimize("q_gradient", self.q_gradient_loss(batch["mixed", str(step)]))
+                if ((update - 1) * self.q_gradient_steps + step) % self.target_every == 0:
+                    self.target_q_gradient.track(self.q_gradient)
+            if update < self.head_start:
+                return
+        if self.learns_reward(update):
+            self.optimize("reward", self.reward_loss(batch["starts"]))
+            self.reward.is_learned.fill_(True)
+        with torch.no_grad():
+            batch["next", "reward"] = self.reward(self.spec.features(batch["observation"]), batch["action"])
+        super().training_step(batch)
+
+    def q_gradient_loss(self, steps: TensorDict) -> Tensor:
+        """mean (G(s, a) − y)², with y = ∇_θ r(s, a) + γ(1 − terminated)·Ḡ(s′, a′).
+
+        a′ is the demonstration's for the expert's steps, and a fresh sample of the actor for the learner's.
+        """
+        state, is_expert, outcome = self.spec.features(steps["observation"]), steps["from_dataset"], steps["next"]
+        with torch.no_grad():
+            next_state = self.spec.features(outcome["observation"])
+            next_action = torch.where(is_expert, steps["next_action"], self.actor.sample(next_state)[0])
+            later = self.target_q_gradient(next_state, next_action, is_expert)
+            target = self.reward.gradients(state, steps["action"]).addcmul_(
+                self.discount * ~outcome["terminated"], later
+            )
+        predicted = self.q_gradient(state, steps["action"], is_expert)
+        self.record(q_gradient_size=predicted.detach().abs(), q_gradient_target_size=target.abs())
+        return mse_loss(predicted, target)
+
+    def reward_loss(self, starts: TensorDict) -> Tensor:
+        """g·θ, whose gradient is g = mean G(s₀, a₀ ∼ π, learner) − mean G(s₀, a₀, expert). Its value means nothing."""
+        with torch.no_grad():
+            learner = self.q_gradient(starts["learner_state"], self.actor.sample(starts["learner_state"])[0], False)
+            expert = self.q_gradient(starts["expert_state"], starts["expert_action"], True)
+            gradient = learner.mean(0) - expert.mean(0)
+        self.record(reward_gradient_size=gradient.abs())
+        return (gradient * torch.cat([weight.flatten() for weight in self.reward.theta().values()])).sum()
+
+    @torch.no_grad()
+    def bellman_score(self, observation: Any, action: Any, samples: int = 64) -> np.ndarray:
+        """G(s, a) − E_{a′∼π} G(s, a′), `[P]` or `[B, P]`: how log π(a|s) would move with θ, times the temperature.
+
+        NumPy in and out, in the environment's units. The expectation is over `samples` actions.
+        """
+        require_positive(samples=samples)
+        state, action, is_single = encode_pairs(self.spec, observation, action, self.device)
+        expected = sum(self.q_gradient(state, self.actor.sample(state)[0], False) for _ in range(samples)) / samples
+        score = self.q_gradient(state, action, False) - expected
+        return (score[0] if is_single else score).cpu().numpy()
+
+    def optimizations(self) -> dict[str, Optimization]:
+        return super().optimizations() | {
+            "q_gradient": Optimization(torch.optim.Adam(self.q_gradient.parameters(), self.lr, fused=True)),
+            "reward": Optimization(torch.optim.Adam(self.reward.theta().values(), self.reward_lr, fused=True)),
+        }

@@ -1,0 +1,37 @@
+"""Lets `init_from=` take a reward file, ours or the reference's. It gives θ, and leaves the other weights new."""
+
+from typing import Any, NoReturn
+
+from voltrl.algorithms.gac.module import GAC
+from voltrl.algorithms.gac.reward_file import is_reward_file, reward_of, unpack
+from voltrl.core import Algorithm, Spec
+from voltrl.core.console import say
+from voltrl.errors import UserError, require
+
+ALGORITHM = GAC
+
+
+def recognizes(content: Any) -> bool:
+    return is_reward_file(content)
+
+
+def arguments(content: dict[str, Any], path: object) -> dict[str, Any]:
+    saved = unpack(content, path)
+    return {"reward_network": saved["network"], "reward_kwargs": saved["kwargs"]}
+
+
+def initialize(model: Algorithm, content: dict[str, Any], path: object) -> None:
+    if not isinstance(model, GAC):
+        raise UserError(f"{path} holds a reward. Train on it with experiment=gac.")
+    saved = reward_of(content, path, model.spec)
+    shapes = [{name: tensor.shape for name, tensor in reward.state_dict().items()} for reward in (saved, model.reward)]
+    require(
+        shapes[0] == shapes[1] and saved.arguments["network"] == model.reward.arguments["network"],
+        f"{path} is for a model with {arguments(content, path)}. Leave those settings out.",
+    )
+    model.reward.load_state_dict(saved.state_dict())
+    say(f"Starting from the reward in {path}, with a new policy.")
+
+
+def convert(content: dict[str, Any], path: object, spec: Spec | None = None) -> NoReturn:
+    raise UserError(f"{path} holds a reward, and no policy. voltrl.load_reward opens it, and init_from= trains on it.")

@@ -1,0 +1,79 @@
+"""The learned reward, in training and as a product of its own."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, grad, vmap
+
+from voltrl.algorithms.gac.networks import RewardMLP
+from voltrl.core import Spec
+from voltrl.core.classes import load_class
+from voltrl.core.policy import as_batch
+from voltrl.core.tree import map_tree
+from voltrl.errors import UserError, require
+
+
+class Reward(nn.Module):
+    """r_θ(s, a), always in float32 and without dropout. θ is the network's trainable parameters, in their order.
+
+    Args:
+        network: `my_module:MyReward`, a module that is built from `(state_size, action_size, **kwargs)` and maps
+            `state [B, S]` and `action [B, A]` to B rewards. None is the paper's.
+    """
+
+    is_learned: Tensor
+
+    def __init__(self, spec: Spec, network: str | None = None, kwargs: dict[str, Any] | None = None) -> None:
+        super().__init__()
+        self.spec, self.arguments = spec, {"network": network, "kwargs": dict(kwargs or {})}
+        kind = RewardMLP if network is None else load_class(network, nn.Module, "Check model.reward_network.")
+        try:
+            self.network = kind(spec.feature_size, spec.action.size, **(kwargs or {})).eval()
+        except TypeError as error:
+            raise UserError(f"Cannot build the reward network: {error}\nCheck model.reward_kwargs.") from None
+        self.register_buffer("is_learned", torch.tensor(False))
+        self.size = sum(weight.numel() for weight in self.theta().values())
+        require(self.size, f"The reward network {network} has no trainable parameters.")
+        shape = self.network(torch.zeros(2, spec.feature_size), torch.zeros(2, spec.action.size)).shape
+        require(shape.numel() == 2, f"The reward network must give one reward for each pair. For 2 it gave {[*shape]}.")
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    def theta(self) -> dict[str, Tensor]:
+        return {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
+
+    def forward(self, state: Tensor, action: Tensor) -> Tensor:
+        """`[B, 1]`, from features `[B, S]` and actions `[B, A]` in [−1, 1]."""
+        with torch.autocast(state.device.type, enabled=False):
+            return self.network(state, action.float()).reshape(-1, 1)
+
+    def gradients(self, state: Tensor, action: Tensor) -> Tensor:
+        """∇_θ r for each pair, `[B, P]`. The cost is linear in B, where a Jacobian of the batch would be quadratic."""
+
+        def one_reward(theta: dict[str, Tensor], state: Tensor, action: Tensor) -> Tensor:
+            return functional_call(self.network, theta, (state[None], action[None])).sum()
+
+        theta = {name: weight.detach() for name, weight in self.theta().items()}
+        with torch.autocast(state.device.type, enabled=False):
+            parts = vmap(grad(one_reward), (None, 0, 0))(theta, state, action.float())
+        return torch.cat([part.reshape(len(state), -1) for part in parts.values()], 1)
+
+    @torch.no_grad()
+    def of(self, observation: Any, action: Any) -> np.ndarray:
+        """The reward of one step, or of a batch: NumPy in and out, in the environment's units."""
+        state, action, is_single = encode_pairs(self.spec, observation, action, self.is_learned.device)
+        return self(state, action).reshape(() if is_single else -1).cpu().numpy()
+
+
+def encode_pairs(spec: Spec, observation: Any, action: Any, device: torch.device) -> tuple[Tensor, Tensor, bool]:
+    """From the environment's units to features `[B, S]` and actions `[B, A]`, and whether there was no batch axis."""
+    encoded, count = as_batch(spec, observation)
+    state = spec.features(map_tree(lambda array: torch.as_tensor(array, device=device), encoded))
+    require(
+        np.size(action) == len(state) * spec.action.size,
+        f"{len(state)} observations need as many actions {spec.action}, and these have shape {list(np.shape(action))}.",
+    )
+    return state, torch.as_tensor(spec.action.encode(action), device=device), count is None

@@ -1,0 +1,70 @@
+"""Rewards on disk: voltrl's own files, GAC's checkpoints, and the reference's `reward_step_N.pt`."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from voltrl.algorithms.gac.reward import Reward
+from voltrl.core import Box, EnvConfig, Spec
+from voltrl.core.checkpoint import PathLike, as_checkpoint, read_content, write_tensors
+from voltrl.envs.vector import env_spec
+from voltrl.errors import UserError, require
+
+FORMAT_VERSION = 1
+
+
+def save_reward(reward: Reward, path: Path, updates: int) -> None:
+    weights = {name: tensor.cpu() for name, tensor in reward.network.state_dict().items()}
+    header = {"format": FORMAT_VERSION, "spec": reward.spec.to_dict(), "updates": updates}
+    write_tensors(path, {"voltrl_reward": {**header, **reward.arguments, "weights": weights}})
+
+
+def load_reward(path: PathLike, env: EnvConfig | str | None = None) -> Reward:
+    return reward_of(read_content(path), path, None if env is None else env_spec(env)).requires_grad_(False)
+
+
+def is_reward_file(content: Any) -> bool:
+    return isinstance(content, dict) and ("voltrl_reward" in content or "reward_params" in content)
+
+
+def reward_of(content: Any, path: object, spec: Spec | None) -> Reward:
+    """`spec` is the task's, if there is one. The reference's files need it, as they hold no spaces."""
+    saved = unpack(content, path)
+    if saved["spec"] is None:
+        if spec is None:
+            raise UserError(f'{path} does not hold its spaces. Name its task: load_reward(path, "dmc/walker-walk").')
+        inputs = saved["weights"]["output.0.weight"].shape[1]
+        require(
+            isinstance(spec.action, Box) and inputs == spec.feature_size + spec.action.size,
+            f"{path} is a reward of {inputs} observation and action values, and this task has {spec}.",
+        )
+    else:
+        own = Spec.from_dict(saved["spec"])
+        require(spec in (None, own), f"{path} is for other spaces or action bounds: {own}. This task has {spec}.")
+        spec = own
+    with torch.random.fork_rng(devices=[]):
+        reward = Reward(spec, saved["network"], saved["kwargs"])
+    try:
+        reward.network.load_state_dict(saved["weights"])
+    except RuntimeError as error:
+        raise UserError(f"The weights in {path} do not fit their network. {error}") from None
+    reward.is_learned.fill_(True)
+    return reward
+
+
+def unpack(content: Any, path: object) -> dict[str, Any]:
+    """The `spec`, `network`, `kwargs` and `weights` of any of the three kinds of file."""
+    if isinstance(content, dict) and "reward_params" in content:
+        weights = content["reward_params"].get("irl_reward", {})
+        require("output.0.weight" in weights, f"{path} has no reward_params.irl_reward.output.0.weight.")
+        return {"spec": None, "network": None, "kwargs": {"width": len(weights["output.0.weight"])}, "weights": weights}
+    if is_reward_file(content):
+        saved = content["voltrl_reward"]
+        require(saved["format"] <= FORMAT_VERSION, f"{path} comes from a newer release: upgrade voltrl.")
+        return saved
+    header, prefix = as_checkpoint(content, str(path))["voltrl"], "reward.network."
+    weights = {k.removeprefix(prefix): v for k, v in content.get("state_dict", {}).items() if k.startswith(prefix)}
+    require(weights, f"{path} holds no learned reward. Give a GAC run's reward.pt, or one of its checkpoints.")
+    arguments = {name: header["arguments"].get(f"reward_{name}") for name in ("network", "kwargs")}
+    return {"spec": header["spec"], **arguments, "weights": weights}

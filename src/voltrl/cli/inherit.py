@@ -1,0 +1,66 @@
+"""The settings that a run takes from the weights that it starts with."""
+
+import json
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from voltrl.cli.compose import Config
+from voltrl.cli.run_folder import continued_config
+from voltrl.core.checkpoint import as_checkpoint, read_content
+from voltrl.core.released import importer_for
+from voltrl.errors import require
+
+_SECTIONS = ("env", "model", "data")
+
+
+def inherit(config: Config, given: set[str]) -> Config:
+    """The config with the values that `init_from` decides, unless the user gave them. `inherited` lists their keys.
+
+    A run that continues takes those values from its own config, so it does not need that file again.
+    """
+    if (earlier := continued_config(config)) and "inherited" in earlier:
+        values = {key: value for key, value in _by_key(earlier).items() if key in earlier["inherited"]}
+    elif config["init_from"] is not None and Path(config["init_from"]).expanduser().is_file():
+        values = _from_file(config, given)
+    else:
+        return config
+    config = {**config, "inherited": sorted(values)}
+    for key, value in values.items():
+        section, name = key.split(".")
+        typed = {word.split(".")[2] for word in given if word.startswith(f"{key}.")}  # such as env.kwargs.NAME
+        if key not in given:
+            own = {part: config[section][name][part] for part in typed if part in (config[section][name] or {})}
+            config[section] = {**config[section], name: {**(value or {}), **own} if own else value}
+    return config
+
+
+def _from_file(config: Config, given: set[str]) -> dict[str, Any]:
+    """Another implementation's file decides the model's sizes. One of ours gives the keys that `inherit` matches."""
+    path = config["init_from"]
+    content, ours = read_content(path), _by_key(config)
+    if importer := importer_for(content):
+        values = _by_key({"model": importer.arguments(content, path)})
+        require(
+            values.keys() <= ours.keys(), f"{path} is for {importer.ALGORITHM.__name__}. Choose one of its experiments."
+        )
+        return values
+    run = as_checkpoint(content, path).get("run", {})
+    saved = {
+        "model": content["voltrl"]["arguments"],
+        "env": run.get("env"),
+        "data": (run.get("config") or {}).get("data"),
+    }
+    if "env.id" in given and config["env"]["id"] != (saved["env"] or {}).get("id"):
+        del saved["env"]  # its other settings were for that task
+    values = json.loads(json.dumps(_by_key(saved)))  # tuples become lists, as in YAML
+    return {key: value for key, value in values.items() if key in ours and _matches(key, config["inherit"])}
+
+
+def _by_key(config: Config) -> dict[str, Any]:
+    nodes = {section: config.get(section) or {} for section in _SECTIONS}
+    return {f"{key}.{name}": value for key, node in nodes.items() for name, value in node.items() if name != "_target_"}
+
+
+def _matches(key: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(key, p) for p in patterns) and not any(fnmatchcase(f"!{key}", p) for p in patterns)

@@ -1,0 +1,78 @@
+"""The DataModule that draws from a dataset and from a replay together."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+
+from voltrl.core import EnvConfig
+from voltrl.data.episode_sampler import EpisodeSampler
+from voltrl.data.offline import OfflineDataModule
+from voltrl.data.online import ReplayDataModule
+from voltrl.errors import require, require_fraction
+
+
+class MixedDataModule(ReplayDataModule):
+    """Keeps `dataset` beside the replay and not in it, so that it is never overwritten and its share stays fixed.
+
+    Each rank draws from all of the dataset, and from its own replay. Also takes the arguments of `ReplayDataModule`.
+
+    Args:
+        dataset_fraction: The share of a mixed batch that comes from the dataset.
+    """
+
+    prefills = False
+
+    def __init__(self, env: EnvConfig | str, *, dataset_fraction: float = 0.5, **settings: Any) -> None:
+        super().__init__(env, **settings)
+        require_fraction(dataset_fraction=dataset_fraction)
+        self.dataset_fraction = dataset_fraction
+
+    def needs_dataset(self) -> bool:
+        return True
+
+    def dataset_sampler(self, dataset: OfflineDataModule) -> EpisodeSampler:
+        """Its batches must have the keys of `sample_replay`'s."""
+        return EpisodeSampler(dataset.episodes, self.spec, self.window())
+
+    def sample_replay(self, count: int) -> TensorDict:
+        return self.replay.sample(count)
+
+    def sample_mixed(self, count: int) -> TensorDict:
+        """The replay's samples and then the dataset's, which `from_dataset` marks."""
+        offline = round(count * self.dataset_fraction)
+        parts = [self.sample_replay(count - offline)] if offline < count else []
+        parts += [self.sampler.sample(offline).exclude("task")] if offline else []
+        batch: TensorDict = torch.cat(parts)
+        flags = (torch.arange(count) >= count - offline).view(-1, *[1] * batch.ndim)
+        return batch.set("from_dataset", flags.expand(*batch.shape, 1))
+
+    def next_batch(self) -> TensorDict:
+        self.collect()
+        return self.sample_mixed(self.rank_batch_size)
+
+    @property
+    def data_return(self) -> float | None:
+        return self.offline and self.offline.data_return
+
+    def summary(self) -> str:
+        return super().summary() + (f"; beside it {self.offline.summary()}" if self.offline else "")
+
+    def prepare_data(self) -> None:
+        if self.offline:
+            self.offline.prepare_data()
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        require(self.offline or not self.needs_dataset(), "This run learns from a dataset too. Set data.dataset.")
+        if self.offline:
+            self.sampler = self.dataset_sampler(self.offline)
+            self.offline.note_episode_length()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "dataset": self.offline and self.offline.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if self.offline and state_dict["dataset"]:
+            self.offline.require_checksum(state_dict["dataset"]["checksum"])
