@@ -7,16 +7,17 @@ defaults:
 
 env:
   id: Pendulum-v1
-env_steps: 21000
+env_steps: 15000
 model:
   width: 96
   lr: 1.0e-3
   discount: 0.98
+  target_rate: 0.03  # G sees one step further ahead for each 1/rate updates
   reward_kwargs:
     width: 32
   reward_lr: 3.0e-4
   reward_every: 10
-  reward_stop: 14000
+  reward_stop: 10000
 data:
   batch_size: 128
   eval_every: 2000

@@ -47,7 +47,7 @@ _LOCAL = {
     "hopper-medium-local": _Local("Hopper-v4", "hopper-medium.ckpt", 100_000),
     "pendulum-random-local": _Local("Pendulum-v1", "random", 100_000),
     "pendulum-expert-local": _Local("Pendulum-v1", "pendulum-expert.ckpt", 2000),
-    "cartpole-swingup-expert-local": _Local("dmc/cartpole-swingup", "cartpole-swingup-expert.ckpt", 10_000, 1),
+    "cup-catch-expert-local": _Local("dmc/ball_in_cup-catch", "cup-catch-expert.ckpt", 10_000, 1),
     "mt3-scripted-local": _Local("mt3", "scripted", 90_000),
     "mt30-random-local": _Local("mt30", "random", 150_000),
     "mt80-random-local": _Local("mt80", "random", 400_000),
