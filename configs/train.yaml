@@ -20,5 +20,6 @@ run_dir: null  # a folder that holds a run continues it; null makes a new one un
 ckpt_path: null  # resume from this checkpoint
 init_from: null  # start a new run from this checkpoint's weights
 inherit: []  # keys of env, model and data that come from init_from's run unless given, such as model.* and !model.lr
+compile: false  # true compiles the losses and the policy, and on CUDA replays them as graphs; or the name of a backend
 video: false  # film an episode at each evaluation
 run_id: null  # the run's identity in wandb; null makes one up

@@ -16,6 +16,6 @@ across_episodes: true  # null is true unless every episode is known to hold a wi
 fresh_first: true
 replay_context: true
 capacity: 5000000
-storage: memory  # or disk
+storage: memory  # or disk, or device
 dataset: null  # episodes that the replay starts with
 eval_every: 10000  # updates

@@ -7,7 +7,7 @@ defaults:
 
 env:
   id: Pendulum-v1
-env_steps: 15000
+env_steps: 11000
 model:
   width: 96
   lr: 1.0e-3
@@ -17,7 +17,7 @@ model:
     width: 32
   reward_lr: 3.0e-4
   reward_every: 10
-  reward_stop: 10000
+  reward_stop: 7500
 data:
   batch_size: 128
-  eval_every: 2000
+  eval_every: 2500

@@ -152,4 +152,5 @@ def _layout(trainer: pl.Trainer) -> dict[str, Any]:
         "accelerator": trainer.strategy.root_device.type,
         "threads": torch.get_num_threads(),
         "precision": str(trainer.precision),
+        "compile": getattr(trainer.lightning_module, "is_compiled", False),
     }

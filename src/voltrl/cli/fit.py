@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import pytorch_lightning as pl
+import torch
 import torch.distributed as dist
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
@@ -81,6 +82,9 @@ def _train(plan: Plan) -> None:
         say(f"Resuming {plan.checkpoint} after update {plan.updates:,}.")
     elif config["init_from"] is not None:
         load_weights(model, config["init_from"])
+    if config["compile"]:
+        torch.compiler.reset()  # the graphs of a sweep's earlier jobs
+        model.enable_compile("inductor" if config["compile"] is True else str(config["compile"]))
     for change in plan.changes:
         say(f"Changed: {change}")
     trainer = build_trainer(

@@ -7,7 +7,7 @@ from voltrl.cli.compose import Config, experiment_list, flatten
 from voltrl.errors import require
 
 _BOOKKEEPING = ("run_dir", "run_id", "ckpt_path", "data.env_steps", "inherit", "inherited")
-_MAY_CHANGE = ("env_steps", "trainer.", "logger", "video", "callbacks.", "data.eval_", "data.storage")
+_MAY_CHANGE = ("env_steps", "trainer.", "logger", "video", "compile", "callbacks.", "data.eval_", "data.storage")
 
 
 def settle_budget(config: Config, given: set[str]) -> None:

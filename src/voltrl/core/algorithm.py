@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import ClassVar
 
 import pytorch_lightning as pl
 import torch
@@ -12,7 +13,8 @@ from torch.optim import Optimizer
 
 from voltrl.core import distributed
 from voltrl.core.checkpoint import FORMAT_VERSION, Checkpoint
-from voltrl.core.loop import UpdateLoop
+from voltrl.core.compiling import compile_function, compile_policy, prepare_compiler
+from voltrl.core.loop import UpdateLoop, needs_lightning, require_finite
 from voltrl.core.metrics import Means
 from voltrl.core.policy import Policy
 from voltrl.core.spec import Spec
@@ -40,6 +42,12 @@ class Algorithm(pl.LightningModule):
     the model again. `global_step` is the number of the current update, counted from 1.
     """
 
+    compiled: tuple[str, ...] = ()
+    """The methods that `compile=true` makes one graph each. They may `record`, but not branch on a tensor's value."""
+    held_fixed: ClassVar[dict[str, str]] = {}
+    """For such a method, a network that it uses and does not train. Its graph then leaves out those gradients."""
+    is_compiled = False
+
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.save_hyperparameters(ignore="spec", logger=False)
@@ -61,26 +69,46 @@ class Algorithm(pl.LightningModule):
         """Log each value's mean as `train/NAME`. This is far cheaper than `self.log`, and survives a resume."""
         self.metrics.add(values)
 
+    def enable_compile(self, backend: str = "inductor") -> None:
+        """Compile the policy and the methods in `compiled`. Weights and checkpoints stay as they are."""
+        prepare_compiler(backend)
+        for name in self.compiled:
+            fixed = list(self.get_submodule(self.held_fixed[name]).parameters()) if name in self.held_fixed else []
+            setattr(
+                self, name, compile_function(getattr(self, name), backend, lambda: self.device, self.metrics, fixed)
+            )
+        compile_policy(policy := self.policy(), backend)
+        self.policy, self.is_compiled = (lambda: policy), True  # type: ignore[method-assign]
+
     def optimize(self, name: str, loss: Tensor) -> None:
         """Take one step of the named optimiser on `loss`, averaged over ranks. No other weights get gradients."""
-        optimization = self._optimizations[name]
-        optimizer, strategy = optimization.optimizer, self.trainer.strategy
+        optimizer = self._optimizations[name].optimizer
         parameters = _parameters(optimizer)
         for parameter in parameters:
             parameter.grad = None
+        loss = self._backward(loss, parameters)
+        self.record(**{f"{name}_loss": loss})
+        if loss.is_cpu:  # this would make the host wait for a GPU, whose losses are checked when they are logged
+            require_finite(name, loss.item(), self)
+        self._apply_schedule(name)
+        if self._needs_lightning:  # this still bypasses its count of one step for each optimiser
+            self.trainer.strategy.optimizer_step(optimizer, closure=lambda: None)
+        else:
+            self.on_before_optimizer_step(optimizer)
+            optimizer.step()
+
+    def _backward(self, loss: Tensor, parameters: list[Tensor]) -> Tensor:
+        """Leaves the gradients averaged over ranks, and gives the loss likewise."""
+        if not self._needs_lightning:
+            loss.backward(inputs=parameters)
+            return loss
+        strategy = self.trainer.strategy
         # DDP's own reduction expects one backward pass through every parameter, so we reduce ours by hand.
         with strategy.block_backward_sync() if isinstance(strategy, ParallelStrategy) else nullcontext():
             self.manual_backward(loss, inputs=parameters)
         mean_loss = loss.detach().float().clone()
         distributed.average_([mean_loss, *(p.grad for p in parameters if p.grad is not None)])
-        if not mean_loss.isfinite():
-            raise UserError(
-                f"The {name} loss is {mean_loss.item()} at update {self.global_step}. No checkpoint was replaced.\n"
-                "Try trainer.precision=32, or a new run with a lower learning rate (init_from= keeps the weights)."
-            )
-        self.record(**{f"{name}_loss": mean_loss})
-        self._apply_schedule(name)
-        strategy.optimizer_step(optimizer, closure=lambda: None)  # bypasses Lightning's count of one step per optimiser
+        return mean_loss
 
     def _apply_schedule(self, name: str) -> None:
         optimization = self._optimizations[name]
@@ -100,11 +128,15 @@ class Algorithm(pl.LightningModule):
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         if scaler is not None and optimizer.defaults.get("fused"):
             scaler.unscale_(optimizer)  # Lightning has done this for the others, and leaves it to a fused step
-        norm = torch.nn.utils.clip_grad_norm_(_parameters(optimizer), optimization.max_grad_norm)
+        grads = [parameter.grad for parameter in _parameters(optimizer) if parameter.grad is not None]
+        norm = torch.linalg.vector_norm(
+            torch.stack(torch._foreach_norm(grads))
+        )  # `clip_grad_norm_`, without its sorting
+        torch._foreach_mul_(grads, (optimization.max_grad_norm / (norm + 1e-6)).clamp_(max=1))
         self.record(**{f"{name}_grad_norm": norm.nan_to_num(0, 0)})  # the scaler skips a step that overflowed
 
     def configure_optimizers(self) -> list[Optimizer]:
-        self._optimizations = self.optimizations()
+        self._optimizations, self._needs_lightning = self.optimizations(), needs_lightning(self)
         return [optimization.optimizer for optimization in self._optimizations.values()]
 
     def configure_callbacks(self) -> list[pl.Callback]:

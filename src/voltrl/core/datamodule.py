@@ -15,6 +15,7 @@ from tensordict import TensorDict
 from voltrl.core import distributed
 from voltrl.core.console import say
 from voltrl.core.metrics import Means
+from voltrl.core.record import to_device
 from voltrl.core.seeding import seed_generators
 from voltrl.core.spec import EnvConfig, Spec
 from voltrl.errors import require_positive
@@ -96,7 +97,7 @@ class DataModule(pl.LightningDataModule):
         return _Batches(self)
 
     def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
-        return batch if device.type == "cpu" else batch.to(device)
+        return batch if device.type == "cpu" else batch.apply(lambda t: to_device(t, device), filter_empty=False)
 
 
 class _Batches:

@@ -1,8 +1,13 @@
 """Fits Lightning's loop to RL: a step is an update, an epoch is the stretch between evaluations."""
 
+import math
 from typing import Any
 
 import pytorch_lightning as pl
+import torch
+from pytorch_lightning.plugins import Precision
+from pytorch_lightning.strategies import SingleDeviceStrategy
+from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from voltrl.core import distributed
 from voltrl.core.checkpoint import Checkpoint
@@ -28,6 +33,27 @@ def log_metrics(trainer: pl.Trainer, metrics: dict[str, float]) -> None:
         logger.log_metrics({"env_steps": data_of(trainer).env_steps, **metrics}, step=trainer.global_step)
 
 
+def needs_lightning(model: Any) -> bool:
+    """Whether Lightning has any work in a backward pass or an optimiser's step: devices, precision, or a hook.
+
+    With none, going through it would only call empty hooks, which takes a tenth of a small update.
+    """
+    trainer, hooks = model.trainer, ("on_before_backward", "on_after_backward")
+    return (
+        (type(trainer.strategy), type(trainer.precision_plugin)) != (SingleDeviceStrategy, Precision)
+        or any(is_overridden(hook, model) for hook in (*hooks, "backward", "manual_backward"))
+        or any(is_overridden(hook, each) for each in trainer.callbacks for hook in (*hooks, "on_before_optimizer_step"))
+    )
+
+
+def require_finite(name: str, loss: float, model: pl.LightningModule) -> None:
+    if not math.isfinite(loss):
+        raise UserError(
+            f"The {name} loss is {loss} at update {model.global_step}. No checkpoint was replaced.\n"
+            "Try trainer.precision=32, or a new run with a lower learning rate (init_from= keeps the weights)."
+        )
+
+
 class UpdateLoop(pl.Callback):
     """Counts updates, logs what was recorded, and puts a resumed loop at the right place. `Algorithm` adds it."""
 
@@ -41,8 +67,10 @@ class UpdateLoop(pl.Callback):
     def on_train_start(self, trainer: pl.Trainer, pl_module: Any) -> None:
         pl_module.total_updates = data_of(trainer).total_updates  # again, as it can depend on the restored state
 
-    def on_train_batch_start(self, trainer: pl.Trainer, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: pl.Trainer, pl_module: Any, *_: Any) -> None:
         trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
+        if pl_module.is_compiled:
+            torch.compiler.cudagraph_mark_step_begin()  # the last update's outputs may now be overwritten
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, *_: Any) -> None:
         data_of(trainer).after_update(outputs)
@@ -50,14 +78,14 @@ class UpdateLoop(pl.Callback):
         due = period > 0 and trainer.global_step % period == 0
         if not due and not is_finished(trainer):
             return
-        log_metrics(
-            trainer,
-            {
-                f"{prefix}/{name}": total / count
-                for prefix, ranks in self.state_dict().items()
-                for name, (total, count) in merge(ranks).items()
-            },
-        )
+        means = {
+            f"{prefix}/{name}": total / count
+            for prefix, ranks in self.state_dict().items()
+            for name, (total, count) in merge(ranks).items()
+        }
+        for name in pl_module._optimizations:
+            require_finite(name, means.get(f"train/{name}_loss", 0), pl_module)
+        log_metrics(trainer, means)
         if due:  # otherwise a larger budget carries on with the same means as a run that had it from the start
             for means in self._means.values():
                 means.reset()

@@ -2,22 +2,35 @@
 
 from collections.abc import Iterable, Mapping
 
+import torch
 from torch import Tensor
 
 Totals = dict[str, tuple[float, int]]
 
 
 class Means:
-    """Running means by name. Tensors are summed on their device, with no synchronisation."""
+    """Running means by name. A GPU's tensors are summed there, with no synchronisation."""
 
     def __init__(self) -> None:
         self._totals: dict[str, tuple[Tensor | float, int]] = {}
+        self._held: list[dict[str, Tensor | float]] = []
 
     def add(self, values: Mapping[str, Tensor | float]) -> None:
+        if torch.compiler.is_compiling():  # a graph that read the counts would be compiled anew for each of them
+            self._held.append({name: _mean(value) for name, value in values.items()})
+            return
         for name, value in values.items():
             total, count = self._totals.get(name, (0.0, 0))
-            number = value.detach().float().mean() if isinstance(value, Tensor) else float(value)
-            self._totals[name] = (total + number, count + 1)
+            mean = _mean(value)
+            self._totals[name] = (
+                total + (mean.item() if isinstance(mean, Tensor) and mean.is_cpu else mean),
+                count + 1,
+            )
+
+    def release(self) -> None:
+        """Take in what a compiled function has added."""
+        while self._held:
+            self.add(self._held.pop(0))
 
     def totals(self) -> Totals:
         return {name: (float(total), count) for name, (total, count) in self._totals.items()}
@@ -34,3 +47,9 @@ def merge(parts: Iterable[Totals]) -> Totals:
             earlier_total, earlier_count = merged.get(name, (0.0, 0))
             merged[name] = (earlier_total + total, earlier_count + count)
     return merged
+
+
+def _mean(value: Tensor | float) -> Tensor | float:
+    if not isinstance(value, Tensor):
+        return float(value)
+    return value.detach().mean(dtype=torch.float32) if value.ndim else value.detach().float()

@@ -1,5 +1,6 @@
 """The one interface through which anything acts."""
 
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from tensordict import TensorDict
 from torch import nn
 
+from voltrl.core.record import unchecked
 from voltrl.core.spec import Spec
 from voltrl.core.tree import Tree, leaves, map_tree
 from voltrl.errors import UserError, did_you_mean, require
@@ -19,6 +21,8 @@ class Policy(nn.Module):
     Subclasses write `forward`, and `initial_state` if they have a state.
     """
 
+    is_compiled = False
+
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.spec = spec
@@ -26,7 +30,12 @@ class Policy(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return next(self.parameters(), torch.empty(0)).device
+        return self._members[1].device
+
+    @cached_property
+    def _members(self) -> tuple[list[nn.Module], torch.Tensor]:
+        """The modules, and a weight. Looking for them at each step would take as long as a small network."""
+        return list(self.modules()), next(self.parameters(), torch.empty(0))
 
     def initial_state(self, count: int) -> TensorDict:
         """The state of `count` episodes that are about to start."""
@@ -50,7 +59,6 @@ class Policy(nn.Module):
         action = output["action"]
         return (action.float() if action.is_floating_point() else action).cpu().numpy(), state
 
-    @torch.no_grad()
     def respond(
         self,
         observation: Tree,
@@ -61,14 +69,16 @@ class Policy(nn.Module):
         task: np.ndarray | None = None,
     ) -> tuple[TensorDict, TensorDict]:
         """`forward` for NumPy batches in our units, with dropout off while the shared networks are in training."""
-        step = TensorDict({"observation": observation, "is_init": is_init[:, None]}, [len(is_init)], self.device)
-        if task is not None:
-            step["task"] = torch.as_tensor(task, dtype=torch.int64)
-        training = [module for module in self.modules() if module.training]
+        inputs = {"observation": observation, "is_init": is_init[:, None]}
+        inputs |= {} if task is None else {"task": np.asarray(task, np.int64)}
+        device = self.device
+        step = unchecked(map_tree(partial(torch.as_tensor, device=device), inputs), [len(is_init)], device)
+        training = [module for module in self._members[0] if module.training]
         for module in training:
             vars(module)["training"] = False  # a Module's own __setattr__ costs as much as a small layer
         try:
-            return self(step, state, explore=explore)
+            with torch.no_grad():
+                return self(step, state, explore=explore)
         finally:
             for module in training:
                 vars(module)["training"] = True
@@ -136,4 +146,4 @@ class RandomPolicy(Policy):
     """Uniformly random actions."""
 
     def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
-        return TensorDict(action=self.spec.random_actions(len(step)), batch_size=step.batch_size), state
+        return unchecked({"action": self.spec.random_actions(len(step))}, step.shape), state

@@ -1,9 +1,26 @@
 """The step record: the layout of every training batch, with TorchRL's keys and trailing unit axes."""
 
+from collections.abc import Sequence
+
+import torch
 from tensordict import TensorDict
 from torch import Tensor
 
 from voltrl.core.tree import Tree
+
+
+def unchecked(tensors: dict[str, Tree], shape: Sequence[int], device: torch.device | None = None) -> TensorDict:
+    """For inner loops: a TensorDict of tensors that are known to have this batch shape and device."""
+    return TensorDict._new_unsafe(tensors, torch.Size(shape), device)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """To a GPU by way of pinned memory, so that the host does not wait for the GPU's earlier work."""
+    return (
+        tensor.pin_memory().to(device, non_blocking=True)
+        if device.type == "cuda" and tensor.is_cpu
+        else tensor.to(device)
+    )
 
 
 def step_record(
@@ -41,4 +58,4 @@ def step_record(
     }
     step_count = step_count.unsqueeze(-1)
     start = {"observation": observation, "action": action, "step_count": step_count, "is_init": step_count == 0}
-    return TensorDict({**start, "next": outcome, **extras}, batch_size=reward.shape)
+    return unchecked({**start, "next": outcome, **extras}, reward.shape)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -53,17 +54,21 @@ class Box:
         """From the environment's units to ours. Bounded values become flat vectors in [−1, 1]."""
         if not self.low:
             return np.asarray(values, dtype=self.dtype)
-        low, high = np.array(self.low), np.array(self.high)
+        span, total = self._span_and_total
         flat = np.reshape(values, (-1, self.size))
-        return ((2 * flat - (high + low)) / np.where(high > low, high - low, 1)).astype(np.float32)
+        return ((2 * flat - total) / np.where(span > 0, span, 1)).astype(np.float32)
 
     def decode(self, values: np.ndarray) -> np.ndarray:
         """From our units to the environment's. Bounded values go from `[N, size]` to `[N, *shape]`, within bounds."""
         if not self.low:
             return values
-        low, high = np.array(self.low), np.array(self.high)
-        scaled = (np.clip(values, -1, 1) * (high - low) + (high + low)) / 2
+        span, total = self._span_and_total
+        scaled = (np.minimum(np.maximum(values, -1), 1) * span + total) / 2
         return scaled.astype(np.float32).reshape(-1, *self.shape)
+
+    @cached_property
+    def _span_and_total(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.subtract(self.high, self.low), np.add(self.high, self.low)
 
     def __str__(self) -> str:
         return str(list(self.shape))
@@ -127,8 +132,15 @@ class Spec:
 
     def features(self, observation: Tree) -> Tensor:
         """Observations as float vectors `[..., feature_size]`: flattened, one-hot if discrete, uint8 in [0, 1]."""
-        parts = [part for _, part in leaves(map_tree(_features, self.observation, observation))]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+        if not isinstance(self.observation, dict):
+            return _features(self.observation, observation)
+        return torch.cat([part for _, part in leaves(map_tree(_features, self.observation, observation))], -1)
+
+    def arrays(self, observation: Tree) -> dict[str, Tensor]:
+        """An observation's arrays by their paths, such as `arm/joints`. One that is not in a dict has the path ""."""
+        if not isinstance(self.observation, dict):
+            return {"": observation}
+        return dict(leaves(map_tree(lambda _, values: values, self.observation, observation)))
 
     def encode_observation(self, observation: Tree) -> Tree:
         return map_tree(lambda space, values: space.encode(values), self.observation, observation)
@@ -213,7 +225,9 @@ class EnvConfig:
 def _features(space: Box | Discrete, values: Tensor) -> Tensor:
     if isinstance(space, Discrete):
         return torch.nn.functional.one_hot(values, space.size).float()
-    flat = values.reshape(*values.shape[: values.ndim - len(space.shape)], space.size)
+    flat = (
+        values if len(space.shape) == 1 else values.reshape(*values.shape[: values.ndim - len(space.shape)], space.size)
+    )
     return flat / 255 if space.dtype == "uint8" else flat
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import psutil
 import pytorch_lightning as pl
+import torch
 
 from voltrl.core import distributed
 from voltrl.core.console import format_bytes
@@ -30,6 +31,14 @@ def require_disk(size: int, directory: Path, subject: str, fix: str) -> None:
     free = shutil.disk_usage(directory).free
     room = f"{format_bytes(free)} of disk is free in {directory}"
     require(size <= free, f"{subject} needs {format_bytes(size)}, and {room}.\n{fix}")
+
+
+def require_gpu_memory(size: int, device: torch.device, subject: str, keys: str) -> None:
+    free = torch.cuda.mem_get_info(device)[0]
+    room = f"{format_bytes(free)} is free on {device}"
+    require(
+        size <= free, f"{subject} needs {format_bytes(size)}, and {room}.\nLower {keys}, or set data.storage=memory."
+    )
 
 
 def check_fits(size: int, directory: Path | None, what: str, keys: str) -> None:

@@ -6,6 +6,8 @@ import torch
 from tensordict import TensorDict
 
 from voltrl.core import EnvConfig
+from voltrl.core.record import to_device, unchecked
+from voltrl.core.tree import Tree, map_tree
 from voltrl.data.episode_sampler import EpisodeSampler
 from voltrl.data.offline import OfflineDataModule
 from voltrl.data.online import ReplayDataModule
@@ -42,10 +44,11 @@ class MixedDataModule(ReplayDataModule):
         """The replay's samples and then the dataset's, which `from_dataset` marks."""
         offline = round(count * self.dataset_fraction)
         parts = [self.sample_replay(count - offline)] if offline < count else []
-        parts += [self.sampler.sample(offline).exclude("task")] if offline else []
-        batch: TensorDict = torch.cat(parts)
-        flags = (torch.arange(count) >= count - offline).view(-1, *[1] * batch.ndim)
-        return batch.set("from_dataset", flags.expand(*batch.shape, 1))
+        parts += [self.sampler.sample(offline)] if offline else []
+        device, shape = self.replay.device, (count, *parts[0].shape[1:])
+        batch = map_tree(lambda *each: torch.cat([to_device(t, device) for t in each]), *map(_tensors, parts))
+        flags = (torch.arange(count, device=device) >= count - offline).view(-1, *[1] * len(shape))
+        return unchecked({**batch, "from_dataset": flags.expand(*shape, 1)}, shape)
 
     def next_batch(self) -> TensorDict:
         self.collect()
@@ -76,3 +79,7 @@ class MixedDataModule(ReplayDataModule):
         super().load_state_dict(state_dict)
         if self.offline and state_dict["dataset"]:
             self.offline.require_checksum(state_dict["dataset"]["checksum"])
+
+
+def _tensors(batch: TensorDict) -> Tree:
+    return {key: _tensors(value) if isinstance(value, TensorDict) else value for key, value in batch.items()}

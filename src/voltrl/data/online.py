@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any, Literal, cast
 
 import numpy as np
+import torch
 from tensordict import TensorDict
 
 from voltrl.core import Algorithm, DataModule, EnvConfig, Policy, Spec, distributed
 from voltrl.core.console import format_bytes
 from voltrl.data.collector import Collector
 from voltrl.data.loading import Dataset
-from voltrl.data.memory import check_fits, new_scratch, remove_scratch
+from voltrl.data.memory import check_fits, new_scratch, remove_scratch, require_gpu_memory
 from voltrl.data.offline import OfflineDataModule
 from voltrl.data.prefill import prefill
 from voltrl.data.reading import ActionUnits, Columns, Select, Terminals
@@ -43,7 +44,7 @@ class ReplayDataModule(DataModule):
         updates_per_step: Updates for each action after the warm-up. May be a fraction.
         burst: Updates that are made together, with no collection between them.
         capacity: Rows in the replay. An episode takes one more row than it has steps.
-        storage: `disk` keeps the replay in memory-mapped files under the trainer's root folder.
+        storage: `disk` keeps the replay in memory-mapped files under the trainer's root folder, `device` on the GPU.
         dataset: Its episodes are in the replay from the start, and count towards neither budget nor warm-up.
             `OfflineDataModule` describes it, and the settings that follow it.
     """
@@ -65,7 +66,7 @@ class ReplayDataModule(DataModule):
         updates_per_step: float = 1.0,
         burst: int = 1,
         capacity: int = 1_000_000,
-        storage: Literal["memory", "disk"] = "memory",
+        storage: Literal["memory", "disk", "device"] = "memory",
         batch_size: int = 256,
         eval_every: int = 1000,
         seed: int = 0,
@@ -140,7 +141,11 @@ class ReplayDataModule(DataModule):
         self._directory = new_scratch(self.trainer, self.storage)
         self._blank_state = self.stored_state(self._policy().initial_state(1))
         size = self.capacity * row_bytes(self.spec, self._blank_state)
-        check_fits(size // self.trainer.num_nodes, self._directory, "the full replay", "data.capacity")
+        self._device = self.trainer.strategy.root_device if self.storage == "device" else torch.device("cpu")
+        if self._device.type == "cuda":
+            require_gpu_memory(size // distributed.world_size(), self._device, "The full replay", "data.capacity")
+        else:
+            check_fits(size // self.trainer.num_nodes, self._directory, "the full replay", "data.capacity")
 
     def train_dataloader(self) -> Any:
         saved, self._saved = self._saved, []
@@ -228,7 +233,9 @@ class ReplayDataModule(DataModule):
         rank, ranks = distributed.rank(), distributed.world_size()
         source = Path(self.trainer.ckpt_path or "").parent
         capacity, size = math.ceil(self.capacity / ranks), row_bytes(self.spec, self._blank_state)
-        new_replay = partial(Replay, window=self.window(), directory=self._directory, blank_state=self._blank_state)
+        new_replay = partial(
+            Replay, window=self.window(), directory=self._directory, blank_state=self._blank_state, device=self._device
+        )
         if len(saved) == ranks:
             self.replay = new_replay(saved[rank]["capacity"], first_row=saved[rank]["oldest"])
             self._shards = Shards(self.replay, size)

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict
-from torchrl.data import LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
+from torchrl.data import LazyMemmapStorage, LazyTensorStorage
 
-from voltrl.core.record import step_record
+from voltrl.core.record import step_record, to_device
 from voltrl.core.spec import Discrete, Spec
-from voltrl.core.tree import leaves, map_tree
+from voltrl.core.tree import Tree, leaves, map_tree
 from voltrl.data.sampler import Window, WindowSampler
 
 Rows = dict[str, Any]
@@ -46,13 +46,16 @@ def row_bytes(spec: Spec, blank_state: Rows | None = None) -> int:
 
 
 class Replay:
-    """A ring of `capacity` rows in a TorchRL replay buffer, sampled as step records.
+    """A ring of `capacity` rows in TorchRL's storage, sampled as step records.
+
+    Its tensors are read and written directly. A `ReplayBuffer` around them would cost a tenth of a small update.
 
     Args:
         window: The shape of a sample. Batches are `[B, T]` with a `mask`, or `[B]` single steps if this is None.
         directory: Keeps the rows in memory-mapped files there, instead of in RAM.
         first_row: The number of the first row that will be appended.
         blank_state: One row of the `state` columns, if there are any. Rows that come without a state get this one.
+        device: Keeps the rows there. Their links and states stay on the host.
     """
 
     def __init__(
@@ -62,13 +65,17 @@ class Replay:
         directory: Path | None = None,
         first_row: int = 0,
         blank_state: Rows | None = None,
+        device: torch.device | str = "cpu",
     ) -> None:
         self.capacity, self.window, self.blank_state = capacity, window, blank_state or {}
         self._sampler = WindowSampler(capacity, window or Window(), first_row)
-        storage = (
-            LazyTensorStorage(capacity) if directory is None else LazyMemmapStorage(capacity, scratch_dir=directory)
+        self.device = torch.device(device)
+        self._storage = (
+            LazyTensorStorage(capacity, device=device)
+            if directory is None
+            else LazyMemmapStorage(capacity, scratch_dir=directory)
         )
-        self._buffer = ReplayBuffer(storage=storage, sampler=self._sampler, collate_fn=lambda rows: rows)
+        self._columns: dict[str, Tree] = {}
         self._states = {
             name: _column(capacity, blank, directory and directory / f"state-{name}.npy")
             for name, blank in self.blank_state.items()
@@ -96,8 +103,12 @@ class Replay:
         count = len(rows["back"])
         if count > self.capacity:
             raise ValueError(f"{count} rows do not fit a replay of {self.capacity}")
-        self._buffer.extend(TensorDict({key: rows[key] for key in rows if key not in _KEPT_APART}, [count]))
+        if not self._columns:  # the first row decides their shapes and types
+            self._storage.set(0, TensorDict({key: rows[key] for key in rows if key not in _KEPT_APART}, [count])[0])
+            self._columns = map_tree(lambda column: column.as_subclass(torch.Tensor), self._storage._storage.to_dict())
         numbers = self._sampler.link(rows["back"], rows["step_count"])
+        slots = self._slots(numbers)
+        map_tree(lambda kept, new: kept.index_copy_(0, slots, self._send(new).to(kept.dtype)), self._columns, rows)
         self.set_states(numbers, rows.get("state", self.blank_state))
         return numbers
 
@@ -109,7 +120,7 @@ class Replay:
     def rows(self, start: int, stop: int) -> Rows:
         """A copy of the rows with these numbers, without their states."""
         slots = self._sampler.slots(np.arange(start, stop))
-        columns = map_tree(torch.Tensor.numpy, self._buffer.storage[torch.from_numpy(slots)].to_dict())
+        columns = map_tree(lambda column: column.cpu().numpy(), self._take(np.arange(start, stop)))
         return {**columns, "back": self._sampler.back[slots], "step_count": self._sampler.step_count[slots]}
 
     def backs(self, numbers: np.ndarray) -> np.ndarray:
@@ -124,8 +135,7 @@ class Replay:
             column[self._sampler.slots(numbers)] = states[name]
 
     def sample(self, batch_size: int) -> TensorDict:
-        rows, info = self._buffer.sample(batch_size, return_info=True)
-        return self._as_steps(info["index"], rows.to_dict())
+        return self.read(self.draw(batch_size))
 
     def draw(self, count: int) -> np.ndarray:
         """The numbers `[count, T + 1]` of the rows of random windows, for `read`."""
@@ -136,22 +146,28 @@ class Replay:
         return self._sampler.whole_windows(numbers[numbers >= self.oldest])
 
     def read(self, windows: np.ndarray) -> TensorDict:
-        slots = torch.from_numpy(self._sampler.slots(windows))
-        return self._as_steps(slots, self._buffer.storage[slots].to_dict())
-
-    def _as_steps(self, slots: torch.Tensor, columns: dict[str, Any]) -> TensorDict:
-        step_count = torch.from_numpy(self._sampler.step_count[slots.numpy()]).long()
+        columns, counts = self._take(windows), self._sampler.step_count[self._sampler.slots(windows)]
         origin, result = (0, 1) if self.window is None else (slice(None, -1), slice(1, None))
         observation = columns.pop("observation")
         steps = {key: column[:, result] for key, column in columns.items()}
         if self.window is not None:
-            steps["mask"] = (slots[:, origin] != slots[:, result]) & (step_count[:, result] > 0)
+            steps["mask"] = self._send((windows[:, origin] != windows[:, result]) & (counts[:, result] > 0))
         return step_record(
             observation=map_tree(lambda column: column[:, origin], observation),
             next_observation=map_tree(lambda column: column[:, result], observation),
-            step_count=step_count[:, origin].contiguous(),
+            step_count=self._send(counts[:, origin].astype(np.int64)),
             **steps,
         )
+
+    def _take(self, numbers: np.ndarray) -> dict[str, Tree]:
+        slots = self._slots(numbers.ravel())
+        return map_tree(lambda kept: kept.index_select(0, slots).view(*numbers.shape, *kept.shape[1:]), self._columns)
+
+    def _slots(self, numbers: np.ndarray) -> torch.Tensor:
+        return self._send(self._sampler.slots(numbers))
+
+    def _send(self, array: np.ndarray) -> torch.Tensor:
+        return to_device(torch.from_numpy(array), self.device)
 
 
 def _column(capacity: int, blank: np.ndarray, file: Path | None) -> np.ndarray:

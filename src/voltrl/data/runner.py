@@ -58,7 +58,7 @@ class Runner:
         """Open the next episode of these environments, and give their first observations."""
         self._episode[indices] += 1
         observation = self._reset(indices)
-        self._check_finite(indices, {"observation": observation})
+        self._check_finite(indices, observation, "observation")
         self.open[indices], self._return[indices] = True, 0
         for index in indices:
             self._actions[index] = []
@@ -66,11 +66,12 @@ class Runner:
 
     def step(self, indices: np.ndarray, actions: np.ndarray) -> Outcome:
         outcome = self.rollout.step(indices, actions)
-        self._check_finite(indices, {"reward": outcome.reward, "observation": outcome.observation})
+        self._check_finite(indices, outcome.reward, "reward")
+        self._check_finite(indices, outcome.observation, "observation")
         self._return[indices] += outcome.reward
-        for index, action in zip(indices, actions, strict=True):
+        for index, action in zip(indices.tolist(), actions, strict=True):
             self._actions[index].append(action)
-        for index in indices[outcome.terminated | outcome.truncated]:
+        for index in indices[outcome.terminated | outcome.truncated].tolist():
             self.metrics.add({"return_mean": self._return[index], "length_mean": len(self._actions[index])})
             self.open[index] = False
         return outcome
@@ -107,13 +108,13 @@ class Runner:
         self.open[index], self._actions[index], self._return[index] = True, list(actions), saved["return"]
         return True
 
-    def _check_finite(self, indices: np.ndarray, values: dict[str, Any]) -> None:
+    def _check_finite(self, indices: np.ndarray, values: Tree, name: str) -> None:
         """Once stored, such a value would be saved with the run, and end every resume of it."""
-        for name, array in leaves(values):
-            if array.dtype.kind == "f" and not np.isfinite(array).all():
+        for path, array in leaves(values, name):
+            if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
                 step = self.rollout.step_count[indices[np.argwhere(~np.isfinite(array))[0, 0]]]
                 raise UserError(
-                    f"{self.rollout.envs.config.id} returned a non-finite {name} at step {step} of an episode.\n"
+                    f"{self.rollout.envs.config.id} returned a non-finite {path} at step {step} of an episode.\n"
                     "No checkpoint holds it. Fix the environment, then run the same command again."
                 )
 

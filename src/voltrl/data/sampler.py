@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-from torchrl.data.replay_buffers import Sampler, Storage
 
 from voltrl.errors import UserError
 
@@ -47,7 +45,7 @@ def draw_windows(
     return np.concatenate(found)[:count]
 
 
-class WindowSampler(Sampler):
+class WindowSampler:
     """Draws uniformly, with replacement, among the windows that a ring of rows holds.
 
     Rows are numbered in the order written, and each knows how far back and ahead its episode's neighbouring rows are,
@@ -57,9 +55,9 @@ class WindowSampler(Sampler):
     """
 
     def __init__(self, capacity: int, window: Window, first_row: int = 0) -> None:
-        super().__init__()
         self.capacity, self.window, self.first_row = capacity, window, first_row
-        self._empty()
+        self.written = first_row
+        self.back, self.ahead, self.step_count = np.zeros((3, capacity), np.int32)
 
     @property
     def oldest(self) -> int:
@@ -78,12 +76,8 @@ class WindowSampler(Sampler):
         self.ahead[self.slots((rows - back)[held])] = back[held]
         return rows
 
-    def sample(self, storage: Storage, batch_size: int) -> tuple[torch.Tensor, dict[str, Any]]:
-        """Storage slots `[B, T + 1]`: the row that each window starts from, then the row that each step led to."""
-        return torch.from_numpy(self.slots(self.draw(batch_size))), {}
-
     def draw(self, count: int) -> np.ndarray:
-        """The same, as the numbers of the rows."""
+        """Row numbers `[count, T + 1]`: the row that each window starts from, then the row that each step led to."""
         return draw_windows(self.written - self.oldest, count, lambda rows: self.whole_windows(self.oldest + rows))
 
     def whole_windows(self, rows: np.ndarray) -> np.ndarray:
@@ -102,12 +96,3 @@ class WindowSampler(Sampler):
                 whole &= ahead > 0
             chain.append(chain[-1] + ahead)
         return np.stack(chain, 1)[whole]
-
-    def _empty(self) -> None:
-        self.written = self.first_row
-        self.back, self.ahead, self.step_count = np.zeros((3, self.capacity), np.int32)
-
-    def _not_saved_alone(self, *_: Any) -> Any:
-        raise NotImplementedError("The links are saved with the rows. Use voltrl.data.shards.")
-
-    state_dict = load_state_dict = dumps = loads = _not_saved_alone

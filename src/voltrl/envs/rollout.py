@@ -26,7 +26,7 @@ class Rollout:
         self._tasks = np.zeros(len(envs), np.int64) if envs.spec.tasks else None
 
     def observation(self, indices: np.ndarray) -> Tree:
-        return map_tree(lambda array: array[indices], self._observation)
+        return map_tree(lambda array: array.take(indices, 0), self._observation)
 
     def reset(self, indices: np.ndarray, seeds: Sequence[int], tasks: Sequence[int] | None = None) -> Tree:
         """`tasks` count only in a task set."""
@@ -35,7 +35,8 @@ class Rollout:
         else:
             observation, self._tasks[indices] = self.envs.reset(indices, seeds, tasks), tasks
         self._remember(indices, observation)
-        self.state[torch.from_numpy(indices)] = self.policy.initial_state(len(indices))
+        if not self.state.is_empty():
+            self.state[torch.from_numpy(indices)] = self.policy.initial_state(len(indices))
         self.step_count[indices] = 0
         return observation
 
@@ -48,10 +49,15 @@ class Rollout:
         return self._ask(self.policy.respond, indices, explore)
 
     def _ask(self, method: Callable[..., tuple[T, TensorDict]], indices: np.ndarray, explore: bool) -> T:
-        observation, is_init = self.observation(indices), self.step_count[indices] == 0
-        options = {"explore": explore, **for_tasks(None if self._tasks is None else self._tasks[indices])}
+        """A compiled policy is asked about every environment, so that its shapes never change."""
+        asked = np.arange(len(self.envs)) if self.policy.is_compiled else indices
+        observation, is_init = self.observation(asked), self.step_count[asked] == 0
+        options = {"explore": explore, **for_tasks(None if self._tasks is None else self._tasks[asked])}
         if len(indices) == len(self.envs):
             answer, self.state = method(observation, is_init, self.state, **options)
+        elif len(asked) == len(self.envs):
+            answer, state = method(observation, is_init, self.state, **options)
+            answer, self.state[indices] = answer[indices], state[indices]  # type: ignore[index]
         else:
             rows = torch.from_numpy(indices)
             answer, self.state[rows] = method(observation, is_init, self.state[rows], **options)

@@ -14,6 +14,8 @@ from voltrl.envs.procgen import is_procgen
 from voltrl.envs.rendering import draw
 from voltrl.envs.tasks import tasks_of, with_tasks
 
+_FLAGS = (int, float, np.number, np.bool_)
+
 
 class Outcome(NamedTuple):
     """What a step led to, one row per environment that took it."""
@@ -68,9 +70,9 @@ class VectorEnv:
 
     def step(self, indices: np.ndarray, actions: np.ndarray) -> Outcome:
         decoded = self.spec.action.decode(actions)
-        results = [self._envs[i].step(action) for i, action in zip(indices, decoded, strict=True)]
+        results = [self._envs[i].step(action) for i, action in zip(indices.tolist(), decoded, strict=True)]
         observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
-        self.success[indices] = [_success(info) for info in infos]
+        self.success[indices] = [_success(info) if info else np.nan for info in infos]
         self.steps_cut[indices] = [info.get("steps_cut", 0) if isinstance(info, dict) else 0 for info in infos]
         return Outcome(
             self._stack(observations),
@@ -103,7 +105,7 @@ class VectorEnv:
 
 def _success(info: Any) -> float:
     flag = info.get("success", info.get("is_success")) if isinstance(info, dict) else None
-    return float(flag) if isinstance(flag, int | float | np.number | np.bool_) else np.nan
+    return float(flag) if isinstance(flag, _FLAGS) else np.nan
 
 
 def env_spec(env: EnvConfig | str) -> Spec:

@@ -2,8 +2,14 @@
 
 import math
 
+import torch
 from torch import Tensor
 from torch.nn.functional import softplus
+
+
+def draw_category(weights: Tensor) -> Tensor:
+    """An index `[...]` by the weights `[..., K]`: `multinomial`'s draw, without its checks, which wait for a GPU."""
+    return (weights / torch.empty_like(weights).exponential_()).argmax(-1)
 
 
 def squashed_normal(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

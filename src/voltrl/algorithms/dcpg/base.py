@@ -6,7 +6,6 @@ from functools import partial
 import torch
 from tensordict import TensorDict
 from torch import Tensor
-from torch.distributions import kl_divergence
 
 from voltrl.algorithms.dcpg.encoders import Inputs, Kind
 from voltrl.algorithms.dcpg.moments import Moments
@@ -38,6 +37,7 @@ class PolicyGradient(Algorithm):
         greedy: Evaluates with the most probable action, where the default samples.
     """
 
+    compiled = ("policy_loss", "auxiliary_loss")
     shares_encoder: bool | None = True
     """The method's own choice. None shares it for images and not for vectors."""
     auxiliary_purpose: str | None = None
@@ -135,7 +135,7 @@ class PolicyGradient(Algorithm):
     def policy_drift(self, features: Tensor, batch: TensorDict) -> Tensor:
         """C_π = KL(π_frozen ‖ π), from the policy at the start of the auxiliary phase."""
         actor = self.network.actor
-        drift = kl_divergence(actor.distribution(batch["frozen_policy"]), actor.policy(features)).mean()
+        drift = actor.distribution(batch["frozen_policy"]).kl(actor.policy(features)).mean()
         self.record(policy_drift=drift)
         return drift
 

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from voltrl.algorithms.dcpg.moments import Moments
 from voltrl.core import Spec
-from voltrl.core.tree import Tree, leaves, map_tree
+from voltrl.core.tree import Tree, leaves
 from voltrl.errors import require
 
 Kind = Literal["conv", "impala", "mlp"]
@@ -88,25 +88,23 @@ class Inputs(nn.Module):
     def __init__(self, spec: Spec, kind: Kind, standardize: bool) -> None:
         super().__init__()
         require(kind in ("conv", "impala", "mlp"), f"model.encoder is conv, impala or mlp, not {kind}.")
-        self._observation, spaces = spec.observation, dict(leaves(spec.observation))
+        self._spec, spaces = spec, dict(leaves(spec.observation))
         self.images: dict[str, Any] = {name: s for name, s in spaces.items() if s.image_shape and kind != "mlp"}
         self._vectors = Spec({name: space for name, space in spaces.items() if name not in self.images}, spec.action)
         self.vector_size = self._vectors.feature_size
         self.moments = Moments(self.vector_size) if standardize and self.vector_size else None
 
     def forward(self, observation: Tree) -> list[Tensor]:
-        arrays = self._arrays(observation)
-        inputs = [space.channels_first(arrays[name]) for name, space in self.images.items()]
+        inputs = [space.channels_first(self._spec.arrays(observation)[name]) for name, space in self.images.items()]
         if self.vector_size:
-            vector = self._vectors.features(arrays)
+            vector = self.vector(observation)
             inputs.append(vector if self.moments is None else self.moments.standardize(vector))
         return inputs
 
     def vector(self, observation: Tree) -> Tensor:
-        return self._vectors.features(self._arrays(observation))
-
-    def _arrays(self, observation: Tree) -> dict[str, Tensor]:
-        return dict(leaves(map_tree(lambda _, values: values, self._observation, observation)))
+        return (
+            self._vectors.features(self._spec.arrays(observation)) if self.images else self._spec.features(observation)
+        )
 
 
 class Encoder(nn.ModuleList):

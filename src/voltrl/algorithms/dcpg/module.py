@@ -12,6 +12,7 @@ from voltrl.algorithms.dcpg.networks import Scalar
 from voltrl.core import Discrete, Spec
 from voltrl.core.tree import Tree
 from voltrl.errors import require_not_negative, require_positive
+from voltrl.functional.distributions import draw_category
 
 
 class PPO(PolicyGradient):
@@ -147,10 +148,12 @@ class DDCPG(DCPG):
             return from_other_rows(action)
         taken = self.network.actor.as_vector(action)
         counts = taken.sum(0) * (1 - taken)
-        return counts.where(counts.any(-1, keepdim=True), 1 - taken).multinomial(1).squeeze(-1)
+        return draw_category(counts.where(counts.any(-1, keepdim=True), 1 - taken))
 
 
 def from_other_rows(values: Tensor) -> Tensor:
     """For each row, one of the others at random."""
-    count = len(values)
-    return values[(torch.arange(count) + torch.randint(1, max(count, 2), [count])) % count]
+    count, device = len(values), values.device
+    return values[
+        (torch.arange(count, device=device) + torch.randint(1, max(count, 2), [count], device=device)) % count
+    ]

@@ -1,10 +1,12 @@
 """The actor and the critic, with one encoder or two."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributions import Categorical, Distribution, Independent, Normal
 
+from voltrl.algorithms.dcpg.distributions import Categorical, Normal
 from voltrl.algorithms.dcpg.encoders import Encoder, Inputs, Kind, linear
 from voltrl.core import Box, Discrete
 from voltrl.core.tree import Tree
@@ -35,14 +37,12 @@ class Actor(nn.Module):
         output = self.output(features)
         return output if self.log_std is None else torch.cat([output, self.log_std.expand_as(output)], -1)
 
-    def distribution(self, parameters: Tensor) -> Distribution:
-        if self.log_std is None:
-            return Categorical(logits=parameters, validate_args=False)
-        mean, log_std = parameters.chunk(2, -1)
-        return Independent(Normal(mean, log_std.exp(), validate_args=False), 1, validate_args=False)
+    def distribution(self, parameters: Tensor) -> Any:
+        return Categorical(parameters) if self.log_std is None else Normal(*parameters.chunk(2, -1))
 
-    def policy(self, features: Tensor) -> Distribution:
-        return self.distribution(self(features))
+    def policy(self, features: Tensor) -> Any:
+        output = self.output(features)
+        return Categorical(output) if self.log_std is None else Normal(output, self.log_std)
 
     def clip(self, draw: Tensor) -> Tensor:
         return draw if self.log_std is None else draw.clamp(-1, 1)

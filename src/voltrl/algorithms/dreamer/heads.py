@@ -1,7 +1,6 @@
 """What the networks predict from a state: scalars and actions. Each class is built from a float32 output."""
 
 import math
-from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -65,7 +64,7 @@ class TwoHot:
         upper = symexp(torch.linspace(0, 20, self.BINS // 2 + 1, device=logits.device))
         self.bins = torch.cat([-upper[1:].flip(0), upper])
 
-    @cached_property
+    @property
     def mean(self) -> Tensor:
         """Mirrored bins cancel first. Otherwise the rounding of the outer ones would swamp the sum."""
         middle, probabilities = self.BINS // 2, self.logits.softmax(-1)

@@ -5,7 +5,7 @@ the two classes here do. Sequences have time first: `[T, B, ...]`.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from tensordict import TensorDict
@@ -17,6 +17,7 @@ from voltrl.algorithms.dreamer.policy import DreamerPolicy
 from voltrl.core import Algorithm, Optimization, Spec, distributed
 from voltrl.core.console import say
 from voltrl.errors import require, require_fraction, require_not_negative, require_positive
+from voltrl.functional.percentiles import outer_percentiles
 from voltrl.functional.returns import lambda_return
 from voltrl.functional.schedules import warmup_cosine
 from voltrl.nn import LaProp, Target
@@ -110,6 +111,8 @@ class DreamerV1(Dreamer):
     """
 
     parts_class = V1Parts
+    compiled = ("model_loss", "actor_loss", "critic_loss")
+    held_fixed: ClassVar = {"actor_loss": "model"}
 
     def __init__(
         self,
@@ -140,15 +143,29 @@ class DreamerV1(Dreamer):
         self.exploration_std = exploration_std
 
     def training_step(self, batch: TensorDict) -> dict[str, Any]:
-        rows = self.filter(batch)
-        self.optimize("model", self.total(self.model_losses(rows), self.weights))
-        features = self.model.rssm.imagine(rows.starts, self.actor, self.horizon)[0][1:]
-        returns, weight = self.imagined_returns(features)
-        self.optimize("actor", -(weight * returns).mean())
-        self.optimize("critic", (weight * self.critic(features[:-1].detach()).loss(returns)).mean())
+        model_loss, rows = self.model_loss(batch)
+        self.optimize("model", model_loss)
+        actor_loss, imagined = self.actor_loss(rows.starts)
+        self.optimize("actor", actor_loss)
+        self.optimize("critic", self.critic_loss(*imagined))
         with torch.no_grad():
-            self.record(imagined_return=returns, entropy=self.actor(rows.features).entropy())
+            self.record(entropy=self.actor(rows.features).entropy())
         return self.new_contexts(rows)
+
+    def model_loss(self, batch: TensorDict) -> tuple[Tensor, Filtered]:
+        rows = self.filter(batch)
+        return self.total(self.model_losses(rows), self.weights), rows
+
+    def actor_loss(self, starts: State) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor]]:
+        """Equation 7, and what the critic learns from."""
+        features = self.model.rssm.imagine(starts, self.actor, self.horizon)[0][1:]
+        returns, weight = self.imagined_returns(features)
+        self.record(imagined_return=returns)
+        return -(weight * returns).mean(), (features[:-1].detach(), returns.detach(), weight)
+
+    def critic_loss(self, features: Tensor, returns: Tensor, weight: Tensor) -> Tensor:
+        """Equation 8."""
+        return (weight * self.critic(features).loss(returns)).mean()
 
     def model_losses(self, rows: Filtered) -> dict[str, Tensor]:
         """The paper's equation 10."""
@@ -187,6 +204,7 @@ class DreamerV3(Dreamer):
     """
 
     parts_class = V3Parts
+    compiled = ("loss",)
     return_range: Tensor
 
     def __init__(
@@ -239,16 +257,18 @@ class DreamerV3(Dreamer):
         self.lr, self.lr_warmup, self.adaptive_clip = lr, lr_warmup, adaptive_clip
 
     def training_step(self, batch: TensorDict) -> dict[str, Any]:
+        loss, rows = self.loss(batch)
+        self.optimize("total", loss)
+        self.slow_critic.track(self.critic)
+        return self.new_contexts(rows)
+
+    def loss(self, batch: TensorDict) -> tuple[Tensor, Filtered]:
         rows = self.filter(batch)
         with torch.no_grad():
             features, actions = self.model.rssm.imagine(rows.starts, self.actor, self.horizon)
         losses, returns, slow_value = self.imagination_losses(features, actions)
         replay_loss = self.replay_critic_loss(rows, returns[0].view_as(rows.reward), slow_value[0].view_as(rows.reward))
-        self.optimize(
-            "total", self.total({**self.model_losses(rows), **losses, "replay_critic": replay_loss}, self.weights)
-        )
-        self.slow_critic.track(self.critic)
-        return self.new_contexts(rows)
+        return self.total({**self.model_losses(rows), **losses, "replay_critic": replay_loss}, self.weights), rows
 
     def model_losses(self, rows: Filtered) -> dict[str, Tensor]:
         """The paper's equations 2 and 3. The continuation's label includes the discount."""
@@ -280,7 +300,7 @@ class DreamerV3(Dreamer):
 
     def return_scale(self, returns: Tensor) -> Tensor:
         """Equation 7: follows the 5th and 95th percentiles of all ranks' returns, and gives their distance, or 1."""
-        percentiles = distributed.concatenate(returns.flatten()).quantile(returns.new_tensor([0.05, 0.95]))
+        percentiles = outer_percentiles(distributed.concatenate(returns.flatten()))
         low, high = self.return_range.lerp_(percentiles, self.range_rate)
         self.record(return_range=high - low)
         return (high - low).clamp(min=1)

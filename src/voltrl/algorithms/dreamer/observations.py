@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from voltrl.algorithms.dreamer.images import Shape
 from voltrl.algorithms.dreamer.parts import Parts
 from voltrl.core import Box, Discrete, Spec
-from voltrl.core.tree import Tree, leaves, map_tree
+from voltrl.core.tree import Tree, leaves
 from voltrl.errors import require
 
 
@@ -17,7 +17,7 @@ class Inputs:
     """Sorts an observation's arrays into images, which are stacked as channels, and the rest, joined as one vector."""
 
     def __init__(self, spec: Spec, parts: Parts) -> None:
-        self._observation, self._parts = spec.observation, parts
+        self._spec, self._parts = spec, parts
         spaces = dict(leaves(spec.observation))
         self.images: dict[str, Shape] = {name: space.image_shape for name, space in spaces.items() if space.image_shape}
         self.vectors: dict[str, Box | Discrete] = {name: spaces[name] for name in spaces if name not in self.images}
@@ -32,7 +32,7 @@ class Inputs:
 
     def __call__(self, observation: Tree) -> dict[str, Tensor]:
         """Each array as it is encoded and reconstructed: channels first in [0, 1], one-hot, or flat and squashed."""
-        arrays = dict(leaves(map_tree(lambda _, values: values, self._observation, observation)))
+        arrays = self._spec.arrays(observation)
         vectors = {name: self._vector(space, arrays[name]) for name, space in self.vectors.items()}
         return {**vectors, **{name: self._spaces[name].channels_first(arrays[name]) / 255 for name in self.images}}
 

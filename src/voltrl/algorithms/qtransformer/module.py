@@ -35,6 +35,7 @@ class QTransformerBase(Algorithm):
         exploration: ε. When the policy explores, each dimension takes a random bin this often.
     """
 
+    compiled = ("loss",)
     calibrated: Tensor
     lookahead = 0
     """Steps after the one being learned that the loss reads."""
@@ -121,8 +122,11 @@ class QTransformerBC(QTransformerBase):
     """Behaviour cloning: the logits classify each dimension's logged bin, given the bins before it."""
 
     def training_step(self, batch: TensorDict) -> None:
+        self.optimize("network", self.loss(batch))
+
+    def loss(self, batch: TensorDict) -> Tensor:
         bins = self.logged_bins(batch)[:, 0]
-        self.optimize("network", cloning_loss(self.network(*self.history_at(batch), bins[:, :-1]), bins))
+        return cloning_loss(self.network(*self.history_at(batch), bins[:, :-1]), bins)
 
 
 class QTransformer(QTransformerBase):

@@ -4,6 +4,7 @@ from tensordict import TensorDict
 
 from voltrl.algorithms.sac.networks import Actor
 from voltrl.core import Policy, Spec
+from voltrl.core.record import unchecked
 
 
 class SACPolicy(Policy):
@@ -16,4 +17,4 @@ class SACPolicy(Policy):
     def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
         features = self.spec.features(step["observation"])
         action = self.actor.sample(features)[0] if explore else self.actor(features)[0].tanh()
-        return TensorDict(action=action, batch_size=step.batch_size), state
+        return unchecked({"action": action}, step.shape), state

@@ -46,7 +46,7 @@ class _Mish(torch.autograd.Function):
 
 def mish(x: Tensor) -> Tensor:
     """On a CPU, torch's own takes longer than the matrix product before it."""
-    return _Mish.apply(x) if x.is_cpu and x.dtype == torch.float32 else F.mish(x)
+    return _Mish.apply(x) if x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling() else F.mish(x)
 
 
 class Linear(nn.Linear):

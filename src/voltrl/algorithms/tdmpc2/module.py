@@ -1,7 +1,7 @@
 """TD-MPC2 (Hansen, Su and Wang, 2024): learn a latent model with reward, Q and a policy prior, and plan in it."""
 
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from voltrl.algorithms.tdmpc2.policy import TDMPC2Policy
 from voltrl.algorithms.tdmpc2.sizes import sizes_of
 from voltrl.core import Algorithm, Box, Optimization, Spec, distributed
 from voltrl.errors import require, require_fraction, require_positive
+from voltrl.functional.percentiles import outer_percentiles
 from voltrl.functional.schedules import warmup_cosine
 from voltrl.functional.two_hot import two_hot_loss, two_hot_value
 from voltrl.nn import Target
@@ -40,6 +41,8 @@ class TDMPC2(Algorithm):
         temperature: Multiplies the elites' returns before their softmax.
     """
 
+    compiled = ("model_losses", "prior_loss")
+    held_fixed: ClassVar = {"prior_loss": "model.q"}
     scale: Tensor
 
     def __init__(
@@ -104,6 +107,8 @@ class TDMPC2(Algorithm):
         self.planner = planner if mpc else None
 
     def training_step(self, batch: TensorDict) -> None:
+        if self.spec.terminates and self.model.termination is None:
+            require(not batch["next", "terminated"].any(), "This task terminates, so it needs model.episodic=true.")
         losses, latents = self.model_losses(batch)
         self.optimize("model", torch.stack([self.weights[name] * loss for name, loss in losses.items()]).sum())
         self.model.limit_embeddings()
@@ -133,8 +138,6 @@ class TDMPC2(Algorithm):
             losses["termination"] = F.binary_cross_entropy_with_logits(
                 logits, outcome["terminated"].float(), real.float()
             )
-        elif self.spec.terminates:
-            require(not outcome["terminated"].any(), "This task terminates, so it needs model.episodic=true.")
         return losses, latents
 
     def td_targets(self, next_latent: Tensor, reward: Tensor, terminated: Tensor, task: TaskInputs) -> Tensor:
@@ -155,7 +158,7 @@ class TDMPC2(Algorithm):
 
     def update_scale(self, values: Tensor) -> None:
         """S follows the range between the 5th and 95th percentiles of all ranks' values, and is at least 1."""
-        low, high = distributed.concatenate(values).flatten().quantile(values.new_tensor([0.05, 0.95]))
+        low, high = outer_percentiles(distributed.concatenate(values))
         self.scale.lerp_((high - low).clamp(min=1), self.target_q.rate)
 
     def mean_over_time(self, values: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from voltrl.algorithms.tdmpc2.networks import TaskInputs, WorldModel, join
+from voltrl.functional.distributions import draw_category
 from voltrl.functional.two_hot import two_hot_value
 
 
@@ -37,7 +38,7 @@ class Planner:
             elites = candidates.take_along_dim(best[..., None, None], 1)
             weights, mean, std = self.refit(returns, elites)
             mean, std = mean * mask, std * mask
-        chosen = torch.multinomial(weights, 1)
+        chosen = draw_category(weights)[:, None]
         action = elites[:, :, 0].take_along_dim(chosen[..., None], 1)[:, 0]
         if explore:
             action = action + std[:, 0, 0] * torch.randn_like(action)

@@ -62,9 +62,10 @@ class RolloutBuffer:
 
     def take(self, rows: np.ndarray) -> Tree:
         """Copies of these rows, as tensors."""
-        steps = map_tree(lambda column: torch.from_numpy(column.take(rows, 0)), self._columns)
-        steps["continues"] &= torch.from_numpy(np.diff(rows, append=0) == 1)
-        return steps | {name: column[rows] for name, column in self.annotations.items()}
+        steps = map_tree(lambda column: column.take(rows, 0), self._columns)
+        steps["continues"][:-1] &= rows[1:] == rows[:-1] + 1
+        steps["continues"][-1] = False
+        return map_tree(torch.from_numpy, steps) | {name: column[rows] for name, column in self.annotations.items()}
 
     def annotate(self, function: Callable[[Tree], dict[str, Tensor]], pieces: int) -> None:
         """Make the `annotations` from the observations, a piece at a time."""

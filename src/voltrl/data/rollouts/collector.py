@@ -1,6 +1,7 @@
 """Collecting one rollout."""
 
 from collections.abc import Callable
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -34,14 +35,17 @@ class RolloutCollector:
         final_values = torch.zeros(length, len(everyone))
         for time in range(length):
             observation, output, outcome = self.step(everyone)
-            map_tree(lambda kept, new, time=time: np.copyto(kept[:, time], new), observations, observation)
-            ends = np.flatnonzero(~outcome.terminated & (outcome.truncated | (time == length - 1)))
-            if len(ends):
-                final_values[time, ends] = self.value_of(self.runner.rollout.observation(ends)).cpu()
-            facts = {"reward": outcome.reward, "reward_sum": self.reward_sum.copy()}
-            facts |= {"terminated": outcome.terminated, "truncated": outcome.truncated}
-            steps.append({**output, **facts})
-        rollout = map_tree(lambda *column: torch.from_numpy(np.stack(column)), *steps)
+            map_tree(lambda kept, new, time=time: kept.__setitem__((slice(None), time), new), observations, observation)
+            if time == length - 1 or outcome.truncated.any():
+                ends = np.flatnonzero(~outcome.terminated & (outcome.truncated | (time == length - 1)))
+                if len(ends):
+                    final_values[time, ends] = self.value_of(self.runner.rollout.observation(ends)).cpu()
+            output |= {"reward": outcome.reward, "reward_sum": self.reward_sum.copy()}
+            steps.append(output | {"terminated": outcome.terminated, "truncated": outcome.truncated})
+        rollout = {name: torch.from_numpy(np.array([step[name] for step in steps])) for name in steps[0]}
+        if "value" not in rollout:  # a critic of its own takes a whole environment's steps at once
+            values = [self.value_of(map_tree(itemgetter(index), observations)) for index in everyone]
+            rollout["value"] = torch.stack(values, 1).cpu()
         follows = ~(rollout["terminated"] | rollout["truncated"])
         follows[-1] = False
         return {
@@ -51,14 +55,15 @@ class RolloutCollector:
         }
 
     def step(self, indices: np.ndarray) -> tuple[Tree, dict[str, np.ndarray], Outcome]:
-        """The observations acted on, the policy's draws with their log-probabilities and values, and the outcome."""
-        if len(ended := indices[~self.runner.open[indices]]):
-            self.runner.start(ended)
+        """The observations acted on, the policy's draws with what else it says of them, and the outcome."""
+        runner, rollout = self.runner, self.runner.rollout
+        if len(ended := indices[~runner.open[indices]]):
+            runner.start(ended)
             self.reward_sum[ended] = 0
-        rollout = self.runner.rollout
-        observation, output = rollout.observation(indices), rollout.respond(indices, explore=True).cpu()
-        outcome = self.runner.step(indices, output["action"].numpy())
+        observation, answer = rollout.observation(indices), rollout.respond(indices, explore=True)
+        output = {name: column.cpu().numpy() for name, column in answer.items()}
+        outcome = runner.step(indices, output["action"])
         self.reward_sum[indices] = self.reward_discount * self.reward_sum[indices] + outcome.reward
-        self.steps_cut += int(rollout.envs.steps_cut[indices].sum())
-        drawn = {"action": output["draw"], "log_prob": output["log_prob"], "value": output["value"]}
-        return observation, map_tree(Tensor.numpy, drawn), outcome
+        self.steps_cut += sum(rollout.envs.steps_cut[indices].tolist())
+        output["action"] = output.pop("draw")
+        return observation, output, outcome

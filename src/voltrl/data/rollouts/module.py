@@ -3,17 +3,18 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
-from tensordict import TensorDict
+from tensordict import NonTensorData, TensorDict
 from torch import Tensor
 
 from voltrl.core import DataModule, EnvConfig, Policy, Spec, distributed
 from voltrl.core.console import format_bytes, say
+from voltrl.core.record import unchecked
 from voltrl.core.tree import Tree, map_tree
 from voltrl.data.memory import check_fits, new_scratch, remove_scratch
 from voltrl.data.rollouts.buffer import RolloutBuffer, step_bytes
@@ -152,7 +153,7 @@ class RolloutDataModule(DataModule):
             self.trainer.should_stop = True
         first = self._buffer.first_row(position.rollout) if position.phase == "policy" else 0
         rows = first + self.schedule.rows(position, self.seed)
-        return TensorDict(self._buffer.take(rows), [len(rows)]).set_non_tensor("phase", position.phase)
+        return unchecked({**self._buffer.take(rows), "phase": _label(position.phase, len(rows))}, [len(rows)])
 
     def sample(self, count: int, generator: np.random.Generator) -> TensorDict:
         """At most `count` different steps of this rank's latest rollout."""
@@ -262,3 +263,8 @@ class RolloutDataModule(DataModule):
     def _collector_state(self) -> dict[str, Any]:
         assert self._collector is not None
         return {**self._collector.runner.state_dict(), "reward_sum": self._collector.reward_sum.tolist()}
+
+
+@cache
+def _label(text: str, count: int) -> NonTensorData:
+    return NonTensorData(text, batch_size=[count])
