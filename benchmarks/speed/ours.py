@@ -11,6 +11,7 @@ from torch.func import functional_call
 from voltrl.algorithms.gac import GAC, Reward
 from voltrl.algorithms.qtransformer import QTransformer
 from voltrl.algorithms.tdmpc2 import TDMPC2
+from voltrl.cli.allocator import keep_freed_memory
 from voltrl.cli.main import run
 from voltrl.core import Box, Spec
 
@@ -19,6 +20,8 @@ from speed.rows import VECTORS
 from speed.tasks import ACTION_SIZE, STATE_SIZE
 
 SPEC = Spec(Box((STATE_SIZE,)), Box.unit(ACTION_SIZE))
+
+keep_freed_memory()  # as in a run
 
 
 class Ticker(pl.Callback):
@@ -84,13 +87,14 @@ def greedy(laps: Laps) -> None:
 
 
 @torch.no_grad()
-def greedy_without_cache(laps: Laps) -> None:
+def greedy_without_cache(laps: Laps, tokens: str) -> None:
+    """A pass for each dimension: over `all` tokens, as the reference makes them, or over the `prefix` so far."""
     network, states, step = _q_network(laps.device)
 
     def act() -> None:
-        bins = step.new_empty(len(step), 0)
-        for _ in range(ACTION_SIZE):
-            bins = torch.cat([bins, network(states, step, bins)[:, -1:].argmax(-1)], 1)
+        bins = step.new_zeros(len(step), ACTION_SIZE)
+        for index in range(ACTION_SIZE):
+            bins[:, index] = network(states, step, bins[:, : -1 if tokens == "all" else index])[:, index].argmax(-1)
 
     laps.repeat(act)
 

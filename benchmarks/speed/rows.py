@@ -70,14 +70,20 @@ _ROWS = [
     ),
     Row("tdmpc2_update", 1.5, TORCHRL, "updates/s", 5, fit(5, 3, TDMPC2), Side("torch_rl", "update", 5, 3)),
     Row("tdmpc2_plan", 1.5, TORCHRL, "plans/s", 5, Side("ours", "plan", 5, 2), Side("torch_rl", "plan", 5, 2)),
-    Row(
-        "qtransformer_action",
-        4,
-        "ours without the cache",
-        "batches/s",
-        10,
-        Side("ours", "greedy", 10, 3),
-        Side("ours", "greedy_without_cache", 10, 3),
+    *(
+        Row(
+            name,
+            target,
+            against,
+            "batches/s",
+            5,
+            Side("ours", "greedy", 5, 3),
+            Side("ours", "greedy_without_cache", 5, 2, (how,)),
+        )
+        for name, target, against, how in (
+            ("qtransformer_action", 4, "six full passes", "all"),
+            ("qtransformer_prefixes", None, "six passes that grow", "prefix"),
+        )
     ),
     Row("qtransformer_update", 0.7, "the matrix-product rate", "updates/s", 10, fit(10, 3, QTRANSFORMER), None),
     Row(

@@ -16,7 +16,7 @@ import voltrl
 from voltrl.algorithms.tdmpc2 import TDMPC2, TDMPC2DataModule
 from voltrl.algorithms.tdmpc2.layers import SimNorm, mish, random_shift
 from voltrl.algorithms.tdmpc2.module import discount_for
-from voltrl.algorithms.tdmpc2.networks import PriorSample, TaskInputs
+from voltrl.algorithms.tdmpc2.networks import PriorSample, TaskInputs, join
 from voltrl.algorithms.tdmpc2.planner import Planner
 from voltrl.core import Box, Spec, Task
 from voltrl.core.record import step_record
@@ -225,6 +225,14 @@ def test_padding_after_a_termination_reaches_no_loss():
     assert losses[0] == losses[1]
 
 
+def test_one_latent_predicts_for_all_actions_as_its_copies_do():
+    model = scrambled(spec_of(5, 3)).model
+    task, action = model.task_inputs(None), torch.randn(2, 7, 3)
+    latent = model.encode(torch.randn(2, 1, 5), task)
+    inputs = join(latent.expand(-1, 7, -1), task, action)
+    torch.testing.assert_close(model.predict(latent, action, task), (model.reward(inputs), model.dynamics(inputs)))
+
+
 class Line:
     """A world in which the latent is a position that the action moves. Each task pays for being near its embedding."""
 
@@ -237,6 +245,10 @@ class Line:
     def reward(self, inputs):
         position = (symlog(20 - 10 * (self.dynamics(inputs) - inputs[..., 1:2]).abs()) + 10) * 5
         return (1 - (torch.arange(101) - position).abs()).clamp(min=1e-20).log()
+
+    def predict(self, latent, action, task):
+        inputs = join(latent.expand(-1, action.shape[1], -1), task, action)
+        return self.reward(inputs), self.dynamics(inputs)
 
     def sample_prior(self, latent, task):
         return PriorSample(torch.zeros(*latent.shape[:2], 2), None, None)

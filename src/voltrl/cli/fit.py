@@ -11,6 +11,7 @@ import torch.distributed as dist
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from voltrl.callbacks import MetricsCSV
+from voltrl.cli.allocator import keep_freed_memory
 from voltrl.cli.build import build, build_env, overlay_env, quieten_libraries
 from voltrl.cli.compose import Config
 from voltrl.cli.devices import build_trainer, join_ranks
@@ -87,6 +88,7 @@ def _train(plan: Plan) -> None:
         model.enable_compile("inductor" if config["compile"] is True else str(config["compile"]))
     for change in plan.changes:
         say(f"Changed: {change}")
+    keep_freed_memory()
     trainer = build_trainer(
         config["trainer"],
         default_root_dir=plan.folder,

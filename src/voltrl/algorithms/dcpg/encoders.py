@@ -14,7 +14,7 @@ from voltrl.errors import require
 
 Kind = Literal["conv", "impala", "mlp"]
 
-_CPU_FRAMES = 64
+_CPU_FRAMES, _KEPT_FRAMES = 64, 512
 
 
 def linear(inputs: int, outputs: int, gain: float = 2**0.5, kind: type[nn.Linear] = nn.Linear) -> nn.Linear:
@@ -66,7 +66,8 @@ class SmallConv(ImageEncoder):
 class Impala(ImageEncoder):
     """Three stages of a convolution, a max-pool and two residual blocks (Espeholt et al., 2018).
 
-    Its backward pass needs over 1 MB a frame. A CPU therefore takes a large batch in pieces, and computes each again.
+    A CPU takes a batch in pieces that fit its cache. The backward pass needs over 1 MB a frame, so the pieces after the
+    first few keep nothing for it, and are computed again.
     """
 
     def __init__(self, shape: tuple[int, int, int], width: int) -> None:
@@ -79,7 +80,10 @@ class Impala(ImageEncoder):
         encode = super().forward
         if images.device.type != "cpu" or len(images) <= 2 * _CPU_FRAMES:
             return encode(images)
-        return torch.cat([checkpoint(encode, piece, use_reentrant=False) for piece in images.split(_CPU_FRAMES)])
+        pieces, kept = images.split(_CPU_FRAMES), _KEPT_FRAMES // _CPU_FRAMES
+        return torch.cat(
+            [*map(encode, pieces[:kept]), *(checkpoint(encode, p, use_reentrant=False) for p in pieces[kept:])]
+        )
 
 
 class Inputs(nn.Module):

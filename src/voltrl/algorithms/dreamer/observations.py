@@ -77,7 +77,8 @@ class Decoder(nn.Module):
 
     def forward(self, features: Tensor) -> dict[str, Tensor]:
         """Arrays as `Inputs` gives them, but logits for a discrete one."""
-        inputs, outputs = self.inputs, list[Tensor]()
+        inputs = self.inputs
+        outputs: list[Tensor] = []
         if self.vector is not None:
             outputs += self.vector(features).split([space.size for space in inputs.vectors.values()], -1)
         if self.image is not None:

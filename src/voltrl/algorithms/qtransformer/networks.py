@@ -38,16 +38,19 @@ class Block(nn.Module):
         self.down = nn.Linear(2 * width, width)
 
     def forward(
-        self, tokens: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, past: KeysValues | None
+        self, tokens: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, past: KeysValues | None, unread: int = 0
     ) -> tuple[Tensor, KeysValues]:
+        """`sin` has its first half negated. The first `unread` tokens give keys and values, and no output."""
         projected = self.query_key_value(self.attention_norm(tokens)).unflatten(-1, (3, self.heads, -1))
         query_key, value = projected.permute(2, 0, 3, 1, 4).split([2, 1])  # [2 and 1, B, heads, tokens, d]
         first, second = query_key.chunk(2, -1)
-        query, key = (query_key * cos + torch.cat([-second, first], -1) * sin).to(value.dtype)
+        query, key = (query_key * cos).add_(torch.cat([second, first], -1) * sin).to(value.dtype)
         value = value.squeeze(0)
         if past is not None:
             key, value = torch.cat([past[0], key], 2), torch.cat([past[1], value], 2)
         attended = scaled_dot_product_attention(query, key, value, mask, self.dropout if self.training else 0.0)
+        if unread:
+            tokens, attended = tokens[:, unread:], attended[:, :, unread:]
         tokens = tokens + self.attention_out(attended.transpose(1, 2).flatten(2))
         gate, up = self.gate_up(self.feedforward_norm(tokens)).chunk(2, -1)
         return tokens + self.down(silu(gate) * up), (key, value)
@@ -99,8 +102,9 @@ class QNetwork(nn.Module):
         self.norm = nn.RMSNorm(width, eps=1e-6)
         self.head = DuelingHead(width, bins) if dueling else Float32Linear(width, bins)
         angles = rotary_angles(history + action_size - 1, width // heads, rotary_base)
+        sin = angles.sin().chunk(2, 1)[0]
         self.register_buffer("cos", angles.cos(), persistent=False)
-        self.register_buffer("sin", angles.sin(), persistent=False)
+        self.register_buffer("sin", torch.cat([-sin, sin], 1), persistent=False)
         self.register_buffer("mask", attention_mask(history, action_size), persistent=False)
         for module in self.modules():
             if isinstance(module, nn.Linear | nn.Embedding):
@@ -114,8 +118,7 @@ class QNetwork(nn.Module):
         `states` is `[B, L, S]`, `step` is the newest one's number in its episode, `[B]`, and `prefix` is `[B, P < A]`.
         """
         tokens = torch.cat([self._state_tokens(states, step), self.bin_embedding(prefix)], 1)
-        tokens, _ = self._attend(tokens)
-        return self.head(self.norm(tokens[:, self.history - 1 :]))
+        return self.head(self.norm(self._attend(tokens)[0]))
 
     def greedy(self, states: Tensor, step: Tensor, exploration: float = 0.0) -> tuple[Tensor, Tensor]:
         """The best bin of each dimension in turn, `[B, A]`, and the logits that it was chosen from, `[B, A, K]`.
@@ -129,7 +132,7 @@ class QNetwork(nn.Module):
         for dimension in range(self.action_size):
             if dimension:
                 tokens, cache = self._attend(self.bin_embedding(bins[-1]), cache)
-            rows.append(self.head(self.norm(tokens[:, -1:])))
+            rows.append(self.head(self.norm(tokens)))
             best = rows[-1].argmax(-1)
             if exploration:
                 is_random = torch.rand(best.shape, device=best.device) < exploration
@@ -144,11 +147,13 @@ class QNetwork(nn.Module):
         return self.state_embedding(states * (steps >= 0)[..., None]) + embedded_steps
 
     def _attend(self, tokens: Tensor, cache: list[KeysValues] | None = None) -> tuple[Tensor, list[KeysValues]]:
-        """Pass tokens through the blocks, after those that `cache` holds."""
+        """Pass tokens through the blocks, after those that `cache` holds. The older states have no output."""
         start = 0 if cache is None else cache[0][0].shape[2]
         new = slice(start, start + tokens.shape[1])
-        cos, sin, mask, extended = self.cos[new], self.sin[new], self.mask[new, : new.stop], []
+        mask = None if new.stop <= max(self.history, start + 1) else self.mask[new, : new.stop]  # or all see all
+        cos, sin, extended = self.cos[new], self.sin[new], []
         for index, block in enumerate(self.blocks):
-            tokens, keys_values = block(tokens, cos, sin, mask, None if cache is None else cache[index])
+            unread = self.history - 1 if cache is None and index == len(self.blocks) - 1 else 0
+            tokens, keys_values = block(tokens, cos, sin, mask, None if cache is None else cache[index], unread)
             extended.append(keys_values)
         return tokens, extended

@@ -23,7 +23,8 @@ class SimNorm(nn.Module):
         self.group = group
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (-1, self.group)).softmax(-1, dtype=torch.float32).flatten(-2)
+        groups = x.unflatten(-1, (-1, self.group)).mT  # a CPU's softmax is five times as slow along a short last axis
+        return groups.softmax(-2, dtype=torch.float32).mT.flatten(-2)
 
 
 class _Mish(torch.autograd.Function):
@@ -69,6 +70,16 @@ class NormedLinear(Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return self.activation(self.ln(super().forward(input)))
+
+
+def with_shared_input(network: nn.Sequential, shared: Tensor, own: Tensor) -> Tensor:
+    """An `mlp` of [shared, own], where `shared` is `[B, 1, ·]` and `own` `[B, N, ·]`. Its part is computed once."""
+    first: Any = network[0]
+    for_shared, for_own = first.weight.split([shared.shape[-1], own.shape[-1]], 1)
+    hidden = first.activation(first.ln(F.linear(shared, for_shared, first.bias) + F.linear(own, for_own)))
+    for layer in itertools.islice(network, 1, None):
+        hidden = layer(hidden)
+    return hidden
 
 
 def mlp(inputs: int, hidden: list[int], outputs: int, *, simnorm: bool = False) -> nn.Sequential:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from voltrl.algorithms.tdmpc2.layers import Ensemble, PixelEncoder, mlp
+from voltrl.algorithms.tdmpc2.layers import Ensemble, PixelEncoder, mlp, with_shared_input
 from voltrl.algorithms.tdmpc2.sizes import Sizes
 from voltrl.core import Box, Spec
 from voltrl.core.console import say
@@ -93,6 +93,14 @@ class WorldModel(nn.Module):
         if isinstance(self.encoder, PixelEncoder):
             return self.encoder(observation)
         return self.encoder(join(self.spec.features(observation), task))
+
+    def predict(self, latent: Tensor, action: Tensor, task: TaskInputs) -> tuple[Tensor, Tensor]:
+        """The reward's logits and the next latent. One latent `[B, 1, L]` may stand for all of the actions."""
+        if latent.shape[1] < action.shape[1]:
+            shared = join(latent, task)
+            return with_shared_input(self.reward, shared, action), with_shared_input(self.dynamics, shared, action)
+        inputs = join(latent, task, action)
+        return self.reward(inputs), self.dynamics(inputs)
 
     def sample_prior(self, latent: Tensor, task: TaskInputs) -> PriorSample:
         """a = tanh(μ + σε). The entropy is −nℓ: the Gaussian's own, times the number of the task's action values."""

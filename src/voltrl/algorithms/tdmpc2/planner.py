@@ -54,12 +54,10 @@ class Planner:
 
     def returns(self, model: WorldModel, latent: Tensor, candidates: Tensor, task: TaskInputs) -> Tensor:
         """G = Σ γ^t·alive_t·r_t + γ^H·alive_H·Q(z_H, a ∼ π), `[B, N]`."""
-        latent = latent.expand(-1, candidates.shape[1], -1)
         total, weight = torch.zeros_like(candidates[:, :, 0, :1]), torch.ones_like(task.discount)
         for action in candidates.unbind(2):
-            inputs = join(latent, task, action)
-            total = total + weight * two_hot_value(model.reward(inputs))
-            latent, weight = model.dynamics(inputs), weight * task.discount
+            reward, latent = model.predict(latent, action, task)
+            total, weight = total + weight * two_hot_value(reward), weight * task.discount
             if model.termination is not None:
                 weight = weight * (model.termination(join(latent, task)) <= 0)
         return (total + weight * model.value(latent, model.sample_prior(latent, task).action, task))[..., 0]
