@@ -27,9 +27,11 @@ constraints:
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[mujoco,dmc,procgen,robotics,arrow,tensorboard,dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[mujoco,dmc,procgen,robotics,arrow,tensorboard,onnx,dev]"
 	@# Meta-World pins a MuJoCo that dm_control has left behind, and runs on the current one too.
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps metaworld
+	@# The tests check the report against rliable's metrics, which need none of its plotting packages.
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps rliable
 	@# Unlike pip, this compiles on every core. Some packages ship files that are not meant to compile.
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib 2>/dev/null || true
 	touch $@

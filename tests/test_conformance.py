@@ -1,7 +1,12 @@
-"""The promises that every experiment keeps. A new experiment is covered by adding its YAML file."""
+"""The promises that every experiment keeps. A new experiment is covered by adding its YAML file.
+
+VOLTRL_TEST_CONFIG_DIR adds the experiments of a folder outside voltrl.
+"""
 
 import math
+import os
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +19,7 @@ from voltrl.cli.settings import settle_budget
 from voltrl.core.checkpoint import read_checkpoint
 
 from support import (
+    ROOT,
     assert_same_run,
     callback,
     differences,
@@ -28,12 +34,18 @@ from support import (
     train_until,
 )
 
-ALL = sorted(path.stem for path in (CONFIGS / "experiment").glob("*.yaml"))
+FOLDERS = [CONFIGS, ROOT / "examples", *map(Path, filter(None, [os.environ.get("VOLTRL_TEST_CONFIG_DIR")]))]
+ALL = {
+    path.stem: [f"experiment={path.stem}", *[f"--config-dir={folder.absolute()}"] * (folder != CONFIGS)]
+    for folder in FOLDERS
+    for path in sorted(folder.glob("experiment/*.yaml"))
+}
 PUBLISHED = [name for name in ALL if name.endswith(("_paper", "_mt30", "_mt80"))]
 LAPTOP = [name for name in ALL if name not in PUBLISHED]
 PROCGEN = ["daac", "dcpg", "ddcpg", "ppg", "ppo"]
 """Procgen cannot resume exactly, so these play a Gymnasium task. `on_procgen` is held to the other promises."""
-CASES = {name: [f"experiment={name}", *["env.id=CartPole-v1"] * (name in PROCGEN)] for name in LAPTOP}
+CASES = {name: [*ALL[name], *["env.id=CartPole-v1"] * (name in PROCGEN)] for name in LAPTOP}
+CASES["gac"].append("env.max_episode_steps=40")  # its callbacks play and measure three kinds of episodes
 CASES["on_procgen"] = ["experiment=ddcpg"]
 VARIANTS = [name for name in LAPTOP if name.endswith(("_hopper", "_pendulum", "_pixels"))]
 VARIANTS += ["daac", "dcpg", "ppg", "ppo", "on_procgen", "dreamer_v1", "qtransformer_bc"]
@@ -73,7 +85,7 @@ def test_composes_and_builds_at_full_size(name):
         built.extend(build_experiment(settle(config, given)))
 
     with torch.device("meta") if name == "dreamer_pixels_paper" else nullcontext():  # 166 million weights to draw
-        run_with_config("train", [f"experiment={name}"], build)
+        run_with_config("train", ALL[name], build)
     model, data = built
     assert model.policy().spec == data.spec
     assert model.optimizations()

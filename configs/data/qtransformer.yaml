@@ -1,8 +1,6 @@
 defaults:
-  - /reading/default@_here_
+  - offline
   - _self_
 
 _target_: voltrl.algorithms.qtransformer.QTransformerDataModule
-dataset: hopper-medium-local  # a name, a path, or a list of them
-batch_size: 128
-eval_every: 1000  # updates
+dataset: hopper-medium-local

@@ -8,10 +8,11 @@ defaults:
 inherit: [env.*, model.*, data.*, "!model.exploration", "!model.lr", "!data.env_steps", "!data.batch_size", "!data.eval_every", "!data.storage"]
 env:
   id: Hopper-v4
-env_steps: 22000
+env_steps: 84000
 model:
-  exploration: 0.1
+  exploration: 0.3
 data:
-  warmup_steps: 2000
-  updates_per_step: 0.5
+  num_envs: 16
+  warmup_steps: 4000
+  updates_per_step: 0.1
   eval_every: 2000

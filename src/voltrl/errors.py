@@ -38,7 +38,7 @@ def require_fraction(**settings: float) -> None:
         require(0 <= value <= 1, f"{name} must be between 0 and 1, not {value}.")
 
 
-def did_you_mean(name: str, choices: Iterable[str]) -> str:
+def did_you_mean(name: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that offers the closest choice, with a leading space, or nothing."""
-    close = difflib.get_close_matches(name, list(choices), n=1)
+    close = difflib.get_close_matches(name, list(choices), n=1, cutoff=cutoff)
     return f" Did you mean {close[0]}?" if close else ""

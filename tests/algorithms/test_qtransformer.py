@@ -9,10 +9,11 @@ import torch
 import voltrl
 from voltrl.algorithms.qtransformer import QTransformer, QTransformerBC, QTransformerDataModule
 from voltrl.algorithms.qtransformer.module import cloning_loss
-from voltrl.algorithms.qtransformer.scaling import StateScale, ValueScale
+from voltrl.algorithms.qtransformer.scaling import ValueScale
 from voltrl.cli.main import run
 from voltrl.core import Box, Spec
 from voltrl.core.record import step_record
+from voltrl.nn import Standardizer
 
 from support import last_checkpoint, quiet_trainer, result, train, write_hdf5
 
@@ -100,7 +101,7 @@ def test_scaling_worked_values():
 
 
 def test_constant_data_does_not_divide_by_zero():
-    states, values = StateScale(2), ValueScale(0.9)
+    states, values = Standardizer(2), ValueScale(0.9)
     states.fit([torch.tensor([[5.0, 0], [5, 2]]), torch.tensor([[5.0, 4]])])
     values.fit(torch.zeros(3))
     assert states(torch.tensor([5.0, 4])).tolist() == pytest.approx([0, 1.5**0.5], abs=1e-3)

@@ -50,11 +50,11 @@ def test_it_takes_on_the_run_s_task_data_model_and_scales(offline):
     config, after = yaml.safe_load((folder / "config.yaml").read_text()), last_checkpoint(folder)["state_dict"]
     assert config["env"]["kwargs"] == {"reward_scale": 3, "unrepeatable": None}
     assert (config["data"]["dataset"], config["data"]["num_episodes"]) == ("p.hdf5", 4)
-    expected = {"bins": 5, "discount": 0.9, "conservative_weight": 0.3, "lr": 1e-3, "exploration": 0.1}
+    expected = {"bins": 5, "discount": 0.9, "conservative_weight": 0.3, "lr": 1e-3, "exploration": 0.3}
     assert {key: config["model"][key] for key in expected} == expected
     assert {name.split(".")[0] for name in differences(dict(before), dict(after))} == {"network", "target_network"}
     assert probes(folder)[0]["batch"]["from_dataset"][:, 0, 0].tolist() == [False] * 12 + [True] * 4
-    assert result(folder)["env_steps"] == (replay_rows(folder)[0]["step_count"] > 0).sum() == 80
+    assert result(folder)["env_steps"] == (replay_rows(folder)[0]["step_count"] > 0).sum() == 320
 
 
 def test_it_keeps_its_scales_on_other_data(offline):
@@ -86,14 +86,15 @@ def test_new_steps_get_their_returns_once_their_episode_ends(capacity):
     assert seen == {0, 1, "open"}
 
 
-def test_exploring_replaces_a_share_of_the_bins_and_later_ones_respond():
+def test_exploring_draws_bins_by_a_power_of_q_and_later_ones_respond():
     torch.manual_seed(0)
-    model = QTransformer(Spec(Box((2,)), Box.unit(2)), bins=10, width=8, heads=1, exploration=0.3).eval()
+    model = QTransformer(Spec(Box((2,)), Box.unit(2)), bins=3, width=8, heads=1, exploration=0.5).eval()
+    model.network.head.bias.data = torch.tensor([0.1, 0.6, 0.3]).logit()
     policy, observations = model.policy(), np.ones((4000, 2))
-    greedy = policy.act(observations)
+    assert not policy.act(observations).any()  # the middle bin
     policy.reset()
-    assert len(np.unique(greedy, axis=0)) == 1
-    assert (policy.act(observations, explore=True) != greedy)[:, 0].mean() == pytest.approx(0.3 * 0.9, abs=0.02)
+    shares = np.unique(policy.act(observations, explore=True)[:, 0], return_counts=True)[1] / 4000
+    assert shares == pytest.approx(np.array([1, 36, 9]) / 46, abs=0.03)
     history = torch.randn(50, 1, 2), torch.zeros(50, dtype=torch.long)
     bins, logits = model.network.greedy(*history, exploration=1)
     torch.testing.assert_close(logits, model.network(*history, bins[:, :1]))

@@ -9,6 +9,7 @@ import pytorch_lightning as pl
 import torch
 
 from voltrl.callbacks.checkpoint_folder import SafeCheckpointIO, copy_checkpoint, remove_unused_files
+from voltrl.callbacks.loggers import MetricsCSV
 from voltrl.callbacks.signals import REQUEUE_SIGNAL, StopRequest, requeue_slurm_job
 from voltrl.core import distributed
 from voltrl.core.checkpoint import Checkpoint, read_checkpoint
@@ -21,7 +22,7 @@ class Checkpoints(pl.callbacks.Checkpoint):
     """Keeps `last.ckpt` and `best.ckpt` in `checkpoints/` under the trainer's root folder. Either can be resumed.
 
     Saves after each evaluation, on a wall-clock period, and when a signal asks the run to stop, in which case it then
-    raises `Interrupted` on every rank.
+    raises `Interrupted` on every rank. It holds the run's clock, and so also writes each epoch's end to `times.csv`.
 
     Args:
         every_seconds: The longest time between two saves, or None.
@@ -44,6 +45,7 @@ class Checkpoints(pl.callbacks.Checkpoint):
         trainer.strategy.checkpoint_io = SafeCheckpointIO()
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._times = MetricsCSV(trainer.default_root_dir, trainer.global_step, "times.csv")
         self._stop = StopRequest()
         self._stop.listen()  # only now, to replace Lightning's handlers, which act in the middle of an update
         self._last_save = time.monotonic()
@@ -65,6 +67,7 @@ class Checkpoints(pl.callbacks.Checkpoint):
         improved = score > (-math.inf if self.best is None else self.best["score"])
         if improved:
             self.best = {"monitor": self.monitor, "score": score, "updates": trainer.global_step}
+        self._times.log_metrics({"wall_seconds": time.monotonic() - self._started}, trainer.global_step)
         self._save(trainer, improved)
         evaluated = [name for name in trainer.callback_metrics if name.startswith("eval/")]
         require(

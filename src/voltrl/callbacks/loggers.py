@@ -31,9 +31,9 @@ class MetricsCSV(Logger):
         resume_after: Keeps the file's rows up to this update. The later ones are about to be logged again.
     """
 
-    def __init__(self, directory: str | os.PathLike[str], resume_after: int = 0) -> None:
+    def __init__(self, directory: str | os.PathLike[str], resume_after: int = 0, file: str = "metrics.csv") -> None:
         super().__init__()
-        self.path, self.resume_after = Path(directory) / "metrics.csv", resume_after
+        self.path, self.resume_after = Path(directory) / file, resume_after
         self._columns: list[str] = []
         self._last_step: int | None = None
 

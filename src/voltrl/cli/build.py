@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 def build(key: str, node: Config, **extra: Any) -> Any:
     """Call the `_target_` of the config node at `key` with the node's values and `extra`."""
+    require(isinstance(node, dict) and "_target_" in node, f"There is no setting {key}. A new one needs a _target_.")
     try:
         partial = instantiate(node, _partial_=True, _convert_="all")
     except InstantiationException as error:
@@ -36,8 +37,9 @@ def call(function: Callable[..., T], values: Config, prefix: str = "", **extra: 
     annotations, takes_any = _parameters(function)
     checked = {}
     for name, value in values.items():
-        hint = did_you_mean(f"{prefix}{name}", [f"{prefix}{known}" for known in annotations])
-        require(takes_any or name in annotations, f"{function.__name__} has no setting {prefix}{name}.{hint}")
+        if not takes_any and name not in annotations:
+            hint = did_you_mean(f"{prefix}{name}", [f"{prefix}{known}" for known in annotations])
+            raise UserError(f"{function.__name__} has no setting {prefix}{name}.{hint}")
         checked[name] = convert(f"{prefix}{name}", value, annotations.get(name, Any))
     return function(**checked, **{name: value for name, value in extra.items() if name in annotations})
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from voltrl.cli.acting import choose_env, model_settings, open_policy
 from voltrl.cli.build import call, quieten_libraries
-from voltrl.cli.compose import Config
+from voltrl.cli.compose import Config, Given
 from voltrl.core.console import say
 from voltrl.core.policy import Policy, RandomPolicy
 from voltrl.data.folders import minari_folder
@@ -20,7 +20,7 @@ from voltrl.envs.vector import env_spec
 from voltrl.errors import require
 
 
-def run(config: Config, given: set[str]) -> None:
+def run(config: Config, given: Given) -> None:
     quieten_libraries()
     require(config["steps"] is not None and config["out"], "Say how much to record, and where: steps=N out=FILE.hdf5.")
     call(_collect, config)

@@ -2,9 +2,11 @@
 
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, cast
 from unittest.mock import patch
@@ -17,6 +19,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from voltrl.cli.yaml_files import check_top_level, read_text
 from voltrl.errors import UserError, did_you_mean
 
 Config = dict[str, Any]
@@ -30,18 +33,35 @@ OmegaConf.register_new_resolver(
 )
 
 
+class Given(set[str]):
+    """The keys that the user set for one job.
+
+    Attributes:
+        values: By key, as they were typed.
+        swept: The keys that a config file sweeps over.
+        command: A command line for this job alone.
+    """
+
+    values: dict[str, str]
+    swept: set[str]
+    command: str
+
+
 class _JobError(BaseException):
     """Carries a job's exception past Hydra, which would announce it, and keeps it apart from errors in the config."""
 
 
-def run_with_config(command: str, arguments: Sequence[str], function: Callable[[Config, set[str]], None]) -> None:
+def run_with_config(command: str, arguments: Sequence[str], function: Callable[[Config, Given], None]) -> None:
     """Call `function` with the command's config and the keys that the user set. With `-m`, once for each job."""
-    flags, overrides = _split(arguments)
+    flags, overrides = split_arguments(arguments)
 
     @hydra.main(str(CONFIGS), command, version_base="1.3")
     def job(composed: DictConfig) -> None:
-        given = {override.partition("=")[0].lstrip("+~") for override in HydraConfig.get().overrides.task}
         try:
+            given = _given(command, flags)
+            _allow_imports(flags)
+            known = [*yaml.safe_load(read_text(CONFIGS / f"{command}.yaml")), *_groups(), *given, "mpc"]
+            check_top_level(map(str, composed), known, str(OmegaConf.to_container(composed)))
             function(_resolve(composed), given)
         except Exception as error:
             raise _JobError(error) from None
@@ -51,7 +71,7 @@ def run_with_config(command: str, arguments: Sequence[str], function: Callable[[
         with argv, patch.dict(os.environ, HYDRA_FULL_ERROR="1"):  # or Hydra prints and exits by itself
             return job()
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
-        failure: Exception = UserError(_explain(error, command, overrides))
+        failure: Exception = UserError(_explain(error, command, flags, overrides))
     except _JobError as carrier:
         failure = carrier.args[0]
     raise failure
@@ -65,11 +85,39 @@ def flatten(config: Config, prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def experiment_list() -> str:
-    """Each bundled experiment, with the comment on the second line of its file."""
-    paths = sorted((CONFIGS / "experiment").glob("*.yaml"), key=lambda path: path.stem)
-    lines = [(path.stem, [*path.read_text(encoding="utf-8").splitlines(), "", ""][1]) for path in paths]
+def experiment_list(flags: Sequence[str] = ()) -> str:
+    """Each experiment, bundled or in a `--config-dir`, with the comment on the second line of its file."""
+    files = [path for folder in (CONFIGS, *_config_dirs(flags)) for path in folder.glob("experiment/*.yaml")]
+    paths = sorted(files, key=lambda path: path.stem)
+    lines = [(path.stem, [*read_text(path).splitlines(), "", ""][1]) for path in paths]
     return "Experiments:\n" + "\n".join(f"  {name:<24}{line[2:] if line[:1] == '#' else ''}" for name, line in lines)
+
+
+def _given(command: str, flags: Sequence[str]) -> Given:
+    hydra_config = HydraConfig.get()
+    words = list(hydra_config.overrides.task)
+    values = {key.lstrip("+~"): value.strip("'\"") for key, _, value in (word.partition("=") for word in words)}
+    given = Given(values)
+    given.values, given.swept = values, {key.lstrip("+") for key in hydra_config.sweeper.get("params") or ()}
+    given.command = shlex.join(
+        ["voltrl", command, *(flag for flag in flags if flag not in ("-m", "--multirun")), *words]
+    )
+    return given
+
+
+def _config_dirs(flags: Sequence[str]) -> list[Path]:
+    words = [part for flag in flags for part in (flag.split("=", 1) if flag.startswith("-") else [flag])]
+    return [Path(folder).resolve() for flag, folder in pairwise(words) if flag in ("--config-dir", "-cd")]
+
+
+def _allow_imports(flags: Sequence[str]) -> None:
+    """A user's modules may be in the working folder, or beside their configs. They shadow nothing that is installed."""
+    folders = [Path.cwd(), *(folder.parent for folder in _config_dirs(flags))]
+    sys.path.extend(str(folder) for folder in folders if str(folder) not in sys.path)
+
+
+def _groups() -> list[str]:
+    return [path.name for path in CONFIGS.iterdir() if path.is_dir()]
 
 
 def _resolve(composed: DictConfig) -> Config:
@@ -79,7 +127,7 @@ def _resolve(composed: DictConfig) -> Config:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
 
 
-def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """Hydra's own flags, and the overrides, which its parser wants in one run."""
     flags = [word for word in arguments if word.startswith("-") or not re.match(r"[^=/]*=|~\w|[\w/@.]+=", word)]
     off = ("logger=null", "debug=null")  # the defaults, in a spelling that Hydra refuses
@@ -97,10 +145,10 @@ def _quote(override: str) -> str:
     return override
 
 
-def _explain(error: Exception, command: str, overrides: list[str]) -> str:
+def _explain(error: Exception, command: str, flags: list[str], overrides: list[str]) -> str:
     if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
         group, _, name = error.missing_cfg_file.rpartition("/")
-        choices = experiment_list() if group == "experiment" else f"The choices are {', '.join(error.options)}."
+        choices = experiment_list(flags) if group == "experiment" else f"The choices are {', '.join(error.options)}."
         return f"There is no {group} named {name}.{did_you_mean(name, error.options)}\n{choices}"
     if unknown := re.match(r"Could not override '([^']+)'", str(error)):
         key = unknown[1]
@@ -113,7 +161,7 @@ def _explain(error: Exception, command: str, overrides: list[str]) -> str:
 
 
 def _known_keys(command: str, overrides: list[str]) -> list[str]:
-    groups = [path.name for path in CONFIGS.iterdir() if path.is_dir()]
+    groups = _groups()
     choices = [override for override in overrides if override.partition("=")[0] in groups]
     try:
         with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):

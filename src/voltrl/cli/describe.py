@@ -4,7 +4,7 @@ import json as jsonlib
 from typing import Any
 
 from voltrl.cli.build import build_env, call, overlay_env, quieten_libraries
-from voltrl.cli.compose import Config
+from voltrl.cli.compose import Config, Given
 from voltrl.core.console import say
 from voltrl.data.catalog import dataset_env
 from voltrl.data.description import describe
@@ -18,7 +18,7 @@ from voltrl.errors import require
 _BAR_WIDTH = 30
 
 
-def run(config: Config, given: set[str]) -> None:
+def run(config: Config, given: Given) -> None:
     quieten_libraries()
     require(config["dataset"] is not None, "Name the dataset to describe: dataset=NAME_OR_PATH.")
     call(_describe, config)

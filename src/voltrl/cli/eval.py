@@ -5,7 +5,7 @@ from pathlib import Path
 
 from voltrl.cli.acting import model_settings, open_policy
 from voltrl.cli.build import call, quieten_libraries
-from voltrl.cli.compose import Config
+from voltrl.cli.compose import Config, Given
 from voltrl.cli.result import show_result, write_result
 from voltrl.cli.run_folder import new_folder
 from voltrl.core.console import say
@@ -15,7 +15,7 @@ from voltrl.envs.video import film
 from voltrl.errors import require, require_positive
 
 
-def run(config: Config, given: set[str]) -> None:
+def run(config: Config, given: Given) -> None:
     quieten_libraries()
     require(config["ckpt_path"], "Name the checkpoint to evaluate: ckpt_path=RUN/checkpoints/best.ckpt.")
     call(_evaluate, config)

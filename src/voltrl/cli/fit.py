@@ -13,9 +13,10 @@ from pytorch_lightning.utilities.exceptions import SIGTERMException
 from voltrl.callbacks import MetricsCSV
 from voltrl.cli.allocator import keep_freed_memory
 from voltrl.cli.build import build, build_env, overlay_env, quieten_libraries
-from voltrl.cli.compose import Config
+from voltrl.cli.compose import Config, Given
 from voltrl.cli.devices import build_trainer, join_ranks
 from voltrl.cli.inherit import inherit
+from voltrl.cli.provenance import record_start
 from voltrl.cli.result import draw_curve, show_result, write_result
 from voltrl.cli.run_folder import Plan, begin_run, plan_run
 from voltrl.core import Algorithm, DataModule, distributed
@@ -29,7 +30,7 @@ from voltrl.data.offline import AUTO
 from voltrl.errors import Interrupted, require
 
 
-def fit(config: Config, given: set[str]) -> None:
+def fit(config: Config, given: Given) -> None:
     quieten_libraries()
     config = settle(config, given)
     with ExitStack() as cleanup:
@@ -38,14 +39,14 @@ def fit(config: Config, given: set[str]) -> None:
         if plan.finished:
             say(f"The run in {plan.folder} has finished, at update {plan.updates:,}. A larger budget extends it.")
         else:
-            _train(plan)
+            _train(plan, given.command)
         if distributed.rank() == 0:
             _report(plan)
     if distributed.world_size() > 1:
         dist.destroy_process_group()
 
 
-def settle(config: Config, given: set[str]) -> Config:
+def settle(config: Config, given: Given) -> Config:
     """The config with its loose values as their types, and the environment that its dataset points to."""
     paths = {key: None if config[key] is None else str(config[key]) for key in ("run_dir", "ckpt_path", "init_from")}
     config = inherit({**config, **paths, "seed": convert("seed", config["seed"], int)}, given)
@@ -73,7 +74,7 @@ def build_experiment(config: Config) -> tuple[Algorithm, DataModule]:
     return build("model", config["model"], spec=spec), data
 
 
-def _train(plan: Plan) -> None:
+def _train(plan: Plan, command: str) -> None:
     config = plan.config
     nodes = {name: node for name, node in (config["callbacks"] or {}).items() if node}
     require("checkpoints" in nodes, "A run needs callbacks.checkpoints: its result comes from its last checkpoint.")
@@ -93,7 +94,7 @@ def _train(plan: Plan) -> None:
         config["trainer"],
         default_root_dir=plan.folder,
         logger=MetricsCSV(plan.folder, plan.updates),
-        callbacks=[_Begin(plan), *callbacks],
+        callbacks=[_Begin(plan, command), *callbacks],
         enable_progress_bar="progress" in nodes,
     )
     try:
@@ -110,8 +111,8 @@ def _train(plan: Plan) -> None:
 class _Begin(pl.Callback):
     """Writes to the folder and opens the extra logger only when training starts, so a refused run leaves no trace."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, command: str) -> None:
+        self.plan, self.command = plan, command
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         distributed.on_first_rank(lambda: self._begin(trainer))
@@ -124,6 +125,7 @@ class _Begin(pl.Callback):
             logger.log_hyperparams(config)
             trainer.loggers = [*trainer.loggers, logger]
         begin_run(self.plan)
+        record_start(self.plan.folder, self.command, self.plan.updates)
 
 
 def _finish_wandb(trainer: pl.Trainer) -> None:

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from voltrl.cli.compose import Config
+from voltrl.cli.compose import Config, Given
 from voltrl.cli.run_folder import continued_config
 from voltrl.core.checkpoint import as_checkpoint, read_content
 from voltrl.core.released import importer_for
@@ -14,7 +14,7 @@ from voltrl.errors import require
 _SECTIONS = ("env", "model", "data")
 
 
-def inherit(config: Config, given: set[str]) -> Config:
+def inherit(config: Config, given: Given) -> Config:
     """The config with the values that `init_from` decides, unless the user gave them. `inherited` lists their keys.
 
     A run that continues takes those values from its own config, so it does not need that file again.
@@ -35,7 +35,7 @@ def inherit(config: Config, given: set[str]) -> Config:
     return config
 
 
-def _from_file(config: Config, given: set[str]) -> dict[str, Any]:
+def _from_file(config: Config, given: Given) -> dict[str, Any]:
     """Another implementation's file decides the model's sizes. One of ours gives the keys that `inherit` matches."""
     path = config["init_from"]
     content, ours = read_content(path), _by_key(config)

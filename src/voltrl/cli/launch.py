@@ -51,6 +51,10 @@ def is_started_by_srun() -> bool:
 
 def launch(function: Callable[..., None], arguments: tuple[Any, ...], processes: int, nodes: int = 1) -> None:
     """Call `function(*arguments)` in each of `processes` new ranks. Raises the error of the first one that fails."""
+    if (
+        multiprocessing.get_start_method(allow_none=True) == "loky"
+    ):  # in joblib's worker; a new process would not know it
+        multiprocessing.set_start_method(START_METHOD, force=True)
     context: Any = multiprocessing.get_context(START_METHOD)
     environment = {**os.environ, **_rendezvous(processes, nodes)}
     workers: list[BaseProcess] = []

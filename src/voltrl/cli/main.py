@@ -4,14 +4,17 @@ import importlib
 import signal
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 from voltrl.errors import UserError, did_you_mean, require
 
 COMMANDS = {
-    "train": "experiment=NAME [seed=N] [run_dir=DIR] [ckpt_path=FILE] [trainer.devices=N] [debug=tiny]",
+    "train": "experiment=NAME [seed=N] [run_dir=DIR] [ckpt_path=FILE] [trainer.devices=N] [debug=tiny] [-m seed=1,2,3]",
     "eval": "ckpt_path=FILE [episodes=N] [video=true] [run_dir=DIR]",
     "collect": "ckpt_path=FILE steps=N out=FILE.hdf5    (or: policy=random env.id=ID)",
     "describe": "dataset=NAME_OR_PATH [json=true]",
+    "report": "runs=DIR out=DIR [published=FILE.csv] [weights=best]",
+    "export": "ckpt_path=FILE out=FILE.pt2|FILE.onnx",
 }
 
 
@@ -28,6 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def run(arguments: Sequence[str]) -> None:
     """Run a command line, such as `["train", "experiment=sac"]`. Mistakes raise `UserError`."""
     from voltrl.cli.compose import experiment_list, run_with_config
+    from voltrl.cli.sweep import is_sweep, run_sweep
 
     if list(arguments) in ([], ["-h"], ["--help"], ["train"]):
         usage = "\n".join(f"  voltrl {command:<9}{keys}" for command, keys in COMMANDS.items())
@@ -38,4 +42,9 @@ def run(arguments: Sequence[str]) -> None:
         command in COMMANDS,
         f"There is no command {command}.{did_you_mean(command, COMMANDS)} The commands are {', '.join(COMMANDS)}.",
     )
-    run_with_config(command, rest, lambda *args: importlib.import_module(f"voltrl.cli.{command}").run(*args))
+    if command == "train" and is_sweep(rest):
+        from voltrl.cli import train
+
+        run_sweep(rest, partial(train.run, apart=True))
+    else:
+        run_with_config(command, rest, lambda *args: importlib.import_module(f"voltrl.cli.{command}").run(*args))

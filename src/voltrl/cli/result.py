@@ -88,8 +88,8 @@ def draw_curve(folder: Path, title: str, data_return: float | None) -> None:
     def series(name: str) -> tuple[list[float], list[float]]:
         return [float(row[x_name]) for row in rows if name in row], [float(row[name]) for row in rows if name in row]
 
-    figure = Figure(figsize=(6.4, 3.8), dpi=130, layout="constrained")
-    axes = figure.subplots()
+    figure = Figure(figsize=(6.4, 3.8), dpi=130)
+    axes = figure.subplots(gridspec_kw={"left": 0.125, "right": 0.97, "bottom": 0.13, "top": 0.92})
     (x, mean), (_, std) = series("eval/return_mean"), series("eval/return_std")
     if x:
         axes.plot(x, mean, marker="o", markersize=3, label="evaluation, ± one deviation")

@@ -80,9 +80,10 @@ def begin_run(plan: Plan) -> None:
     write_file(plan.folder / "config.yaml", yaml.safe_dump(plan.config, sort_keys=False, allow_unicode=True).encode())
     (plan.folder / "media").mkdir(exist_ok=True)
     (plan.folder / "result.json").unlink(missing_ok=True)  # of the smaller budget that this run extends
-    history = plan.checkpoint and plan.checkpoint.resolve().parent.parent / "metrics.csv"
-    if history and history.is_file() and not (plan.folder / "metrics.csv").exists():
-        write_file(plan.folder / "metrics.csv", history.read_bytes())
+    for name in ("metrics.csv", "times.csv") if plan.checkpoint else ():
+        history = plan.checkpoint and plan.checkpoint.resolve().parent.parent / name
+        if history and history.is_file() and not (plan.folder / name).exists():
+            write_file(plan.folder / name, history.read_bytes())
 
 
 def new_folder(name: str) -> Path:

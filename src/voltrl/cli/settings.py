@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from voltrl.cli.compose import Config, experiment_list, flatten
+from voltrl.cli.compose import Config, Given, experiment_list, flatten
 from voltrl.errors import require
 
 _BOOKKEEPING = ("run_dir", "run_id", "ckpt_path", "data.env_steps", "inherit", "inherited")
 _MAY_CHANGE = ("env_steps", "trainer.", "logger", "video", "compile", "callbacks.", "data.eval_", "data.storage")
 
 
-def settle_budget(config: Config, given: set[str]) -> None:
+def settle_budget(config: Config, given: Given) -> None:
     """A budget that the user gives replaces the recipe's. Given both, the first that is reached ends the run."""
     require("model" in config and "data" in config, f"Choose an experiment with experiment=NAME.\n{experiment_list()}")
     trainer, online = config["trainer"], "env_steps" in config["data"]
@@ -31,6 +31,11 @@ def settle_budget(config: Config, given: set[str]) -> None:
 
 def budget(config: Config) -> tuple[int | None, int]:
     return config["env_steps"], config["trainer"]["max_steps"]
+
+
+def is_incidental(key: str) -> bool:
+    """Whether a run may continue with another value of this setting."""
+    return key in _BOOKKEEPING or key.startswith(_MAY_CHANGE)
 
 
 def check_changes(saved: Config, config: Config, where: Path) -> list[str]:

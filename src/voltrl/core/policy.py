@@ -92,7 +92,7 @@ class Policy(nn.Module):
 
         A policy for a task set also needs the `task`'s id or name. Padding is added and removed here.
         """
-        number = self._task_number(task)
+        number = self.task_number(task)
         own = self.spec if number is None else self.spec.tasks[number].spec
         is_padded = number is not None and np.shape(observation)[-1:] == (self.spec.feature_size,)
         encoded, count = as_batch(self.spec if is_padded else own, observation)
@@ -106,16 +106,17 @@ class Policy(nn.Module):
         actions = own.action.decode(actions if number is None else actions[:, : own.action.size])
         return actions[0] if count is None else actions
 
-    def _task_number(self, task: int | str | None) -> int | None:
+    def task_number(self, task: int | str | None) -> int | None:
+        """The id of a task of the set, from its id or name."""
         names = [member.name for member in self.spec.tasks]
         if not names:
-            require(task is None, "This policy is for a single task. Call act() without task=.")
+            require(task is None, "This policy is for a single task. Leave out task=.")
             return None
         if isinstance(task, str) and task in names:
             return names.index(task)
         require(
             task in range(len(names)),
-            f"This policy is for {len(names)} tasks, and act() got task={task!r}.{did_you_mean(str(task), names)} "
+            f"This policy is for {len(names)} tasks, and got task={task!r}.{did_you_mean(str(task), names)} "
             f"Give an id from 0 to {len(names) - 1}, or a name such as {names[0]!r}.",
         )
         return int(task or 0)

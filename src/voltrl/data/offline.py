@@ -1,18 +1,21 @@
 """The DataModule of offline learning."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from tensordict import TensorDict
+from torch import Tensor
 
 from voltrl.core import DataModule, EnvConfig, Spec
 from voltrl.core.console import say
 from voltrl.core.seeding import derive_seed
+from voltrl.core.tree import map_tree
 from voltrl.data.catalog import dataset_env, is_generated
 from voltrl.data.episode_sampler import EpisodeSampler
 from voltrl.data.episodes import Episodes
@@ -25,6 +28,8 @@ from voltrl.envs.vector import VectorEnv
 from voltrl.errors import UserError, require
 
 AUTO = EnvConfig("auto")
+
+_CHUNK = 4096
 
 
 class OfflineDataModule(DataModule):
@@ -101,6 +106,12 @@ class OfflineDataModule(DataModule):
         if episodes.store.entry is not None:  # into the shared cache, before a subclass can change its own view
             _ = episodes.returns, episodes.checksum()
         return episodes
+
+    def features(self) -> Iterator[Tensor]:
+        """`spec.features` of every step's observation, a few thousand at a time."""
+        for start in range(0, self.episodes.steps, _CHUNK):
+            rows = self.episodes.take(("observations",), slice(start, start + _CHUNK))["observations"]
+            yield self.spec.features(map_tree(torch.tensor, self.spec.encode_observation(rows)))
 
     @cached_property
     def _task(self) -> tuple[Spec | None, int | None]:

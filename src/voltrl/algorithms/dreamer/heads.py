@@ -93,7 +93,7 @@ class TanhNormal:
     def for_evaluation(self) -> Tensor:
         """The most probable of 100 samples."""
         actions, log_probs = self._samples(100)
-        return actions.take_along_dim(log_probs.argmax(0, keepdim=True), 0)[0]
+        return actions.gather(0, log_probs.argmax(0, keepdim=True).expand_as(actions[:1]))[0]
 
     def entropy(self) -> Tensor:
         """Estimated from one sample."""

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from voltrl.algorithms.sac.networks import mlp
 from voltrl.errors import require_positive
+from voltrl.nn import mlp
 
 
 class RewardMLP(nn.Module):

@@ -1,7 +1,6 @@
 """Q-Transformer's samples."""
 
 import math
-from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -10,16 +9,12 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from voltrl.algorithms.qtransformer.module import QTransformer, QTransformerBase
-from voltrl.core import Spec
 from voltrl.core.console import say
-from voltrl.core.tree import map_tree
 from voltrl.data import Episodes, MixedDataModule, OfflineDataModule, Window
 from voltrl.data.episode_sampler import EpisodeSampler
 from voltrl.data.replay_returns import ReplayReturns
 from voltrl.errors import require
 from voltrl.functional.returns import returns_to_go
-
-_CHUNK = 4096
 
 
 class QTransformerDataModule(OfflineDataModule):
@@ -44,7 +39,7 @@ class QTransformerDataModule(OfflineDataModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        _calibrate(self.model, self.episodes)
+        _calibrate(self.model, self)
 
 
 class QTransformerOnlineDataModule(MixedDataModule):
@@ -65,7 +60,7 @@ class QTransformerOnlineDataModule(MixedDataModule):
         )
         if not self.model.calibrated and self.trainer.ckpt_path is None:
             say("There is no init_from=FILE, so this starts from new weights.")
-        _calibrate(self.model, dataset.episodes)
+        _calibrate(self.model, dataset)
         columns = _return_columns(dataset.episodes, self.model.discount)
         return EpisodeSampler(dataset.episodes, self.spec, self.window(), columns)
 
@@ -92,14 +87,14 @@ def _return_columns(episodes: Episodes, discount: float) -> dict[str, np.ndarray
     return episodes.per_step(columns)
 
 
-def _calibrate(model: QTransformerBase, episodes: Episodes) -> None:
+def _calibrate(model: QTransformerBase, dataset: OfflineDataModule) -> None:
     """Fit the model's scales to the data. Weights from another run keep the scales that they were trained with."""
     fresh = not model.calibrated
     if fresh:
-        model.calibrate(_states(episodes, model.spec))
+        model.calibrate(dataset.features())
     if not isinstance(model, QTransformer):
         return
-    values = (_values(part, model.discount) for part in episodes.parts())
+    values = (_values(part, model.discount) for part in dataset.episodes.parts())
     if fresh:
         model.value_scale.fit(torch.tensor([float(extreme) for part in values for extreme in part.aminmax()]))
         return
@@ -107,12 +102,6 @@ def _calibrate(model: QTransformerBase, episodes: Episodes) -> None:
     outside, total = np.sum(counts, 0)
     if outside:
         say(f"Warning: {outside / total:.1%} of the data's returns lie outside the range of these weights.")
-
-
-def _states(episodes: Episodes, spec: Spec) -> Iterator[Tensor]:
-    for start in range(0, episodes.steps, _CHUNK):
-        rows = episodes.take(("observations",), slice(start, start + _CHUNK))["observations"]
-        yield spec.features(map_tree(torch.tensor, spec.encode_observation(rows)))
 
 
 def _returns(episodes: Episodes, discount: float) -> tuple[Tensor, Tensor]:

@@ -14,13 +14,13 @@ from torch.nn.functional import cross_entropy
 
 from voltrl.algorithms.qtransformer.networks import QNetwork
 from voltrl.algorithms.qtransformer.policy import QTransformerPolicy
-from voltrl.algorithms.qtransformer.scaling import StateScale, ValueScale
+from voltrl.algorithms.qtransformer.scaling import ValueScale
 from voltrl.core import Algorithm, Discrete, Optimization, Spec
 from voltrl.errors import require, require_fraction, require_positive
 from voltrl.functional.bins import to_bins
 from voltrl.functional.returns import n_step_return
 from voltrl.functional.schedules import warmup_cosine
-from voltrl.nn import Target
+from voltrl.nn import Standardizer, Target
 
 
 class QTransformerBase(Algorithm):
@@ -32,7 +32,7 @@ class QTransformerBase(Algorithm):
         step_embeddings: Steps of an episode that have an embedding of their own. Later ones share the last.
         standardize: Standardise states with the dataset's mean and deviation.
         warmup_fraction: The share of the run over which the rate rises, before its cosine decay.
-        exploration: ε. When the policy explores, each dimension takes a random bin this often.
+        exploration: T. When the policy explores, it draws bins in proportion to Q^(1/T). At 0 it takes the best.
     """
 
     compiled = ("loss",)
@@ -85,7 +85,7 @@ class QTransformerBase(Algorithm):
             step_embeddings=step_embeddings,
             rotary_base=rotary_base,
         )
-        self.state_scale = StateScale(spec.feature_size)
+        self.state_scale = Standardizer(spec.feature_size)
         self.register_buffer("calibrated", torch.tensor(False))
 
     def calibrate(self, states: Iterable[Tensor]) -> None:

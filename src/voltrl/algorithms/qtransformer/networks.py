@@ -5,8 +5,9 @@ Shapes: B batch, L history, S state size, A action dimensions, K bins, H width.
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention, silu
+from torch.nn.functional import logsigmoid, scaled_dot_product_attention, silu
 
+from voltrl.functional.distributions import draw_category
 from voltrl.nn import Float32Linear
 
 KeysValues = tuple[Tensor, Tensor]
@@ -123,8 +124,8 @@ class QNetwork(nn.Module):
     def greedy(self, states: Tensor, step: Tensor, exploration: float = 0.0) -> tuple[Tensor, Tensor]:
         """The best bin of each dimension in turn, `[B, A]`, and the logits that it was chosen from, `[B, A, K]`.
 
-        Keys and values are cached, so each token passes through the network once. With probability `exploration`, a
-        dimension takes a random bin instead, and the later ones respond to that.
+        Keys and values are cached, so each token passes through the network once. With an `exploration` T, a dimension
+        draws its bin in proportion to Q^(1/T) instead, and the later ones respond to that.
         """
         tokens, cache = self._attend(self._state_tokens(states, step))
         rows: list[Tensor] = []
@@ -133,11 +134,9 @@ class QNetwork(nn.Module):
             if dimension:
                 tokens, cache = self._attend(self.bin_embedding(bins[-1]), cache)
             rows.append(self.head(self.norm(tokens)))
-            best = rows[-1].argmax(-1)
-            if exploration:
-                is_random = torch.rand(best.shape, device=best.device) < exploration
-                best = torch.where(is_random, torch.randint_like(best, self.bins), best)
-            bins.append(best)
+            bins.append(
+                draw_category((logsigmoid(rows[-1]) / exploration).softmax(-1)) if exploration else rows[-1].argmax(-1)
+            )
         return torch.cat(bins, 1), torch.cat(rows, 1)
 
     def _state_tokens(self, states: Tensor, step: Tensor) -> Tensor:

@@ -4,15 +4,15 @@ import torch
 from tensordict import TensorDict
 
 from voltrl.algorithms.qtransformer.networks import QNetwork
-from voltrl.algorithms.qtransformer.scaling import StateScale
 from voltrl.core import Discrete, Policy, Spec
 from voltrl.functional.bins import from_bins
+from voltrl.nn import Standardizer
 
 
 class QTransformerPolicy(Policy):
-    """Takes the best bin of each dimension, or to explore sometimes a random one. Its state is the recent history."""
+    """Takes the best bin of each dimension, or to explore draws one by its Q. Its state is the recent history."""
 
-    def __init__(self, spec: Spec, network: QNetwork, state_scale: StateScale, exploration: float = 0.0) -> None:
+    def __init__(self, spec: Spec, network: QNetwork, state_scale: Standardizer, exploration: float = 0.0) -> None:
         super().__init__(spec)
         self.network, self.state_scale, self.exploration = network, state_scale, exploration
 

@@ -1,36 +1,7 @@
-"""Scales that are measured on the dataset once, and then stay with the weights."""
-
-from collections.abc import Iterable
+"""The scale of values, which is measured on the dataset once, and then stays with the weights."""
 
 import torch
 from torch import Tensor, nn
-
-
-class StateScale(nn.Module):
-    """Standardises states. Does nothing until it is fitted."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.register_buffer("mean", torch.zeros(size))
-        self.register_buffer("std", torch.ones(size))
-
-    def fit(self, chunks: Iterable[Tensor]) -> None:
-        count, (total, squares) = 0, self.mean.new_zeros(2, len(self.mean), dtype=torch.float64, device="cpu")
-        for chunk in chunks:
-            count, total, squares = (
-                count + len(chunk),
-                total + chunk.double().sum(0),
-                squares + chunk.double().square().sum(0),
-            )
-        mean = total / count
-        self.mean.copy_(mean)
-        self.std.copy_((squares / count - mean.square()).clamp(min=0).sqrt() + 1e-3)  # a column may be constant
-
-    def forward(self, states: Tensor) -> Tensor:
-        return (states - self.mean) / self.std
 
 
 class ValueScale(nn.Module):

@@ -7,11 +7,11 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from voltrl.algorithms.sac.networks import Actor, Critics
+from voltrl.algorithms.sac.networks import Actor
 from voltrl.algorithms.sac.policy import SACPolicy
 from voltrl.core import Algorithm, Box, Optimization, Spec
 from voltrl.errors import require, require_fraction, require_positive
-from voltrl.nn import Target
+from voltrl.nn import Critics, Target
 
 
 class SAC(Algorithm):

@@ -27,19 +27,18 @@ class Planner:
         self, model: WorldModel, latent: Tensor, task: TaskInputs, previous: Tensor, *, explore: bool
     ) -> tuple[Tensor, Tensor]:
         """From z `[B, 1, L]` and the last step's mean `[B, H, A]`, to the action `[B, A]` and this step's mean."""
-        mask = task.action_mask[:, None]
+        mask, rows = task.action_mask[:, None], torch.arange(latent.shape[0], device=latent.device)
         from_prior = self.prior_sequences(model, latent, task)
         mean = torch.cat([previous[:, 1:], torch.zeros_like(previous[:, :1])], 1)[:, None]
         std = torch.full_like(mean, self.max_std)
         for _ in range(self.iterations):
-            noise = torch.randn(len(mean), self.samples - self.prior_samples, *mean.shape[2:], device=mean.device)
+            noise = torch.randn(mean.shape[0], self.samples - self.prior_samples, *mean.shape[2:], device=mean.device)
             candidates = torch.cat([from_prior, (mean + std * noise).clamp(-1, 1)], 1) * mask
             returns, best = self.returns(model, latent, candidates, task).nan_to_num(0).topk(self.elites)
-            elites = candidates.take_along_dim(best[..., None, None], 1)
+            elites = candidates[rows[:, None], best]
             weights, mean, std = self.refit(returns, elites)
             mean, std = mean * mask, std * mask
-        chosen = draw_category(weights)[:, None]
-        action = elites[:, :, 0].take_along_dim(chosen[..., None], 1)[:, 0]
+        action = elites[rows, draw_category(weights), 0]
         if explore:
             action = action + std[:, 0, 0] * torch.randn_like(action)
         return action.clamp(-1, 1), mean[:, 0]

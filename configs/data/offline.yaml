@@ -1,0 +1,8 @@
+defaults:
+  - /reading/default@_here_
+  - _self_
+
+_target_: voltrl.data.OfflineDataModule
+dataset: ???  # a name, a path, or a list of them
+batch_size: 128
+eval_every: 1000  # updates

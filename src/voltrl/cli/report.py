@@ -1,0 +1,17 @@
+"""`voltrl report`: compare runs."""
+
+from voltrl.cli.build import call, quieten_libraries
+from voltrl.cli.compose import Config, Given
+from voltrl.core.console import say
+from voltrl.errors import require
+from voltrl.report import write_report
+
+
+def run(config: Config, given: Given) -> None:
+    quieten_libraries()
+    require(config["runs"] and config["out"], "Say which runs to report on, and where: runs=DIR out=DIR.")
+    report = call(write_report, {**config, "out": str(config["out"])})
+    say(report.tables["results"].markdown())
+    for note in report.notes:
+        say(note)
+    say(f"Wrote {config['out']}/index.html.")

@@ -1,0 +1,70 @@
+"""Reading config files as editors save them, and noticing the mistakes that Hydra would pass over."""
+
+import codecs
+import functools
+import io
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra._internal.core_plugins import file_config_source
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.plugins.config_source import ConfigLoadError, ConfigResult
+from omegaconf import OmegaConf
+
+from voltrl.errors import UserError, did_you_mean, require
+
+
+def read_text(path: Path) -> str:
+    """UTF-8 with or without a byte-order mark, or UTF-16 with one, and any line ends."""
+    content = path.read_bytes()
+    try:
+        text = content.decode(
+            "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        )
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not in UTF-8. Save it with that encoding.") from None
+    return "\n".join(text.splitlines()) + "\n"
+
+
+def check_top_level(keys: Iterable[str], known: Iterable[str], unresolved: str) -> None:
+    """A key of the user's own is fine if some `${…}` refers to it. One that resembles ours is taken for a mistake."""
+    for key in sorted(set(keys) - set(known)):
+        if not re.search(rf"\$\{{([^}}]*\W)?{re.escape(key)}\b", unresolved):
+            hint = did_you_mean(key, known, cutoff=0.75)
+            require(not hint, f"There is no setting {key}.{hint}")
+            print(f"Warning: nothing uses the setting {key}.", file=sys.stderr)
+
+
+@functools.lru_cache(maxsize=256)
+def _parse(text: str) -> Any:
+    return OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
+
+
+class FileConfigSource(file_config_source.FileConfigSource):
+    """Hydra's own misses the `# @package` line after a byte-order mark, and then misplaces every key in silence.
+
+    Its registry keeps the source that it has for a scheme, as long as the next one to come has the same name.
+    """
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path, self._normalize_file_name(config_path))
+        if not path.exists():
+            raise ConfigLoadError(f"Config not found : {path}")
+        text = read_text(path)
+        try:
+            content, header = _parse(text), self._get_header_dict(text)
+        except yaml.MarkedYAMLError as error:
+            line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+            raise UserError(f"{path}{line}: {error.problem}.") from None
+        require(
+            not config_path.startswith("experiment/") or header["package"] is not None,
+            f"{path} is an experiment, so its first line must be: # @package _global_",
+        )
+        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", OmegaConf.create(content), header)
+
+
+SourcesRegistry.instance().types["file"] = FileConfigSource

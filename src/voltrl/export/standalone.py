@@ -1,0 +1,72 @@
+"""A policy as a function of plain tensors, in the environment's own units."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from voltrl.core import Box, Discrete, Policy
+from voltrl.core.record import unchecked
+from voltrl.core.tree import leaves, map_tree
+
+
+class Standalone(nn.Module):
+    """(*observation, is_init, *state) → (action, *next state). A policy with no state has no `is_init` either.
+
+    Where `is_init` is set, the state that is passed in does not count, so zeros will do for a first call.
+
+    Args:
+        task: The one task of a task set that it acts in, with that task's own spaces.
+    """
+
+    def __init__(self, policy: Policy, task: int | None) -> None:
+        super().__init__()
+        self.policy, self.task = policy, task
+        self.spec = policy.spec if task is None else policy.spec.tasks[task].spec
+        self.initial = policy.initial_state(1).to_dict()
+
+    def example(self, count: int) -> dict[str, Tensor]:
+        """The inputs, by name and in order."""
+        inputs = {
+            name: torch.full((count,), space.start) if isinstance(space, Discrete) else _zeros(count, space)
+            for name, space in leaves(self.spec.observation, "observation", "_")
+        }
+        state = {name: part.new_zeros(count, *part.shape[1:]) for name, part in leaves(self.initial, "state", "_")}
+        return inputs | ({"is_init": torch.ones(count, dtype=torch.bool), **state} if state else {})
+
+    def output_names(self) -> list[str]:
+        return ["action", *(name for name, _ in leaves(self.initial, "next_state", "_"))]
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        given, count = iter(inputs), inputs[0].shape[0]
+        observation = map_tree(lambda space: _encode(space, next(given)), self.spec.observation)
+        is_init = next(given, torch.zeros(count, dtype=torch.bool))
+        state = map_tree(
+            lambda first: first.where(is_init.view(-1, *[1] * (first.ndim - 1)), next(given)), self.initial
+        )
+        step = {"observation": observation, "is_init": is_init[:, None]}
+        if self.task is not None:
+            padding = self.policy.spec.feature_size - self.spec.feature_size
+            step |= {
+                "observation": nn.functional.pad(observation, (0, padding)),
+                "task": torch.full((count,), self.task),
+            }
+        output, state = self.policy(unchecked(step, [count]), unchecked(state, [count]), explore=False)
+        parts = leaves(map_tree(lambda _, part: part, self.initial, state))
+        return tuple(itertools.chain([_decode(self.spec.action, output["action"])], (part for _, part in parts)))
+
+
+def _zeros(count: int, space: Box) -> Tensor:
+    return torch.zeros(count, *space.shape, dtype=getattr(torch, space.dtype))
+
+
+def _encode(space: Any, values: Tensor) -> Tensor:
+    return values - space.start if isinstance(space, Discrete) else values
+
+
+def _decode(space: Box | Discrete, action: Tensor) -> Tensor:
+    if isinstance(space, Discrete):
+        return action + space.start
+    low, high = torch.tensor(space.low), torch.tensor(space.high)
+    return ((action[:, : space.size].clamp(-1, 1) * (high - low) + (high + low)) / 2).reshape(-1, *space.shape)

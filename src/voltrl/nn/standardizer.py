@@ -1,0 +1,34 @@
+"""Standardising a network's inputs."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+
+class Standardizer(nn.Module):
+    """Subtracts a dataset's mean, and divides by its deviation. Does nothing until it is fitted."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("std", torch.ones(size))
+
+    @property
+    def is_fitted(self) -> bool:
+        return bool(self.mean.any() or (self.std != 1).any())
+
+    def fit(self, chunks: Iterable[Tensor]) -> None:
+        count, (total, squares) = 0, self.mean.new_zeros(2, len(self.mean), dtype=torch.float64, device="cpu")
+        for chunk in chunks:
+            count += len(chunk)
+            total, squares = total + chunk.double().sum(0), squares + chunk.double().square().sum(0)
+        mean = total / count
+        self.mean.copy_(mean)
+        self.std.copy_((squares / count - mean.square()).clamp(min=0).sqrt() + 1e-3)  # a column may be constant
+
+    def forward(self, states: Tensor) -> Tensor:
+        return (states - self.mean) / self.std

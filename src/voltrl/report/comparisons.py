@@ -1,0 +1,77 @@
+"""Which methods can be compared on which tasks, and in what units."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from voltrl.report import statistics
+from voltrl.report.groups import Group
+from voltrl.report.statistics import Estimate, Scores
+
+
+@dataclass(frozen=True)
+class Comparison:
+    tasks: list[str]
+    unit: str
+    scores: dict[str, Scores]
+
+    @property
+    def title(self) -> str:
+        return self.tasks[0] if len(self.tasks) == 1 else f"{len(self.tasks)} tasks"
+
+    def interquartile_means(self) -> dict[str, Estimate]:
+        return {name: statistics.bootstrap(statistics.interquartile_mean, each) for name, each in self.scores.items()}
+
+    def improvements(self) -> dict[tuple[str, str], Estimate]:
+        """For each pair, with the one that has the higher interquartile mean first."""
+        ranked = sorted(self.scores, key=lambda name: -statistics.interquartile_mean(self.scores[name]))
+        return {
+            (first, second): statistics.bootstrap(
+                statistics.probability_of_improvement, self.scores[first], self.scores[second]
+            )
+            for first, second in itertools.combinations(ranked, 2)
+        }
+
+    def profiles(self) -> tuple[np.ndarray, dict[str, Estimate]]:
+        every = np.concatenate([task for scores in self.scores.values() for task in scores])
+        margin = 0.05 * (np.ptp(every) or 1)
+        thresholds = np.linspace(every.min() - margin, every.max() + margin, 201)
+        return thresholds, {
+            name: statistics.bootstrap(lambda scores: statistics.profile(scores, thresholds), each)
+            for name, each in self.scores.items()
+        }
+
+
+def compare(groups: list[Group], weights: str) -> tuple[list[Comparison], list[str]]:
+    """One comparison over the tasks that every method has finished, and one for each other task."""
+    cells = {(group.method, group.task): group for group in groups if group.counted}
+    methods, tasks = (sorted({cell[part] for cell in cells}) for part in (0, 1))
+    returns = {cell: np.array([run.outcome(weights) for run in group.counted]) for cell, group in cells.items()}
+    shared = [task for task in tasks if all((method, task) in cells for method in methods)]
+    comparisons, notes = [], []
+    if len(shared) > 1:
+        ranges = {task: _reference_returns([cells[method, task] for method in methods]) for task in shared}
+        for task in [task for task in shared if ranges[task] is None]:
+            every = np.concatenate([returns[method, task] for method in methods])
+            ranges[task] = (every.min(), every.max() if np.ptp(every) else every.min() + 1)
+            notes.append(
+                f"{task} has no reference returns, so its lowest and highest run here score 0 and 100: "
+                f"{every.min():.4g} and {every.max():.4g}. env.reference_returns sets them."
+            )
+        scores = {method: [_scaled(returns[method, task], ranges[task]) for task in shared] for method in methods}
+        comparisons.append(Comparison(shared, "normalised score", dict(scores)))
+    for task in [task for task in tasks if len(shared) < 2 or task not in shared]:
+        comparisons.append(Comparison([task], "return", {m: [returns[m, task]] for m in methods if (m, task) in cells}))
+    return comparisons, notes
+
+
+def _reference_returns(groups: list[Group]) -> tuple[float, float] | None:
+    """Those of the task's runs, if they agree."""
+    found = {tuple((run.result or {}).get("reference_returns") or ()) for group in groups for run in group.counted}
+    return (found.pop() or None) if len(found) == 1 else None
+
+
+def _scaled(returns: np.ndarray, ends: tuple[float, float] | None) -> np.ndarray:
+    assert ends is not None
+    return 100 * (returns - ends[0]) / (ends[1] - ends[0])

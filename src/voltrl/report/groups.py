@@ -1,0 +1,98 @@
+"""Sorting runs into tasks, and into methods: runs whose settings differ only in the seed and the task."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import PurePath
+from typing import Any
+
+from voltrl.errors import did_you_mean, require
+from voltrl.report.runs import Run
+
+_TASK = ("env.kwargs.*", "env.max_episode_steps", "env.num_levels", "env.start_level", "env.difficulty", "env.tasks")
+_NEVER = ("experiment", "seed", "run_dir", "run_id", "ckpt_path", "inherit*", "env.id", "data.env_steps", "logger.*")
+_INCIDENTAL = ("trainer.*", "callbacks.*", "video", "compile", "data.eval_*", "data.storage", "init_from")
+_ESSENTIAL = ("trainer.max_steps", "trainer.precision")
+
+
+@dataclass(frozen=True)
+class Group:
+    method: str
+    task: str
+    runs: list[Run]
+
+    @property
+    def counted(self) -> list[Run]:
+        return [run for run in self.runs if run.counts]
+
+
+def group_runs(runs: list[Run], ignore: Sequence[str] = ()) -> tuple[list[Group], list[str]]:
+    """A method is named by its experiment, and by the settings in which that experiment's runs on one task differ.
+
+    The devices, the logging, the code's commit and the folder only tell apart repeats of one seed.
+    """
+    keys = sorted({key for run in runs for key in run.settings})
+    for pattern in ignore:
+        require(_among(keys, [pattern]), f"No run has the setting {pattern}.{did_you_mean(pattern, keys)}")
+    keys = [key for key in keys if not _among([key], [*ignore, *_NEVER])]
+    incidental = [key for key in _among(keys, _INCIDENTAL) if key not in _ESSENTIAL]
+    task, groups, notes = _tasks(runs, keys), [], []
+    essential = [key for key in keys if key not in incidental and not _among([key], _TASK)]
+    for experiment, ours in _split(runs, lambda run: str(run.settings["experiment"])).items():
+        by_task = _split(ours, lambda run: task[run.name]).values()
+        naming = [key for key in essential if any(_differ(same_task, key) for same_task in by_task)]
+        if others := [key for key in essential if key not in naming and key != "data.dataset" and _differ(ours, key)]:
+            notes.append(f"The runs of {experiment} differ between tasks in {', '.join(others)}.")
+        labels = {run.name: [experiment, *_settings(run, naming)] for run in ours}
+        describers: list[Callable[[Run], str]] = [
+            *(lambda run, key=key: _settings(run, [key])[0] for key in incidental),  # type: ignore[misc]
+            lambda run: f"code={run.code}",
+            lambda run: f"in {PurePath(run.name).parent}/",
+        ]
+        for describe in describers:
+            repeats = _split(ours, lambda run, labels=labels: (task[run.name], run.settings["seed"], *labels[run.name]))
+            if any(len(set(map(describe, same))) > 1 for same in repeats.values()):
+                labels = {run.name: [*labels[run.name], describe(run)] for run in ours}
+        cells = _split(ours, lambda run, labels=labels: (" ".join(labels[run.name]), task[run.name]))
+        groups += [Group(*cell, members) for cell, members in cells.items()]
+    for group in groups:
+        if len({run.settings["seed"] for run in group.counted}) < len(group.counted):
+            notes.append(f"{group.method} has a seed more than once on {group.task}, so its intervals are too narrow.")
+        if len(codes := {run.code for run in group.runs if run.code}) > 1:
+            notes.append(f"{group.method} on {group.task} ran on different code: {', '.join(sorted(codes))}.")
+    return sorted(groups, key=lambda group: (group.task, group.method)), notes
+
+
+def _tasks(runs: list[Run], keys: list[str]) -> dict[str, str]:
+    """The environment, with those of its settings in which runs differ. Offline, the dataset is a part of the task."""
+    names = {}
+    for env, same_env in _split(runs, lambda run: run.settings.get("env.id")).items():
+        naming = [key for key in _among(keys, _TASK) if _differ(same_env, key)]
+        offline = [run for run in same_env if "data.env_steps" not in run.settings and "data.dataset" in keys]
+        for run in same_env:
+            dataset = ["data.dataset"] * (_differ(offline, "data.dataset") and any(run is other for other in offline))
+            names[run.name] = " ".join([env or "no environment", *_settings(run, naming + dataset)])
+    return names
+
+
+def _settings(run: Run, keys: list[str]) -> list[str]:
+    values = {key.removeprefix("model.").removeprefix("env.kwargs."): run.settings.get(key) for key in keys}
+    return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in values.items()]
+
+
+def _differ(runs: list[Run], key: str) -> bool:
+    values = [run.settings.get(key) for run in runs]
+    return any(value != values[0] for value in values)
+
+
+def _among(keys: Iterable[str], patterns: Sequence[str]) -> list[str]:
+    return [key for key in keys if any(fnmatchcase(key, pattern) for pattern in patterns)]
+
+
+def _split(runs: list[Run], key: Callable[..., Hashable]) -> dict[Any, list[Run]]:
+    parts = defaultdict(list)
+    for run in runs:
+        parts[key(run)].append(run)
+    return parts

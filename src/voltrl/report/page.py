@@ -1,0 +1,39 @@
+"""`index.html`: one file, with no script and nothing to fetch."""
+
+import base64
+import html
+
+from voltrl.report.tables import Table
+
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c1e21; background: white; }
+body { max-width: 64rem; margin: 2rem auto; padding: 0 1rem }
+h2 { margin-top: 2.2rem; border-bottom: 1px solid #d5d8dc }
+p, li { overflow-wrap: anywhere }
+img { width: 100%; max-width: 44rem; display: block; margin: 1rem 0 }
+img.wide { max-width: none }
+.table { overflow-x: auto }
+table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
+th, td { padding: .3rem .7rem; border-bottom: 1px solid #e4e6e9; text-align: left }
+.number { text-align: right; white-space: nowrap }
+ul { background: #fff6dd; padding: .7rem 1rem .7rem 2rem; border-radius: 4px }
+"""
+_WIDE_PIXELS = 1100
+
+
+def page(summary: str, notes: list[str], sections: dict[str, list[str | Table | bytes]]) -> str:
+    """A section has paragraphs, tables and PNG images."""
+    body = [f"<h1>voltrl report</h1><p>{html.escape(summary)}</p>"]
+    body += [f"<ul>{''.join(f'<li>{html.escape(note)}</li>' for note in notes)}</ul>"] * bool(notes)
+    for title, parts in sections.items():
+        body += [f"<h2>{html.escape(title)}</h2>", *(_element(part, title) for part in parts)]
+    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+    head += f"<title>voltrl report</title><style>{_STYLE}</style>"
+    return "\n".join(['<!doctype html><html lang="en">', f"<head>{head}</head><body>", *body, "</body></html>\n"])
+
+
+def _element(part: str | Table | bytes, title: str) -> str:
+    if isinstance(part, bytes):
+        kind = ' class="wide"' * (int.from_bytes(part[16:20]) > _WIDE_PIXELS)
+        return f'<img{kind} alt="{html.escape(title)}" src="data:image/png;base64,{base64.b64encode(part).decode()}">'
+    return part.html() if isinstance(part, Table) else f"<p>{html.escape(part)}</p>"

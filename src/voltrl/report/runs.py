@@ -1,0 +1,110 @@
+"""Finding and reading run folders."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from voltrl.callbacks.loggers import read_metrics
+from voltrl.core.tree import leaves
+from voltrl.errors import require
+
+
+@dataclass(frozen=True)
+class Run:
+    """
+    Attributes:
+        settings: Its config, by dotted key.
+        result: Its `result.json`, which an unfinished run lacks.
+        evaluations: `updates`, `steps`, `minutes` and `returns`, with a value for each evaluation.
+        is_timed: Whether those minutes were measured, or spread evenly over the run.
+        code: Its commit, and its changes if it had any.
+    """
+
+    name: str
+    settings: dict[str, Any]
+    result: dict[str, Any] | None
+    evaluations: dict[str, np.ndarray]
+    is_timed: bool
+    code: str | None
+
+    @property
+    def counts(self) -> bool:
+        """Whether it enters the statistics."""
+        return self.result is not None and np.isfinite(np.array(self.result.get("return_mean"), float)).item()
+
+    @property
+    def status(self) -> str:
+        return "unfinished" if self.result is None else "finished" if self.counts else "not evaluated"
+
+    def outcome(self, weights: str) -> float:
+        """The mean return of the `final` weights, or the `best` of its evaluations."""
+        assert self.result is not None
+        final = self.result["return_mean"]
+        return float(final if weights == "final" else np.nanmax([final, *self.evaluations["returns"]]))
+
+
+def read_runs(folders: Sequence[Path]) -> tuple[list[Run], list[str]]:
+    """The runs in and under these folders, and a note for each that cannot be read."""
+    for folder in folders:
+        require(folder.is_dir(), f"There is no folder {folder}. Set runs= to one that holds runs.")
+    root = Path(os.path.commonpath([folder.absolute() for folder in folders]))
+    runs, notes = [], []
+    for folder in {found.resolve(): found for top in folders for found in _run_folders(top.absolute())}.values():
+        name = root.name if folder == root else folder.relative_to(root).as_posix()
+        try:
+            runs.append(_read(folder, name))
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError) as error:
+            notes.append(
+                f"{name} is left out, as it cannot be read ({type(error).__name__}: {str(error).splitlines()[0]})."
+            )
+    require(
+        runs, "\n".join([f"There is no run under {', '.join(map(str, folders))}. A run has a config.yaml.", *notes])
+    )
+    return runs, notes
+
+
+def _run_folders(top: Path, parents: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Links are followed, so a folder of links picks runs from anywhere."""
+    if (top / "config.yaml").is_file():
+        yield top
+    elif top.resolve() not in parents:
+        for folder in sorted(top.iterdir()):
+            if folder.is_dir() and not folder.name.startswith("."):
+                yield from _run_folders(folder, parents | {top.resolve()})
+
+
+def _read(folder: Path, name: str) -> Run:
+    config = yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8"))
+    settings = {"experiment": config["experiment"], "seed": config["seed"], **dict(leaves(config, separator="."))}
+    result = _json(folder / "result.json")
+    rows = [row for row in read_metrics(folder / "metrics.csv") if "eval/return_mean" in row]
+    columns = {"updates": "step", "steps": "env_steps", "returns": "eval/return_mean"}
+    evaluations = {key: np.array([float(row.get(column, 0)) for row in rows]) for key, column in columns.items()}
+    times = {float(row["step"]): float(row["wall_seconds"]) for row in read_metrics(folder / "times.csv")}
+    is_timed = all(update in times for update in evaluations["updates"][:-1])
+    if result is not None and rows:
+        times.setdefault(evaluations["updates"][-1], result["wall_seconds"])
+    known = np.array(sorted({0.0: 0.0, **times}.items())).T
+    evaluations["minutes"] = np.interp(evaluations["updates"], known[0], known[1], right=np.nan) / 60
+    return Run(name, settings, result, evaluations, is_timed, _code(folder))
+
+
+def _json(path: Path) -> Any:
+    return json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
+
+
+def _code(folder: Path) -> str | None:
+    with suppress(ValueError, TypeError, KeyError, IndexError):
+        states = [state for state in _json(folder / "provenance.json")["starts"][-1]["git"].values() if state]
+        names = [
+            state["commit"][:8] + (f"+{Path(state['changes']).stem}" if state["changes"] else "") for state in states
+        ]
+        return " ".join(dict.fromkeys(names)) or None
+    return None

@@ -1,0 +1,107 @@
+import json
+import os
+import shlex
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from voltrl.cli import sweep
+from voltrl.cli.main import run
+from voltrl.errors import UserError
+
+from support import POINT, assert_same_run, callback, last_checkpoint, result, snapshot, tiny, train
+
+SHORT = (*POINT, "trainer.max_steps=6")
+
+
+def folders(root):
+    return sorted(path.parent for path in Path(root).glob("*/config.yaml"))
+
+
+def test_a_rerun_skips_what_finished_and_resumes_what_failed_while_the_others_went_on():
+    failing = [*callback("FailAt", update=5, rank="${seed}"), "data.eval_every=3"]  # only seed 0's rank exists
+    with pytest.raises(UserError, match=r"(?s)1 job failed.*seed_0.*the bug that this test planted"):
+        run([*tiny(*SHORT, "seed=0,1", "run_dir=my sweep", *failing), "-m"])
+    first, second = folders("my sweep")
+    assert (last_checkpoint(first)["global_step"], result(second)["updates"]) == (3, 6)
+    finished = snapshot(second)
+    run([*tiny(*SHORT, "seed=2,1,0", "run_dir=my sweep", "data.eval_every=3"), "-m"])
+    assert [result(folder)["seed"] for folder in folders("my sweep")] == [0, 1, 2]
+    assert snapshot(second) == finished
+    assert_same_run(first, train("straight", *SHORT, "data.eval_every=3"))
+    starts = json.loads((first / "provenance.json").read_text())["starts"]
+    assert [start["after_updates"] for start in starts] == [0, 3]
+    assert not Path("runs").exists()
+
+
+def test_a_job_that_is_killed_or_refused_stops_no_other():
+    killing = callback("SignalAt", update=2, name="SIGKILL", ranks="${seed}")
+    with pytest.raises(UserError, match=r"(?s)3 jobs failed.*lr must be greater.*SIGKILL"):
+        run([*tiny(*SHORT, "seed=0,1", "model.lr=-1,1e-3", *killing), "-m"])
+    assert [result(path.parent)["seed"] for path in Path("runs").glob("*/result.json")] == [1]
+
+
+def test_folders_that_the_user_names_are_kept_and_a_run_s_folder_is_refused():
+    run([*tiny(*SHORT, "seed=3", "run_dir=mine/seed${seed}"), "-m"])
+    assert folders("mine") == [Path("mine/seed3")]
+    with pytest.raises(UserError, match="holds one run"):
+        run([*tiny(*SHORT, "seed=0,1", "run_dir=mine/seed3"), "-m"])
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"],
+        ["hydra/launcher=submitit_local"],
+        pytest.param(["hydra/launcher=joblib", "trainer.devices=2"], marks=pytest.mark.slow),
+        pytest.param(["hydra/launcher=submitit_local", "trainer.devices=2"], marks=pytest.mark.slow),
+    ],
+    ids=" ".join,
+)
+def test_a_launcher_runs_the_jobs_elsewhere_and_reports_their_failures(launcher):
+    with pytest.raises(UserError, match=r"(?s)1 job failed.*max_steps must be at least 1"):
+        run([*tiny(*POINT, "trainer.max_steps=0,6", "run_dir=sweep", *launcher), "-m"])
+    (folder,) = folders("sweep")
+    assert_same_run(folder, train("straight", *SHORT, *[word for word in launcher if "devices" in word]))
+
+
+def test_submitit_s_signal_stops_the_run_before_it_requeues():
+    events = []
+    handlers = {signal.SIGUSR2: "requeue", signal.SIGTERM: "stop"}
+    earlier = {n: signal.signal(n, lambda *_, name=name: events.append(name)) for n, name in handlers.items()}
+    try:
+        with sweep._saving_before_a_requeue():
+            os.kill(os.getpid(), signal.SIGUSR2)
+            events.append("saved")
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+    assert events == ["stop", "saved", "requeue"]
+
+
+def test_a_run_records_its_commit_changes_versions_hardware_and_command():
+    def git(*words):
+        return subprocess.run(
+            ["git", "-c", "user.name=t", "-c", "user.email=t@localhost", *words],
+            check=True,
+            capture_output=True,
+            text=True,
+        ).stdout
+
+    Path("loss.py").write_text("weight = 1\n")
+    for words in (["init"], ["add", "."], ["commit", "-m", "first"]):
+        git(*words)
+    Path("loss.py").write_text("weight = 2\n")
+    folder = train("a run", *POINT, "trainer.max_steps=1")
+    (start,) = json.loads((folder / "provenance.json").read_text())["starts"]
+    state = start["git"]["working_folder"]
+    assert state["commit"] == git("rev-parse", "HEAD").strip()
+    assert "+weight = 2" in (folder / state["changes"]).read_text()
+    assert start["packages"]["torch"] == result(folder)["versions"]["torch"]
+    assert (start["hardware"]["cores"], start["hardware"]["threads"]) == (os.cpu_count(), 1)
+    before = snapshot(folder)
+    run(shlex.split(start["command"])[1:])
+    assert snapshot(folder) == before
+    assert not Path("runs").exists()

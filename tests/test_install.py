@@ -1,0 +1,46 @@
+"""voltrl, installed into another environment and run outside the checkout.
+
+That environment borrows the dependencies from this one, so nothing is downloaded. It cannot see the checkout.
+"""
+
+import json
+import os
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from support import ROOT, result, shell
+
+pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+
+
+def succeed(*command):
+    done = shell(command, env={name: value for name, value in os.environ.items() if name != "PYTHONPATH"})
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+def test_an_installed_copy_trains_on_two_devices_and_with_a_user_s_configs(source, monkeypatch):
+    environment, offline = Path("an environnement é").absolute(), ["--no-deps", "--no-index", "--no-build-isolation"]
+    succeed(sys.executable, "-m", "venv", "--without-pip", environment)
+    python, packages = environment / "bin/python", sysconfig.get_path("purelib", vars={"base": str(environment)})
+    Path(packages, "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    if source == "wheel":
+        succeed(sys.executable, "-m", "pip", "wheel", "--quiet", *offline, "--wheel-dir=dist", ROOT)
+    origin = next(Path("dist").glob("*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}"
+    succeed(python, "-m", "pip", "install", "--quiet", "--no-compile", "--ignore-installed", *offline, origin)
+    assert succeed(python, "-c", "import voltrl; print(voltrl.__file__)").startswith(packages)
+    shutil.copytree(ROOT / "examples", "mes idées/examples")
+    monkeypatch.chdir("mes idées")
+    train = [environment / "bin/voltrl", "train", "debug=tiny", "trainer.max_steps=3", "trainer.accelerator=cpu"]
+    succeed(*train, "experiment=qtransformer", "trainer.devices=2", "run_dir=essai n°1")
+    succeed(*train, "experiment=iql", "run_dir=essai n°2", "--config-dir", "examples")
+    assert result("essai n°1")["updates"] == result("essai n°2")["updates"] == 3
+    commit = json.loads(Path("essai n°1/provenance.json").read_text())["starts"][0]["git"]["voltrl"]
+    assert (commit and commit["commit"]) == (
+        succeed("git", "-C", ROOT, "rev-parse", "HEAD").strip() if source == "git" else None
+    )

@@ -1,0 +1,225 @@
+import csv
+import json
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from scipy import stats
+
+from voltrl.cli.main import run
+from voltrl.errors import UserError
+from voltrl.report import statistics, write_report
+from voltrl.report.comparisons import compare
+from voltrl.report.groups import group_runs
+from voltrl.report.published import read_published
+from voltrl.report.runs import read_runs
+
+from support import POINT, result, train, train_until
+
+HOSTILE = "=1+<script>alert(1)</script>_$x^{$%&|\\input é".replace("/", "∕")
+
+
+def write_run(name, returns, seed=0, experiment="sac", env="A-v0", finished=True, ends=None, commit=None, **sections):
+    folder = Path("runs", name)
+    folder.mkdir(parents=True)
+    config = {"experiment": experiment, "seed": seed, "run_id": name, "env": {"id": env}, "data": {"env_steps": 9}}
+    (folder / "config.yaml").write_text(yaml.safe_dump(config | sections))
+    rows = "".join(f"{10 * n},{100 * n},{value}\n" for n, value in enumerate(returns, 1))
+    (folder / "metrics.csv").write_text(f"step,env_steps,eval/return_mean\n{rows}")
+    outcome = {"return_mean": returns[-1], "episodes": 7, "updates": 10 * len(returns), "wall_seconds": 120}
+    if finished:
+        (folder / "result.json").write_text(json.dumps({**outcome, "reference_returns": ends}))
+    if commit:
+        (folder / "provenance.json").write_text(
+            json.dumps({"starts": [{"git": {"voltrl": {"commit": commit, "changes": None}}}]})
+        )
+
+
+def grouped(**options):
+    groups, notes = group_runs(read_runs([Path("runs")])[0], **options)
+    return {(group.method, group.task): len(group.runs) for group in groups}, notes
+
+
+def table(name):
+    with open(f"out/tables/{name}.csv", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_statistics_are_rliable_s():
+    metrics = pytest.importorskip("rliable.metrics")
+    first, second = (np.random.default_rng(n).integers(0, 9, (n, 3)) / 4 for n in (7, 5))  # runs by tasks, with ties
+    assert statistics.interquartile_mean(first.T) == pytest.approx(metrics.aggregate_iqm(first))
+    assert statistics.mean(first.T) == pytest.approx(metrics.aggregate_mean(first))
+    assert statistics.probability_of_improvement(first.T, second.T) == pytest.approx(
+        metrics.probability_of_improvement(first, second)
+    )
+
+
+def test_a_profile_weighs_tasks_alike():
+    shares = statistics.profile([np.array([1.0, 2, 3, 4]), np.array([2.0])], np.array([0, 1, 2, 4]))
+    assert shares.tolist() == [1, (3 / 4 + 1) / 2, 1 / 4, 0]
+
+
+def test_intervals_are_scipy_s_and_stratified():
+    generator = np.random.default_rng(1)
+    scores = [generator.normal(0, 1, 12), generator.normal(1, 2, 8)]
+
+    def iqm(*tasks, axis):
+        return stats.trim_mean(np.concatenate(tasks, axis), 0.25, axis)
+
+    expected = stats.bootstrap(scores, iqm, method="percentile", rng=0).confidence_interval
+    assert statistics.bootstrap(statistics.interquartile_mean, scores)[1:] == pytest.approx(expected, abs=0.05)
+    assert statistics.bootstrap(statistics.mean, [np.zeros(3), np.full(3, 10.0)]) == (5, 5, 5)
+    assert statistics.bootstrap(statistics.mean, [np.ones(1), np.zeros(1)]) == (0.5, None, None)
+
+
+def test_a_mean_curve_covers_only_what_every_seed_reached():
+    grid, mean = statistics.mean_curve(
+        [(np.array([1, 2, 4.0]), np.array([0, 2, 6.0])), (np.array([2, 3.0]), np.array([10, 20.0]))]
+    )
+    assert (grid.tolist(), mean.value.tolist(), mean.low.tolist(), mean.high.tolist()) == (
+        [2, 3],
+        [6, 12],
+        [2, 4],
+        [10, 20],
+    )
+
+
+def test_runs_are_grouped_by_the_settings_in_which_they_differ():
+    for seed in range(2):
+        for env, steps in (("A-v0", 5), ("B-v0", 6)):
+            for lr in (0.1, 0.2):
+                settings = {"model": {"lr": lr, "width": 3}, "env_steps": steps, "trainer": {"devices": seed + 1}}
+                write_run(f"{seed}{env}{lr}", [1], seed, env=env, **settings)
+    write_run("other", [1], experiment="gac", model={"lr": 0.5})
+    groups, notes = grouped()
+    assert groups == {("gac", "A-v0"): 1} | {(f"sac lr={lr}", env): 2 for lr in (0.1, 0.2) for env in ("A-v0", "B-v0")}
+    assert notes == ["The runs of sac differ between tasks in env_steps."]
+    groups, notes = grouped(ignore=["model.*", "env_steps"])
+    assert groups["sac", "B-v0"] == 4
+    assert "a seed more than once" in notes[0]
+    with pytest.raises(UserError, match=r"Did you mean model\.lr"):
+        grouped(ignore=["model.lrr"])
+
+
+@pytest.mark.parametrize(("commits", "labels"), [("ab", ["code=a", "code=b"]), ("aa", ["in new/", "in old/"])])
+def test_a_changed_loss_is_told_apart_by_its_code_or_its_folder(commits, labels):
+    for folder, commit in zip(("old", "new"), commits, strict=True):
+        for seed in range(2):
+            write_run(f"{folder}/{seed}", [1], seed, commit=commit)
+    assert grouped() == ({(f"sac {label}", "A-v0"): 2 for label in labels}, [])
+
+
+def test_tasks_are_put_on_one_scale_and_one_that_a_method_lacks_stands_alone():
+    for method, a, b in (("x", 30, 1), ("y", 20, 5)):
+        write_run(f"{method}a", [a], experiment=method, ends=[10, 50])
+        write_run(f"{method}b", [b], experiment=method, env="B-v0")
+    write_run("xc", [7], experiment="x", env="C-v0")
+    (both, alone), notes = compare(group_runs(read_runs([Path("runs")])[0])[0], "final")
+    assert {name: np.ravel(scores).tolist() for name, scores in both.scores.items()} == {"x": [50, 0], "y": [25, 100]}
+    assert (alone.tasks, list(alone.scores), alone.unit) == (["C-v0"], ["x"], "return")
+    assert "B-v0 has no reference returns" in notes[0]
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.sources, self.text = set(), [], ""
+        self.feed(Path(path).read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_a_whole_report_with_names_that_are_not_plain():
+    for seed, returns in enumerate([[0, 9, 1], [0, 1, 2], [0, 1, 6]]):
+        write_run(f"{HOSTILE}{seed}", returns, seed, experiment=HOSTILE)
+        write_run(f"plain{seed}", [0, 0, 2], seed, experiment="_plain")
+    write_run("stopped", [0, 500], 3, experiment="_plain", finished=False)
+    Path("runs/broken").mkdir()
+    Path("runs/broken/config.yaml").write_text("[")
+    Path("paper.csv").write_text("step,reward,seed\n0,1,1\n200,3,1\n0,3,2\n200,9,2\n")
+    report = write_report("runs", "out", published="paper.csv")
+    odd, plain = table("results")
+    assert [odd[key] for key in ("Method", "Seeds", "Episodes", "Final")] == [f"'{HOSTILE}", "3", "7", "3.0"]
+    assert float(odd["Best"]) == pytest.approx(17 / 3)
+    assert [plain[key] for key in ("Seeds", "Unfinished", "Final", "Final low", "Best")] == [
+        "3",
+        "1",
+        "2.0",
+        "2.0",
+        "2.0",
+    ]
+    assert [(row["X"], row["Probability"]) for row in table("improvement")] == [(f"'{HOSTILE}", "0.5")]
+    lines = {tuple(line.get_ydata()): line.get_linestyle() for line in report.figures["curves_steps"].axes[0].lines}
+    assert lines == {(0, 11 / 3, 3): "-", (0, 0, 2): "-", (0, 500): ":", (2, 6): "--"}
+    assert report.figures["curves_time"].axes[0].lines[0].get_xdata().tolist() == pytest.approx([2 / 3, 4 / 3, 2])
+    assert " _plain" in [text.get_text() for text in report.figures["profile"].legends[0].get_texts()]
+    page = Page("out/index.html")
+    assert "script" not in page.tags
+    assert [source[:22] for source in page.sources] == ["data:image/png;base64,"] * 5
+    for text in (f"{HOSTILE}2", "left out of the statistics: stopped", "broken is left out", "of the final weights"):
+        assert text in page.text
+    latex = r"=1+\textless{}script\textgreater{}alert(1)\textless{}∕script\textgreater{}"
+    latex += r"\_\$x\textasciicircum{}\{\$\%\&\textbar{}\textbackslash{}input é"
+    assert f"{latex} & $3$ & 7 & $0$ & $3.00\\ (1.00, 6.00)$" in Path("out/tables/results.tex").read_text()
+    assert {line.replace("\\|", "").count("|") for line in Path("out/tables/runs.md").read_text().splitlines()[2:]} == {
+        9
+    }
+    assert all(Path(f"out/figures/{name}.pdf").read_bytes()[:4] == b"%PDF" for name in report.figures)
+
+
+def test_the_command_on_real_runs_replaces_only_its_own_files():
+    train("runs/a", *POINT, "trainer.max_steps=12")
+    train_until(11, "runs/b", *POINT, "seed=1")
+    Path("out/figures").mkdir(parents=True)
+    Path("out/figures/mine.png").write_text("mine")
+    Path("out/index.html").write_text("mine")
+    with pytest.raises(UserError, match="no report wrote"):
+        run(["report", "runs=runs/b", "out=out"])
+    Path("out/index.html").unlink()
+    run(["report", "runs=[runs/a,runs/b]", "out=out", "weights=best", "ignore=[trainer.max_steps]"])
+    assert [(row["Run"], row["Status"]) for row in table("runs")] == [("a", "finished"), ("b", "unfinished")]
+    assert float(table("results")[0]["Final"]) == result("runs/a")["return_mean"]
+    assert table("aggregates")[0]["IQM"] == table("results")[0]["Best"]
+    first = read_runs([Path("runs/a")])[0][0]
+    assert first.is_timed
+    assert (
+        0 < first.evaluations["minutes"][0] < first.evaluations["minutes"][1] <= result("runs/a")["wall_seconds"] / 60
+    )
+    run(["report", "runs=runs/b", "out=out"])
+    assert {path.stem for path in Path("out/figures").iterdir()} == {"mine", "curves_steps", "curves_time"}
+    for words, message in (
+        (["runs=nowhere"], "no folder"),
+        (["runs=out"], "no run under"),
+        (["runs=runs", "weights=last"], "weights"),
+    ):
+        with pytest.raises(UserError, match=message):
+            run(["report", "out=out", *words])
+
+
+def test_published_curves_find_their_tasks():
+    Path("tdmpc2").mkdir()
+    for name in ("cup-catch", "walker-walk"):
+        Path(f"tdmpc2/{name}.csv").write_text("\ufeffstep,reward,seed\r\n5,2,1\r\n0,1,1\r\n0,7,2\r\n")
+    Path("long.csv").write_text("method,task,step,return\nm,Hopper,1,2\nm,Ant,1,3\n")
+    Path("wrong.csv").write_text("step,return\n1,many\n")
+    curves = read_published([Path("tdmpc2"), Path("long.csv")], ["dmc/ball_in_cup-catch", "Hopper-v4"])
+    found = {
+        (task, name): [np.array(seed).tolist() for seed in seeds]
+        for task in curves
+        for name, seeds in curves[task].items()
+    }
+    assert found == {
+        ("dmc/ball_in_cup-catch", "tdmpc2 (published)"): [[[0, 5], [1, 2]], [[0], [7]]],
+        ("Hopper-v4", "m (published)"): [[[1], [2]]],
+    }
+    for name, message in (("long.csv", "no curve for A"), ("wrong.csv", "a number for each"), ("none.csv", "no file")):
+        with pytest.raises(UserError, match=message):
+            read_published([Path(name)], ["A"])
