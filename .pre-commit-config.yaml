@@ -16,7 +16,7 @@ repos:
         name: mypy
         entry: .venv/bin/mypy
         language: system
-        files: ^src/.*\.py$
+        files: ^(src|examples)/.*\.py$
         pass_filenames: false
       - id: import-linter
         name: import-linter

@@ -4,6 +4,7 @@ voltrl train --config-dir examples experiment=iql
 """
 
 from functools import partial
+from typing import cast
 
 import torch
 from tensordict import TensorDict
@@ -116,5 +117,5 @@ class IQLDataModule(OfflineDataModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        if not (scale := self.trainer.lightning_module.scale).is_fitted:
+        if not (scale := cast(IQL, self.trainer.lightning_module).scale).is_fitted:
             scale.fit(self.features())

@@ -1,12 +1,28 @@
-import json
+"""Each notebook runs in a real kernel, with a smaller budget."""
 
-from support import ROOT, last_checkpoint
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from support import ROOT
+
+CASES = {
+    "train_from_python": ("ENV_STEPS = 6000", "ENV_STEPS = 1010", ["Return -", "image/gif"]),
+    "look_into_a_dataset": ("STEPS = 100_000", "STEPS = 1000", ["1,000 steps in", "image/png"]),
+    "compare_runs": (
+        "seed=1,2,3 model.lr=1e-4,1e-3 env_steps=5000",
+        "model.lr=1e-4,1e-3 debug=tiny",
+        ["lr=0.0001", "image/png"],
+    ),
+}
 
 
-def test_training_from_python_runs_with_a_smaller_budget():
-    cells = json.loads((ROOT / "notebooks" / "train_from_python.ipynb").read_text())["cells"]
-    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
-    names = {}
-    exec(code.replace("ENV_STEPS = 6000", "ENV_STEPS = 1010"), names)
-    assert last_checkpoint(names["folder"])["global_step"] == 10
-    assert -2000 < names["episode_return"] < 0
+@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "notebooks").glob("*.ipynb")))
+def test_a_notebook_runs_and_shows_its_results(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    text, (budget, smaller, shown) = (ROOT / "notebooks" / f"{name}.ipynb").read_text(encoding="utf-8"), CASES[name]
+    assert budget in text
+    notebook = NotebookClient(nbformat.reads(text.replace(budget, smaller), 4), timeout=200).execute()
+    outputs = str([cell.get("outputs") for cell in notebook.cells])
+    assert [part for part in shown if part not in outputs] == []

@@ -8,7 +8,7 @@ defaults:
 inherit: [env.*, model.*, data.*, "!model.exploration", "!model.lr", "!data.env_steps", "!data.batch_size", "!data.eval_every", "!data.storage"]
 env:
   id: Hopper-v4
-env_steps: 84000
+env_steps: 104000
 model:
   exploration: 0.3
 data:

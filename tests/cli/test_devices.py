@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
+from voltrl.cli.devices import bare_trainer
 from voltrl.cli.launch import RankError
 from voltrl.cli.main import run
 from voltrl.errors import UserError
@@ -165,6 +166,14 @@ def test_tasks_started_as_srun_starts_them_give_the_same_bits(straight):
 def test_a_sweep_on_two_devices_gives_one_complete_folder_a_job():
     run([*tiny(*TWO, "seed=0,1"), "-m"])
     assert sorted(result(folder)["seed"] for folder in Path("runs").iterdir() if folder.is_dir()) == [0, 1]
+
+
+def test_a_user_s_plugin_joins_ours():
+    plugin = {"_target_": "pytorch_lightning.plugins.environments.LightningEnvironment"}
+    node = {"_target_": "pytorch_lightning.Trainer", "accelerator": "cpu", "precision": "16-mixed", "plugins": [plugin]}
+    assert bare_trainer(node).precision_plugin.scaler is not None
+    with pytest.raises(UserError, match="multiple values for ClusterEnvironment"):
+        bare_trainer({**node, "plugins": [plugin, plugin]})
 
 
 def test_a_launcher_that_disagrees_with_the_config_is_refused(monkeypatch):

@@ -46,7 +46,7 @@ class Video(pl.Callback):
             return
         envs, policy, seed = self._envs, pl_module.policy(), data_of(trainer).seed
         stem = Path(trainer.default_root_dir) / "media" / f"eval-{trainer.global_step:08}"
-        tasks = range(distributed.rank(), len(envs.spec.tasks) or 1, distributed.world_size())
+        tasks = range(distributed.rank(), envs.spec.task_count, distributed.world_size())
         ours = {
             task: film(policy, envs, stem, seed, task, size=self.size, max_frames=self.max_frames) for task in tasks
         }

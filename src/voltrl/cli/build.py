@@ -1,10 +1,8 @@
 """From a config to objects, with each value checked against the annotation of the argument that it is for."""
 
-import inspect
 import json
 import logging
 import sys
-import typing
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,7 +12,7 @@ from hydra.utils import instantiate
 
 from voltrl.cli.compose import Config
 from voltrl.core import EnvConfig
-from voltrl.core.checking import convert
+from voltrl.core.checking import convert, parameters_of
 from voltrl.envs.tasks import with_tasks
 from voltrl.errors import UserError, did_you_mean, require
 
@@ -34,7 +32,7 @@ def build(key: str, node: Config, **extra: Any) -> Any:
 
 def call(function: Callable[..., T], values: Config, prefix: str = "", **extra: Any) -> T:
     """Call `function` with `values`, converted to the annotated types. Those of `extra` that it takes are added."""
-    annotations, takes_any = _parameters(function)
+    annotations, takes_any = parameters_of(function)
     checked = {}
     for name, value in values.items():
         if not takes_any and name not in annotations:
@@ -66,22 +64,3 @@ def quieten_libraries() -> None:
         logging.getLogger(name).setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", module=name)
     logging.getLogger("matplotlib").setLevel(logging.ERROR)
-
-
-def _parameters(function: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
-    """The arguments' annotations, following `**kwargs` up through base classes, and whether any other name goes."""
-    chain = [function]
-    if isinstance(function, type):
-        chain = [vars(base)["__init__"] for base in function.__mro__[:-1] if "__init__" in vars(base)]
-    annotations: dict[str, Any] = {}
-    for link in chain:
-        try:
-            hints = typing.get_type_hints(link)
-        except NameError:  # names imported only for type checkers
-            hints = {}
-        parameters = inspect.signature(link).parameters.values()
-        named = [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL) and p.name != "self"]
-        annotations = {name: hints.get(name, Any) for name in named} | annotations
-        if all(p.kind is not p.VAR_KEYWORD for p in parameters):
-            return annotations, False
-    return annotations, bool(chain)

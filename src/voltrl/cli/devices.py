@@ -6,6 +6,7 @@ from typing import Any
 import psutil
 import pytorch_lightning as pl
 import torch
+from hydra.utils import instantiate
 from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning.plugins import MixedPrecision
 from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEnvironment
@@ -35,7 +36,8 @@ def build_trainer(node: Config, **extra: Any) -> pl.Trainer:
     )
     if node["accelerator"] == "auto":  # Lightning would also pick Apple's MPS, which cannot run several ranks
         node["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
-    plugins: list[Any] = []
+    own = instantiate(node.pop("plugins", None) or [], _convert_="all")
+    plugins: list[Any] = own if isinstance(own, list) else [own]
     if node["accelerator"] == "cpu" and str(node["precision"]).startswith("16"):
         del node["precision"]  # Lightning would switch to bf16
         plugins.append(MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu")))

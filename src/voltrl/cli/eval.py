@@ -43,7 +43,7 @@ def _evaluate(
     episodes = episodes or logged.get("episodes", 10)
     seed = trained.get("seed", 0) if seed is None else seed
     # A matrix product's last bits depend on its batch, so the episodes are grouped as the run's ranks grouped them.
-    ranks, tasks = trained.get("layout", {}).get("devices", 1), len(policy.spec.tasks) or 1
+    ranks, tasks = trained.get("layout", {}).get("devices", 1), policy.spec.task_count
     total, splits, results = episodes * tasks, splits_of(chosen), []
     for split in splits:
         with VectorEnv(split, min(total, logged.get("num_envs", 10))) as envs:

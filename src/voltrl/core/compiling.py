@@ -38,7 +38,9 @@ def compile_function(
             return function(*args, **kwargs)
         if (kind := device().type) not in graphs:
             # With torch's own random operations, a compiled run draws the numbers that an eager one does.
-            options = {"fallback_random": True, "triton.cudagraphs": kind == "cuda"} if backend == "inductor" else None
+            options: Any = (
+                {"fallback_random": True, "triton.cudagraphs": kind == "cuda"} if backend == "inductor" else None
+            )
             graphs[kind] = torch.compile(function, fullgraph=True, dynamic=False, backend=backend, options=options)
         trained = [weight.requires_grad_(False) for weight in fixed if weight.requires_grad]
         try:

@@ -1,14 +1,13 @@
 """Turning a checkpoint back into a policy or a model's weights."""
 
 import importlib
-import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from voltrl.core.algorithm import Algorithm
-from voltrl.core.checking import convert
+from voltrl.core.checking import convert, parameters_of
 from voltrl.core.checkpoint import Checkpoint, PathLike, as_checkpoint, read_content
 from voltrl.core.console import say
 from voltrl.core.policy import Policy
@@ -91,12 +90,10 @@ def _new_model(header: dict[str, Any]) -> Algorithm:
 
 def _checked(settings: dict[str, Any], takers: list[Any], saved: Iterable[str] = ()) -> dict[str, Any]:
     """The settings as the types that `takers` annotate. Refuses a name that they and the saved arguments lack."""
-    parameters = [parameter for taker in takers for parameter in inspect.signature(taker).parameters.values()]
     known = dict.fromkeys(saved, Any) | {
-        p.name: Any if p.annotation is p.empty or isinstance(p.annotation, str) else p.annotation
-        for p in parameters
-        if p.kind is p.KEYWORD_ONLY
+        name: kind for taker in takers for name, kind in parameters_of(taker)[0].items()
     }
+    known = {name: kind for name, kind in known.items() if name not in ("content", "path", "spec")}  # ours to pass
     for name in settings:
         require(name in known, f"This checkpoint's model has no setting {name}.{did_you_mean(name, known)}")
     return {name: convert(name, value, known[name]) for name, value in settings.items()}

@@ -78,14 +78,14 @@ class UpdateLoop(pl.Callback):
         due = period > 0 and trainer.global_step % period == 0
         if not due and not is_finished(trainer):
             return
-        means = {
+        logged = {
             f"{prefix}/{name}": total / count
             for prefix, ranks in self.state_dict().items()
             for name, (total, count) in merge(ranks).items()
         }
         for name in pl_module._optimizations:
-            require_finite(name, means.get(f"train/{name}_loss", 0), pl_module)
-        log_metrics(trainer, means)
+            require_finite(name, logged.get(f"train/{name}_loss", 0), pl_module)
+        log_metrics(trainer, logged)
         if due:  # otherwise a larger budget carries on with the same means as a run that had it from the start
             for means in self._means.values():
                 means.reset()

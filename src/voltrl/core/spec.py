@@ -127,6 +127,10 @@ class Spec:
         return cls(Box((features,)), Box.unit(actions), tasks, length, terminates)
 
     @property
+    def task_count(self) -> int:
+        return len(self.tasks) or 1
+
+    @property
     def feature_size(self) -> int:
         return sum(space.size for _, space in leaves(self.observation))
 

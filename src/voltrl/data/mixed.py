@@ -56,7 +56,7 @@ class MixedDataModule(ReplayDataModule):
 
     @property
     def data_return(self) -> float | None:
-        return self.offline and self.offline.data_return
+        return self.offline.data_return if self.offline else None
 
     def summary(self) -> str:
         return super().summary() + (f"; beside it {self.offline.summary()}" if self.offline else "")

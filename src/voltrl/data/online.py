@@ -1,10 +1,9 @@
 """The DataModule of off-policy online learning."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from fractions import Fraction
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -12,26 +11,23 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from voltrl.core import Algorithm, DataModule, EnvConfig, Policy, Spec, distributed
+from voltrl.core import Algorithm, EnvConfig, distributed
 from voltrl.core.console import format_bytes
+from voltrl.data.collecting import CollectingDataModule
 from voltrl.data.collector import Collector
 from voltrl.data.loading import Dataset
-from voltrl.data.memory import check_fits, new_scratch, remove_scratch, require_gpu_memory
+from voltrl.data.memory import check_fits, new_scratch, require_gpu_memory
 from voltrl.data.offline import OfflineDataModule
 from voltrl.data.prefill import prefill
 from voltrl.data.reading import ActionUnits, Columns, Select, Terminals
 from voltrl.data.redistribute import redistribute
 from voltrl.data.replay import Replay, Rows, row_bytes
-from voltrl.data.runner import Runner
 from voltrl.data.sampler import Window
 from voltrl.data.shards import Shards
-from voltrl.envs.suites import action_repeat
-from voltrl.envs.tasks import tasks_of
-from voltrl.envs.vector import env_spec
 from voltrl.errors import require, require_not_negative, require_positive
 
 
-class ReplayDataModule(DataModule):
+class ReplayDataModule(CollectingDataModule):
     """Before each update, collects the steps that are due with the current policy, then samples the replay.
 
     All amounts are summed over ranks. Each rank has its own share of the environments and its own replay.
@@ -49,7 +45,6 @@ class ReplayDataModule(DataModule):
             `OfflineDataModule` describes it, and the settings that follow it.
     """
 
-    env: EnvConfig
     random_warmup = True
     """Whether the warm-up's actions are uniformly random, or else the untrained policy's."""
     prefills = True
@@ -79,15 +74,10 @@ class ReplayDataModule(DataModule):
         select: Select | None = None,
         generated_steps: int | None = None,
     ) -> None:
-        require(env is not None, "Online learning needs an environment. Set env.id, for example env.id=Pendulum-v1.")
         super().__init__(env, batch_size=batch_size, eval_every=eval_every, seed=seed)
         require_positive(env_steps=env_steps, num_envs=num_envs, updates_per_step=updates_per_step, capacity=capacity)
         require_positive(burst=burst)
         require_not_negative(warmup_steps=warmup_steps, warmup_updates=warmup_updates)
-        require(
-            not tasks_of(self.env), f"{self.env.id} is a task set, which is learned offline. Set env.id to one task."
-        )
-        self._repeat = action_repeat(self.env)
         self.budget = None if env_steps is None else env_steps // self._repeat  # in actions, as all counts here
         self.num_envs, self.warmup_steps, self.warmup_updates = num_envs, warmup_steps, warmup_updates
         self.updates_per_step = Fraction(updates_per_step).limit_denominator(100_000)
@@ -102,9 +92,8 @@ class ReplayDataModule(DataModule):
             f"{f' actions of {self._repeat} steps each' * (self._repeat > 1)}.\n"
             "Raise the first or lower the second.",
         )
-        self._saved: list[dict[str, Any]] = []
         self._blank_state: Rows = {}
-        self._actions, self._in_files = 0, False
+        self._actions = 0
         self._collector: Collector | None = None
 
     def window(self) -> Window | None:
@@ -117,10 +106,6 @@ class ReplayDataModule(DataModule):
 
     def after_rows(self, rows: Rows) -> None:
         """Gets the rows that collection has just added: either first rows of episodes, or one step of each."""
-
-    @cached_property
-    def spec(self) -> Spec:
-        return env_spec(self.env)
 
     @property
     def total_updates(self) -> int | None:
@@ -139,7 +124,7 @@ class ReplayDataModule(DataModule):
             f"{self._total_envs} environments need at least that many env_steps, and four times the data.capacity.",
         )
         self._directory = new_scratch(self.trainer, self.storage)
-        self._blank_state = self.stored_state(self._policy().initial_state(1))
+        self._blank_state = self.stored_state(cast(Algorithm, self.trainer.lightning_module).policy().initial_state(1))
         size = self.capacity * row_bytes(self.spec, self._blank_state)
         self._device = self.trainer.strategy.root_device if self.storage == "device" else torch.device("cpu")
         if self._device.type == "cuda":
@@ -173,14 +158,6 @@ class ReplayDataModule(DataModule):
             due = min(due, self.budget)
         self._collect_until(due)
 
-    @contextmanager
-    def files_in(self, directory: Path) -> Iterator[list[str]]:
-        names, self._in_files = self._shards.save(directory), True
-        try:
-            yield names
-        finally:
-            self._in_files = False
-
     def state_dict(self) -> dict[str, Any]:
         assert self._collector is not None
         ours = {"replay": self._shards.state_dict(in_files=self._in_files), "collector": self._collector.state_dict()}
@@ -189,18 +166,10 @@ class ReplayDataModule(DataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.env_steps = state_dict["env_steps"]
         self._actions = state_dict.get("actions", self.env_steps // self._repeat)
-        self._saved = state_dict["ranks"]  # these wait until the policy is on its device
+        self._saved = state_dict["ranks"]
 
-    def teardown(self, stage: str) -> None:
-        if self._collector is not None:
-            self._collector.rollout.envs.close()
-        remove_scratch(self.trainer)
-
-    def on_exception(self, exception: BaseException) -> None:
-        self.teardown("fit")
-
-    def _policy(self) -> Policy:
-        return cast(Algorithm, self.trainer.lightning_module).policy()
+    def _write_files(self, directory: Path) -> list[str]:
+        return self._shards.save(directory)
 
     def _updates_within(self, actions: int) -> int:
         return self.warmup_updates + math.floor((actions - self.warmup_steps) * self.updates_per_step)
@@ -223,7 +192,7 @@ class ReplayDataModule(DataModule):
         """This rank's environments, in their open episodes if the same number of ranks saved those."""
         if not saved:
             self.env_steps = self._actions = 0
-        runner = Runner.for_rank(self._policy(), self.env, self._total_envs, self.metrics, self.seed, saved)
+        runner = self._new_runner(self._total_envs, saved)
         self._collector = Collector(runner, self.replay, self.stored_state, self.after_rows)
         if len(saved) == distributed.world_size():
             self._collector.restore(saved[distributed.rank()])

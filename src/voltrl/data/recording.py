@@ -43,7 +43,7 @@ def record_dataset(
     seed_generators(seed, "recording")
     waves: list[Tree] = []
     with VectorEnv(env, min(_MAX_ENVS, math.ceil(steps / 1000))) as envs, task_bar() as bar:
-        progress, count = bar.add_task(path.name, total=steps), len(envs.spec.tasks) or 1
+        progress, count = bar.add_task(path.name, total=steps), envs.spec.task_count
         require(steps >= count, f"steps={steps} is less than one for each of the {count} tasks.")
         for task in range(count):
             actor = policy if isinstance(policy, Policy) else _ForOneTask(envs.spec, policy[task])

@@ -42,7 +42,7 @@ def evaluate(
     In a set of K tasks, episode n plays task n mod K, and a count of `episodes` is for each task.
     This reseeds the global generators, so that a policy that samples gives the same result each time.
     """
-    count = len(envs.spec.tasks) or 1
+    count = envs.spec.task_count
     numbers = range(episodes * count) if isinstance(episodes, int) else episodes
     seed_generators(seed, "evaluation", numbers.start)
     seeds = [episode_seed(seed, "evaluation", number) for number in numbers]

@@ -15,8 +15,6 @@ from voltrl.core.spec import Box, Discrete, EnvConfig, Spec
 from voltrl.envs.suites import action_repeat, suite_of
 from voltrl.errors import UserError, require, require_positive
 
-_REGISTER = "Register the environment, and set env.id=my_module:MyEnv-v0."
-
 
 def make_env(config: EnvConfig, *, render: bool = False) -> Any:
     """With its time limit, the user's wrappers, action repeat and pixels, in that order from the inside."""
@@ -61,7 +59,7 @@ def _make_simulator(config: EnvConfig, render: bool) -> Any:
         elif config.entry_point is not None:
             importlib.import_module(config.entry_point.partition(":")[0])  # its package may register the id
             if config.id not in gymnasium.registry:
-                load_class(config.entry_point, gymnasium.Env, _REGISTER)
+                load_gym_class(config.entry_point, gymnasium.Env)
                 target = EnvSpec(config.id, config.entry_point)
         with _without_deprecations(gymnasium.registry.get(config.id)):
             return gymnasium.make(
@@ -95,12 +93,16 @@ def registered_time_limit(config: EnvConfig) -> int | None:
     return _in_actions(config.max_episode_steps or usual, config)
 
 
+def load_gym_class(entry_point: str, base: type) -> Any:
+    return load_class(entry_point, base, "Register the environment, and set env.id=my_module:MyEnv-v0.")
+
+
 def _wrap(env: Any, wrapper: dict[str, Any]) -> Any:
     import gymnasium
 
     require("entry_point" in wrapper, f"Each of env.wrappers needs an entry_point, and one is {wrapper}.")
     try:
-        return load_class(wrapper["entry_point"], gymnasium.Wrapper, _REGISTER)(env, **(wrapper.get("kwargs") or {}))
+        return load_gym_class(wrapper["entry_point"], gymnasium.Wrapper)(env, **(wrapper.get("kwargs") or {}))
     except TypeError as error:
         raise UserError(f"Cannot apply the wrapper {wrapper['entry_point']}: {error}\nCheck env.wrappers.") from None
 

@@ -112,7 +112,7 @@ def _intervals(labels: list[str], estimates: list[Estimate], colors: list[Any]) 
     labels = ["\n".join(map(_wrapped, label.splitlines())) for label in labels]
     lines = max(label.count("\n") + 1 for label in labels)
     figure = Figure((6.4, 1 + len(labels) * (0.14 + 0.15 * lines)), layout="constrained")
-    axes = figure.subplots()
+    axes: Any = figure.subplots()
     for row, (estimate, color) in enumerate(zip(estimates, colors, strict=True)):
         if estimate.low is not None:
             axes.plot(

@@ -47,7 +47,7 @@ def group_runs(runs: list[Run], ignore: Sequence[str] = ()) -> tuple[list[Group]
             notes.append(f"The runs of {experiment} differ between tasks in {', '.join(others)}.")
         labels = {run.name: [experiment, *_settings(run, naming)] for run in ours}
         describers: list[Callable[[Run], str]] = [
-            *(lambda run, key=key: _settings(run, [key])[0] for key in incidental),  # type: ignore[misc]
+            *(lambda run, key=key: _settings(run, [key])[0] for key in incidental),
             lambda run: f"code={run.code}",
             lambda run: f"in {PurePath(run.name).parent}/",
         ]
@@ -56,7 +56,7 @@ def group_runs(runs: list[Run], ignore: Sequence[str] = ()) -> tuple[list[Group]
             if any(len(set(map(describe, same))) > 1 for same in repeats.values()):
                 labels = {run.name: [*labels[run.name], describe(run)] for run in ours}
         cells = _split(ours, lambda run, labels=labels: (" ".join(labels[run.name]), task[run.name]))
-        groups += [Group(*cell, members) for cell, members in cells.items()]
+        groups += [Group(method, name, members) for (method, name), members in cells.items()]
     for group in groups:
         if len({run.settings["seed"] for run in group.counted}) < len(group.counted):
             notes.append(f"{group.method} has a seed more than once on {group.task}, so its intervals are too narrow.")

@@ -6,7 +6,7 @@ import io
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -71,18 +71,13 @@ class Table:
     def csv(self) -> str:
         """With every digit, and an interval in columns of its own. A quote keeps a spreadsheet from running a name."""
         wide = [any(isinstance(row[index], Estimate) for row in self.rows) for index in range(len(self.columns))]
+        header = [[name, f"{name} low", f"{name} high"] for name in self.columns]
+        rows = [[[*cell] if isinstance(cell, Estimate) else [cell, None, None] for cell in row] for row in self.rows]
         text = io.StringIO()
-        writer = csv.writer(text, lineterminator="\n")
-        writer.writerow(
-            name + end for name, n in zip(self.columns, wide, strict=True) for end in ("", " low", " high")[: 1 + 2 * n]
+        csv.writer(text, lineterminator="\n").writerows(
+            [_inert(part) for parts, is_wide in zip(row, wide, strict=True) for part in parts[: 3 if is_wide else 1]]
+            for row in cast(list[list[list[Any]]], [header, *rows])
         )
-        for row in self.rows:
-            cells = [
-                part for cell, n in zip(row, wide, strict=True) for part in ((cell or [None] * 3) if n else [cell])
-            ]  # type: ignore[union-attr]
-            writer.writerow(
-                f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell for cell in cells
-            )
         return text.getvalue()
 
     def _are_numbers(self) -> list[bool]:
@@ -97,15 +92,16 @@ class Table:
                 text += f"{chr(92) * bool(around_numbers)} ({_number(cell.low)}, {_number(cell.high)})"
             return f"{around_numbers}{text}{around_numbers}"
 
-        return [[show(cell) for cell in row] for row in (self.columns, *self.rows)]
+        return [[*map(show, self.columns)], *([*map(show, row)] for row in self.rows)]
+
+
+def _inert(cell: Any) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
 
 
 def _number(value: Any) -> str:
-    return (
-        str(value)
-        if isinstance(value, int)
-        else f"{float(value):.{1 if abs(value) >= 10 else 2 if abs(value) >= 0.1 or not value else 4}f}"
-    )
+    decimals = 0 if isinstance(value, int) else 1 if abs(value) >= 10 else 4 if 0 < abs(value) < 0.1 else 2
+    return f"{float(value):.{decimals}f}"
 
 
 def results_table(groups: list[Group]) -> Table:

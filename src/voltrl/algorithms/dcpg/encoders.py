@@ -1,5 +1,6 @@
 """From observations to feature vectors."""
 
+from functools import partial
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -66,8 +67,8 @@ class SmallConv(ImageEncoder):
 class Impala(ImageEncoder):
     """Three stages of a convolution, a max-pool and two residual blocks (Espeholt et al., 2018).
 
-    A CPU takes a batch in pieces that fit its cache. The backward pass needs over 1 MB a frame, so the pieces after the
-    first few keep nothing for it, and are computed again.
+    A CPU takes a batch in pieces that fit its cache. The backward pass needs over 1 MB a frame, so a large batch's
+    pieces keep nothing for it, and are computed again.
     """
 
     def __init__(self, shape: tuple[int, int, int], width: int) -> None:
@@ -80,10 +81,8 @@ class Impala(ImageEncoder):
         encode = super().forward
         if images.device.type != "cpu" or len(images) <= 2 * _CPU_FRAMES:
             return encode(images)
-        pieces, kept = images.split(_CPU_FRAMES), _KEPT_FRAMES // _CPU_FRAMES
-        return torch.cat(
-            [*map(encode, pieces[:kept]), *(checkpoint(encode, p, use_reentrant=False) for p in pieces[kept:])]
-        )
+        each = encode if len(images) <= _KEPT_FRAMES else partial(checkpoint, encode, use_reentrant=False)
+        return torch.cat([each(piece) for piece in images.split(_CPU_FRAMES)])
 
 
 class Inputs(nn.Module):

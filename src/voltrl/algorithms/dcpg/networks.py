@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from voltrl.algorithms.dcpg.distributions import Categorical, Normal
 from voltrl.algorithms.dcpg.encoders import Encoder, Inputs, Kind, linear
 from voltrl.core import Box, Discrete
 from voltrl.core.tree import Tree
+from voltrl.functional.distributions import Categorical, Normal
 from voltrl.nn import Float32Linear
 
 

@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from voltrl.functional.distributions import squashed_normal
+from voltrl.functional import distributions
+from voltrl.functional.distributions import LOG_ROOT_TAU, squashed_normal
 from voltrl.functional.two_hot import symexp
-
-_LOG_ROOT_TAU = math.log(2 * math.pi) / 2
 
 
 class Head(nn.Module):
@@ -39,7 +38,7 @@ class UnitGaussian:
         self.mean = output.squeeze(-1)
 
     def loss(self, *targets: Tensor) -> Tensor:
-        return ((self.mean - torch.stack(targets).detach()).square() / 2 + _LOG_ROOT_TAU).sum(0)
+        return ((self.mean - torch.stack(targets).detach()).square() / 2 + LOG_ROOT_TAU).sum(0)
 
 
 class Bernoulli:
@@ -117,25 +116,16 @@ class BoundedNormal:
     for_evaluation = sample
 
     def log_prob(self, action: Tensor) -> Tensor:
-        return -(((action - self.mean) / self.std).square() / 2 + self.std.log() + _LOG_ROOT_TAU).sum(-1)
+        return -(((action - self.mean) / self.std).square() / 2 + self.std.log() + LOG_ROOT_TAU).sum(-1)
 
     def entropy(self) -> Tensor:
-        return (self.std.log() + _LOG_ROOT_TAU + 0.5).sum(-1)
+        return (self.std.log() + LOG_ROOT_TAU + 0.5).sum(-1)
 
 
-class Categorical:
-    """V3's discrete actions, as int64."""
-
-    def __init__(self, logits: Tensor) -> None:
-        self.log_probs = logits.log_softmax(-1)
+class Categorical(distributions.Categorical):
+    """V3's discrete actions, as int64. A sample takes one random number, which matters over the rows of a dream."""
 
     def sample(self) -> Tensor:
         return (self.log_probs[..., :-1].exp().cumsum(-1) <= torch.rand_like(self.log_probs[..., :1])).sum(-1)
 
     for_evaluation = sample
-
-    def log_prob(self, action: Tensor) -> Tensor:
-        return self.log_probs.gather(-1, action[..., None])[..., 0]
-
-    def entropy(self) -> Tensor:
-        return -(self.log_probs.exp() * self.log_probs).sum(-1)

@@ -31,6 +31,8 @@ class GACDataModule(MixedDataModule):
     ```
     """
 
+    _starts: Tensor
+
     @property
     def model(self) -> GAC:
         return cast(GAC, self.trainer.lightning_module)

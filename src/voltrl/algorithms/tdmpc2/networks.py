@@ -1,6 +1,5 @@
 """TD-MPC2's world model. z is a latent state, e a task's embedding and a an action."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -11,6 +10,7 @@ from voltrl.algorithms.tdmpc2.sizes import Sizes
 from voltrl.core import Box, Spec
 from voltrl.core.console import say
 from voltrl.core.tree import Tree, leaves
+from voltrl.functional.distributions import LOG_ROOT_TAU
 from voltrl.functional.two_hot import two_hot_value
 
 BINS = 101
@@ -107,7 +107,7 @@ class WorldModel(nn.Module):
         mean, raw = self.prior(join(latent, task)).float().chunk(2, -1)
         log_std, noise = _LOG_STD_MIN + _LOG_STD_RANGE / 2 * (raw.tanh() + 1), torch.randn_like(mean)
         mask = task.action_mask
-        log_density = ((-noise.square() / 2 - log_std - math.log(2 * math.pi) / 2) * mask).sum(-1, keepdim=True)
+        log_density = ((-noise.square() / 2 - log_std - LOG_ROOT_TAU) * mask).sum(-1, keepdim=True)
         entropy = -mask.sum(-1, keepdim=True) * log_density
         return PriorSample((mean + log_std.exp() * noise).tanh() * mask, mean.tanh() * mask, entropy)
 

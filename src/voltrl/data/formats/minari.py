@@ -19,7 +19,7 @@ from voltrl.data.formats import header
 from voltrl.data.formats.columns import open_column, unused
 from voltrl.data.formats.source import Block, Column, Source, whole_episode
 from voltrl.data.reading import Reading
-from voltrl.envs.gym import load_class, make_env, spec_of
+from voltrl.envs.gym import load_gym_class, make_env, spec_of
 from voltrl.envs.scores import reference_returns
 from voltrl.errors import UserError, require
 
@@ -156,9 +156,9 @@ def _open(folder: Path) -> Any:
     with reporting_damage(folder / _METADATA, Exception):
         if not {"observation_space", "action_space"} <= facts.keys():  # Minari will call what the file names
             saved = json.loads(facts["env_spec"])
-            load_class(saved["entry_point"], gymnasium.Env)
+            load_gym_class(saved["entry_point"], gymnasium.Env)
             for wrapper in _wrappers(saved):
-                load_class(wrapper["entry_point"], gymnasium.Wrapper)
+                load_gym_class(wrapper["entry_point"], gymnasium.Wrapper)
         try:
             return minari.MinariDataset(folder)
         except (ImportError, ValueError) as error:  # a missing back end, or a version that it does not support

@@ -1,9 +1,8 @@
 """The DataModule of on-policy learning."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, cached_property, partial
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar, cast
 
@@ -12,18 +11,15 @@ import torch
 from tensordict import NonTensorData, TensorDict
 from torch import Tensor
 
-from voltrl.core import DataModule, EnvConfig, Policy, Spec, distributed
+from voltrl.core import EnvConfig, Policy, distributed
 from voltrl.core.console import format_bytes, say
 from voltrl.core.record import unchecked
 from voltrl.core.tree import Tree, map_tree
-from voltrl.data.memory import check_fits, new_scratch, remove_scratch
+from voltrl.data.collecting import CollectingDataModule
+from voltrl.data.memory import check_fits, new_scratch
 from voltrl.data.rollouts.buffer import RolloutBuffer, step_bytes
 from voltrl.data.rollouts.collector import RolloutCollector
 from voltrl.data.rollouts.schedule import Schedule
-from voltrl.data.runner import Runner
-from voltrl.envs.suites import action_repeat
-from voltrl.envs.tasks import tasks_of
-from voltrl.envs.vector import env_spec
 from voltrl.errors import require, require_fraction, require_positive
 
 T = TypeVar("T")
@@ -43,7 +39,7 @@ class Learner(Protocol):
     def annotate(self, observation: Tree) -> dict[str, Tensor]: ...
 
 
-class RolloutDataModule(DataModule):
+class RolloutDataModule(CollectingDataModule):
     """Collects a rollout with the current policy, and trains on it in shuffled minibatches: the policy phase.
 
     After every `aux_every` of those, an auxiliary phase trains on the latest rollouts together. An update is one
@@ -61,8 +57,6 @@ class RolloutDataModule(DataModule):
         storage: `disk` keeps the rollouts in memory-mapped files under the trainer's root folder.
         eval_rollouts: Evaluation follows this many, rounded up to whole cycles, unless `eval_every` counts updates.
     """
-
-    env: EnvConfig
 
     def __init__(
         self,
@@ -84,7 +78,6 @@ class RolloutDataModule(DataModule):
         eval_every: int | None = None,
         seed: int = 0,
     ) -> None:
-        require(env is not None, "Online learning needs an environment. Set env.id, for example env.id=CartPole-v1.")
         require_positive(env_steps=env_steps, eval_rollouts=eval_rollouts, eval_every=eval_every)
         require_fraction(reward_discount=reward_discount)
         auxiliary = (aux_every, aux_rollouts, aux_epochs, aux_batch_size, aux_length)
@@ -92,16 +85,9 @@ class RolloutDataModule(DataModule):
         self.num_envs, self.length, self.rollout_size = num_envs, length, num_envs * length
         eval_every = eval_every or schedule.updates_after(math.ceil(eval_rollouts / schedule.period) * schedule.period)
         super().__init__(env, batch_size=batch_size, eval_every=eval_every, seed=seed)
-        require(not tasks_of(self.env), f"{self.env.id} is a task set, which is learned offline. Choose one task.")
         self.budget, self.reward_discount, self.storage = env_steps, reward_discount, storage
-        self._repeat = action_repeat(self.env)
-        self._rollouts, self._in_files = 0, False
-        self._saved: list[dict[str, Any]] = []
+        self._rollouts = 0
         self._collector: RolloutCollector | None = None
-
-    @cached_property
-    def spec(self) -> Spec:
-        return env_spec(self.env)
 
     @property
     def total_updates(self) -> int | None:
@@ -160,14 +146,6 @@ class RolloutDataModule(DataModule):
         rows = self._buffer.first_row(self._rollouts - 1) + generator.permutation(self._buffer.rollout_rows)[:count]
         return TensorDict(self._buffer.take(rows), [len(rows)])
 
-    @contextmanager
-    def files_in(self, directory: Path) -> Iterator[list[str]]:
-        names, self._in_files = self._buffer.save(self.schedule.needed_after(self.trainer.global_step), directory), True
-        try:
-            yield names
-        finally:
-            self._in_files = False
-
     def state_dict(self) -> dict[str, Any]:
         buffer = self._buffer.state_dict(self.schedule.needed_after(self.trainer.global_step), in_files=self._in_files)
         ranks = distributed.gather({"buffer": buffer, "collector": self._collector_state()})
@@ -175,15 +153,10 @@ class RolloutDataModule(DataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.env_steps, self._rollouts = state_dict["env_steps"], state_dict["rollouts"]
-        self._saved = state_dict["ranks"]  # these wait until the policy is on its device
+        self._saved = state_dict["ranks"]
 
-    def teardown(self, stage: str) -> None:
-        if self._collector is not None:
-            self._collector.runner.rollout.envs.close()
-        remove_scratch(self.trainer)
-
-    def on_exception(self, exception: BaseException) -> None:
-        self.teardown("fit")
+    def _write_files(self, directory: Path) -> list[str]:
+        return self._buffer.save(self.schedule.needed_after(self.trainer.global_step), directory)
 
     @property
     def _learner(self) -> Learner:
@@ -255,7 +228,7 @@ class RolloutDataModule(DataModule):
             self._buffer.restore([rank["buffer"] for rank in saved], Path(self.trainer.ckpt_path or "").parent)
 
     def _make_collector(self, saved: list[dict[str, Any]]) -> None:
-        runner = Runner.for_rank(self._learner.policy(), self.env, self.num_envs, self.metrics, self.seed, saved)
+        runner = self._new_runner(self.num_envs, saved)
         self._collector = RolloutCollector(runner, self._on_device(self._learner.value), self.reward_discount)
         if len(saved) == distributed.world_size():
             self._collector.reward_sum[:] = saved[distributed.rank()]["reward_sum"]

@@ -1,0 +1,118 @@
+"""Each page's commands run in their order, under `debug=tiny` and with smaller amounts, and its links lead somewhere.
+
+A block with no language holds commands. Files that a page takes the reader to have are stood in for.
+"""
+
+import importlib
+import operator
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import voltrl
+from voltrl.cli.main import run
+
+from support import ROOT, read, train
+
+PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))}
+PROGRAMS = {"voltrl": [], "python src/train.py": ["train"], "python src/eval.py": ["eval"]}
+DOWNLOADS = ("hopper-medium-v2", "D4RL/door", "mt30-48M.pt", "cheetah-run-1.pt", "experiment=tdmpc2_mt80")
+"""Commands with these need a network, or minutes. tests/data and test_tdmpc2_released.py cover them with stand-ins."""
+SMALLER = {
+    r"\bsteps=\d+": "steps=400",
+    r"env_steps=\d+": "",
+    r"trainer\.devices=\d+": "trainer.devices=2",
+    r"seed=\d+(,\d+)+": "seed=1",
+    r"data\.num_episodes=\d+": "data.num_episodes=1",
+    r"data\.eval_every=\d+": "",
+}
+
+
+def blocks(page):
+    """Each block's language, the line before it, and its text."""
+    found = re.findall(r"([^\n]*)\n+ *```(\w*)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    return [(language, lead, text) for lead, language, text in found]
+
+
+def commands(text):
+    lines = [line.partition("  #")[0].strip() for line in text.replace("\\\n", " ").splitlines()]
+    return [line.removeprefix("OMP_NUM_THREADS=1 ") for line in lines]
+
+
+def stand_in_for(page):
+    if page in ("README", "datasets"):
+        run(["collect", "policy=random", "env.id=Pendulum-v1", "steps=400", "out=p.hdf5"])
+        data = read("p.hdf5")
+        np.savez(
+            "demos.npz", obs=data.observations, actions=data.actions, rewards=data.rewards, timeouts=data.flags()[1]
+        )
+    if page == "usage":
+        train("runs/a", "experiment=sac", "trainer.max_steps=1")
+    if page == "dreamer":
+        pixels = ["env.id=dmc/walker-walk", "env.obs=pixels", "env.image_size=16", "+env.kwargs.fast_rendering=true"]
+        run(["collect", "policy=random", *pixels, "steps=20", "out=episodes/0.hdf5"])
+    if page == "environments":
+        for name, task in {
+            "walker": "dmc/walker-walk",
+            "cartpole": "dmc/cartpole-swingup",
+            "reach": "metaworld/reach",
+        }.items():
+            folder = train(name, "experiment=sac", f"env.id={task}", "trainer.max_steps=1", "env.max_episode_steps=8")
+            shutil.copy(folder / "checkpoints/last.ckpt", f"{name}.ckpt")
+    for name in ("examples", "src"):
+        Path(name).symlink_to(ROOT / name)
+
+
+def run_command(line):
+    program = next(program for program in PROGRAMS if line.startswith(program))
+    for pattern, smaller in SMALLER.items():
+        line = re.sub(pattern, smaller, line)
+    words = [*PROGRAMS[program], *shlex.split(line.removeprefix(program))]
+    if words[0] == "train" and len(words) > 1:
+        words += ["debug=tiny", "trainer.max_steps=2", "trainer.accelerator=cpu", "callbacks.evaluation.episodes=1"]
+        words += ["env.max_episode_steps=20"] * bool(re.search(r"dmc/|_paper|mine\.hdf5", line))
+    run(words)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [name for name, path in PAGES.items() if re.search(r"^ *(voltrl|python src/)", path.read_text("utf-8"), re.M)],
+)
+def test_the_commands_run(page, capsys):
+    stand_in_for(page)
+    capsys.readouterr()
+    for language, lead, text in blocks(PAGES[page]):
+        if saved := re.search(r"Save this as `(.+)`:$", lead):
+            Path(saved[1]).write_text(text, encoding="utf-8")
+        elif language == "python" and page in ("gac", "export"):
+            exec(text, {"voltrl": voltrl, "observation": [1, 0, 0], "action": [0.5]})
+        for line in commands(text) if not language else []:
+            if line.startswith(tuple(PROGRAMS)) and not any(name in line for name in DOWNLOADS):
+                run_command(line)
+            elif re.fullmatch(r"python \w+\.py", line):
+                runpy.run_path(line.split()[1])
+    assert re.search("Result|Wrote|Dataset", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http)([^)]+)\)", PAGES[page].read_text(encoding="utf-8")):
+        name, _, anchor = target.partition("#")
+        path = PAGES[page].parent / name if name else PAGES[page]
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.+)", path.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], target
+
+
+def test_the_public_api_is_what_the_packages_export():
+    table = PAGES["architecture"].read_text(encoding="utf-8").partition("## Public API")[2]
+    for module, names in re.findall(r"^\| `([\w.]+)` \| (.+) \|$", table, re.M):
+        package, listed = importlib.import_module(module), re.findall(r"`([\w.]+)`", names)
+        assert all(operator.attrgetter(name)(package) for name in listed)
+        assert set(getattr(package, "__all__", ())) <= set(listed), module
