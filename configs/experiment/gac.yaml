@@ -13,8 +13,7 @@ model:
   lr: 1.0e-3
   discount: 0.98
   target_rate: 0.03  # G sees one step further ahead for each 1/rate updates
-  reward_kwargs:
-    width: 32
+  reward_width: 32
   reward_lr: 3.0e-4
   reward_every: 10
   reward_stop: 7500

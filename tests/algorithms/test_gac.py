@@ -58,6 +58,13 @@ class StateOnly(torch.nn.Module):
         return (self.scale * self.layers(state)).tanh().sum(1)
 
 
+class Branching(StateOnly):
+    """One that `vmap` cannot batch."""
+
+    def forward(self, state, action):
+        return torch.stack([reward if reward > 0 else 2 * reward for reward in super().forward(state, action)])
+
+
 @pytest.fixture
 def point():
     run(["collect", "policy=random", "env.id=toy_envs:Point-v0", "steps=100", "out=point.hdf5"])
@@ -103,8 +110,9 @@ def test_gradients_are_the_closed_form():
     torch.testing.assert_close(reward.gradients(x[:, :5], x[:, 5:]), expected)
 
 
-def test_a_user_s_network_gets_its_own_gradients():
-    reward = Reward(spec_of(4, 2), f"{__name__}:StateOnly", {"hidden": 5}).train()
+@pytest.mark.parametrize("network", ["StateOnly", "Branching"])
+def test_a_user_s_network_gets_its_own_gradients(network):
+    reward = Reward(spec_of(4, 2), f"{__name__}:{network}", {"hidden": 5}).train()
     state, action, theta = torch.randn(6, 4), torch.randn(6, 2), list(reward.theta().values())
     rows = [torch.autograd.grad(r, theta, retain_graph=True) for r in reward(state, action)[:, 0]]
     expected = torch.stack([torch.cat([part.flatten() for part in row]) for row in rows])
@@ -129,7 +137,7 @@ def test_wrong_settings_are_refused(settings, message):
 
 def test_each_kind_of_step_bootstraps_from_its_own_next_action_and_tag():
     """With Ḡ = 10·a′ + the tag's second value, and a G of 0, the loss is the mean square of the targets."""
-    model = GAC(spec_of(1, 1), reward_kwargs={"width": 2}, discount=0.5)
+    model = GAC(spec_of(1, 1), reward_width=2, discount=0.5)
     worked_reward(model.reward)
     model.q_gradient.forward = lambda state, *_: torch.zeros(len(state), 9)
     model.target_q_gradient.forward = lambda state, action, is_expert: 10 * action + is_expert
@@ -151,7 +159,7 @@ def test_each_kind_of_step_bootstraps_from_its_own_next_action_and_tag():
 
 
 def test_a_pair_that_loops_to_itself_sums_to_a_hundred_gradients():
-    model = GAC(spec_of(1, 1), reward_kwargs={"width": 2}, width=4, target_rate=1)
+    model = GAC(spec_of(1, 1), reward_width=2, width=4, target_rate=1)
     worked_reward(model.reward)
     one, no = torch.ones(1, 1), torch.tensor([False])
     steps = step_record(
@@ -179,9 +187,7 @@ def test_the_expert_s_q_gradient_approaches_that_of_its_discounted_reward():
     demonstration |= {"terminals": np.arange(6) == 5, "timeouts": np.zeros(6, bool)}
     settings = {"warmup_steps": 20, "updates_per_step": 100, "batch_size": 32, "dataset_fraction": 0.9}
     data = GACDataModule("toy_envs:Point-v0", dataset=demonstration, **settings)
-    model = GAC(
-        data.spec, width=64, lr=3e-3, discount=0.8, target_rate=0.2, head_start=10**6, reward_kwargs={"width": 4}
-    )
+    model = GAC(data.spec, width=64, lr=3e-3, discount=0.8, target_rate=0.2, head_start=10**6, reward_width=4)
     total = (0.8 ** torch.arange(6) * model.reward(states, actions)[:, 0]).sum()
     expected = torch.cat([part.flatten() for part in torch.autograd.grad(total, list(model.reward.parameters()))])
 
@@ -352,12 +358,24 @@ def test_the_saved_reward_is_the_model_s_in_the_environment_s_units(pendulum):
 
 def test_a_new_policy_trains_on_the_saved_reward_in_other_dynamics(pendulum):
     shutil.copy(pendulum / "reward.pt", "saved.pt")
-    transfer = ["experiment=gac", "model.reward_stop=0", "data.dataset=null", "+env.kwargs.g=5", "trainer.max_steps=10"]
+    transfer = ["experiment=gac", "model.reward_stop=0", "+env.kwargs.g=5", "trainer.max_steps=10"]
     train_until(5, "run", *transfer, "init_from=saved.pt")
     weights = last_checkpoint(train("run", *transfer, "ckpt_path=run/checkpoints/last.ckpt"))["state_dict"]
     changed = differences(dict(weights), dict(last_checkpoint(pendulum)["state_dict"]))
     assert {name.split(".")[0] for name in changed} >= {"actor", "critic"}
     assert not [name for name in changed if name.startswith("reward.")]
+
+
+def test_a_user_s_network_is_saved_and_brings_its_task_along(point, capsys):
+    own = [f"model.reward_network={__name__}:StateOnly", "+model.reward_kwargs.hidden=5", "env.action_repeat=2"]
+    train("first", *point, *own, "model.reward_stop=3", "trainer.max_steps=5")
+    assert "still random" in capsys.readouterr().out
+    assert voltrl.load_reward("first/reward.pt").gradients(torch.ones(3, 2), torch.ones(3, 1)).shape == (3, 11)
+    folder = train(
+        "second", "experiment=gac", "init_from=first/reward.pt", "model.reward_stop=0", "trainer.max_steps=1"
+    )
+    assert "still random" in capsys.readouterr().out
+    assert (result(folder)["env"], result(folder)["env_steps"]) == ("toy_envs:Point-v0", pytest.approx(42, abs=1))
 
 
 def test_the_reference_s_reward_files_load():

@@ -38,18 +38,22 @@ def offline():
         ]
     )
     settings = ["data.dataset=p.hdf5", "data.num_episodes=4", "model.bins=5", "model.discount=0.9", "model.lr=0.5"]
-    return train("offline", "experiment=qtransformer", *settings, "trainer.max_steps=2") / "checkpoints/last.ckpt"
+    return (
+        train("offline", "experiment=qtransformer", *settings, "data.select=random", "seed=7", "trainer.max_steps=2")
+        / "checkpoints/last.ckpt"
+    )
 
 
 def test_it_takes_on_the_run_s_task_data_model_and_scales(offline):
     given = ["model.conservative_weight=0.3", "+env.kwargs.unrepeatable=null", "data.dataset_fraction=0.25"]
     train_until(7, "run", FINETUNE, f"init_from={offline}", *given)
-    before = last_checkpoint("offline")["state_dict"]
+    before, data_return = last_checkpoint("offline")["state_dict"], result("offline")["data_return"]
     shutil.rmtree("offline")  # a run that continues does not need it
     folder = train("run", FINETUNE, *given, *callback("Probe"))
     config, after = yaml.safe_load((folder / "config.yaml").read_text()), last_checkpoint(folder)["state_dict"]
     assert config["env"]["kwargs"] == {"reward_scale": 3, "unrepeatable": None}
     assert (config["data"]["dataset"], config["data"]["num_episodes"]) == ("p.hdf5", 4)
+    assert result(folder)["data_return"] == data_return
     expected = {"bins": 5, "discount": 0.9, "conservative_weight": 0.3, "lr": 1e-3, "exploration": 0.3}
     assert {key: config["model"][key] for key in expected} == expected
     assert {name.split(".")[0] for name in differences(dict(before), dict(after))} == {"network", "target_network"}
@@ -62,6 +66,7 @@ def test_it_keeps_its_scales_on_other_data(offline):
     folder = train("run", FINETUNE, f"init_from={offline}", "data.dataset=other.hdf5", "trainer.max_steps=1")
     before, after = (last_checkpoint(run)["state_dict"] for run in ("offline", folder))
     assert not [name for name in differences(dict(before), dict(after)) if "_scale" in name]
+    assert yaml.safe_load((folder / "config.yaml").read_text())["data"]["num_episodes"] is None
     with pytest.raises(UserError, match="model=qtransformer"):
         train("cloning", FINETUNE, "model=qtransformer_bc", "data.dataset=other.hdf5")
 

@@ -36,7 +36,7 @@ def inherit(config: Config, given: Given) -> Config:
 
 
 def _from_file(config: Config, given: Given) -> dict[str, Any]:
-    """Another implementation's file decides the model's sizes. One of ours gives the keys that `inherit` matches."""
+    """A checkpoint gives the keys that `inherit` matches. Another kind of file gives the model's sizes."""
     path = config["init_from"]
     content, ours = read_content(path), _by_key(config)
     if importer := importer_for(content):
@@ -44,17 +44,25 @@ def _from_file(config: Config, given: Given) -> dict[str, Any]:
         require(
             values.keys() <= ours.keys(), f"{path} is for {importer.ALGORITHM.__name__}. Choose one of its experiments."
         )
-        return values
+        env = importer.environment(content) if hasattr(importer, "environment") else None
+        return values | _by_key(_env_to_keep(env, config, given))
     run = as_checkpoint(content, path).get("run", {})
     saved = {
         "model": content["voltrl"]["arguments"],
-        "env": run.get("env"),
         "data": (run.get("config") or {}).get("data"),
     }
-    if "env.id" in given and config["env"]["id"] != (saved["env"] or {}).get("id"):
-        del saved["env"]  # its other settings were for that task
-    values = json.loads(json.dumps(_by_key(saved)))  # tuples become lists, as in YAML
+    if "data.dataset" in given and config["data"].get("dataset") != (saved["data"] or {}).get("dataset"):
+        del saved["data"]  # how to read it was for that file
+    elif (saved["data"] or {}).get("select") == "random" and saved["data"].get("select_seed") is None:
+        saved["data"]["select_seed"] = run["seed"]
+    values = _by_key(saved | _env_to_keep(run.get("env"), config, given))
     return {key: value for key, value in values.items() if key in ours and _matches(key, config["inherit"])}
+
+
+def _env_to_keep(saved: Config | None, config: Config, given: Given) -> Config:
+    """Nothing if the user has chosen another task, as its other settings were for that one."""
+    is_other = "env.id" in given and config["env"]["id"] != (saved or {}).get("id")
+    return {} if is_other else {"env": json.loads(json.dumps(saved))}  # tuples become lists, as in YAML
 
 
 def _by_key(config: Config) -> dict[str, Any]:

@@ -66,12 +66,13 @@ def load_weights(model: Algorithm, path: PathLike) -> None:
     if initialize := getattr(importer_for(content), "initialize", None):
         return initialize(model, content, path)
     checkpoint = _as_weights(content, path, lambda: model.spec, {})
+    require("state_dict" in checkpoint, f"{path} holds only a policy. init_from needs one of a run's checkpoints.")
     spec = Spec.from_dict(checkpoint["voltrl"]["spec"])
     require(spec == model.spec, f"{path} is for other spaces or action bounds: {spec}. This task has {model.spec}.")
-    saved, wanted = checkpoint.get("state_dict", {}), model.state_dict()
+    saved, wanted = checkpoint["state_dict"], model.state_dict()
     origin = f"It was saved by {checkpoint['voltrl']['algorithm']} with {checkpoint['voltrl']['arguments']}."
     for name, tensor in wanted.items():
-        require(name in saved, f"{path} has no weights for {name}.\n{origin}")
+        require(name in saved, f"{path} has no weights for {name}, which {type(model).__name__} needs.\n{origin}")
         require(
             saved[name].shape == tensor.shape,
             f"{name} has shape {list(saved[name].shape)} in {path}, but {list(tensor.shape)} here.\n{origin}",

@@ -1,7 +1,8 @@
 """Checkpoints that other implementations wrote. An algorithm reads its reference's with a module named `released`.
 
 That module has `ALGORITHM`, `recognizes(content)`, `arguments(content, path)` and `convert(content, path, spec)`.
-For a file that holds only a part of a model, it also has `initialize(model, content, path)`.
+For a file that holds only a part of a model, it also has `initialize(model, content, path)`, and for one that
+names its task, `environment(content)`.
 """
 
 import importlib

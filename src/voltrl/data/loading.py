@@ -87,6 +87,7 @@ def load(
         questions += [prefix + question for question in source.questions]
     episodes = episodes.noting(*notes)
     if reading.num_episodes is not None:
+        seed = seed if reading.select_seed is None else reading.select_seed
         episodes = select_episodes(episodes, reading.num_episodes, reading.select or "first", seed, name_of(listed))
     is_ordered = joined.format == "dreamer" or isinstance(reading.columns.get("observations"), list)  # HDF5 sorts keys
     return Loaded(episodes, joined.format, tuple(questions), _are_normalized(sources, reading, spec), is_ordered)

@@ -31,6 +31,7 @@ class MixedDataModule(ReplayDataModule):
         self.dataset_fraction = dataset_fraction
 
     def needs_dataset(self) -> bool:
+        """If not, one that is given is left unread."""
         return True
 
     def dataset_sampler(self, dataset: OfflineDataModule) -> EpisodeSampler:
@@ -56,18 +57,20 @@ class MixedDataModule(ReplayDataModule):
 
     @property
     def data_return(self) -> float | None:
-        return self.offline.data_return if self.offline else None
+        """Data that was recorded without rewards has none."""
+        return self.offline.data_return if self.offline and self.offline.episodes.returns.any() else None
 
     def summary(self) -> str:
         return super().summary() + (f"; beside it {self.offline.summary()}" if self.offline else "")
 
     def prepare_data(self) -> None:
-        if self.offline:
+        if self.offline and self.needs_dataset():
             self.offline.prepare_data()
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
         require(self.offline or not self.needs_dataset(), "This run learns from a dataset too. Set data.dataset.")
+        self.offline = self.offline if self.needs_dataset() else None
         if self.offline:
             self.sampler = self.dataset_sampler(self.offline)
             self.offline.note_episode_length()

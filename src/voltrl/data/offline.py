@@ -45,6 +45,7 @@ class OfflineDataModule(DataModule):
             after which the recording goes on (`continue`).
         action_units: Whether the actions are in the environment's units, or `normalized` to [−1, 1].
         num_episodes: Keeps only this many: the `first`, a `random` few or the `best`, as `select` says.
+        select_seed: Decides the random few, in place of the run's seed.
         storage: By default, large data is memory-mapped from a cache on `disk`, and small data is held in `memory`.
         generated_steps: The size of a `-local` dataset, if not its usual one.
     """
@@ -60,6 +61,7 @@ class OfflineDataModule(DataModule):
         action_units: ActionUnits | None = None,
         num_episodes: int | None = None,
         select: Select | None = None,
+        select_seed: int | None = None,
         storage: Storage | None = None,
         generated_steps: int | None = None,
         batch_size: int = 128,
@@ -74,7 +76,15 @@ class OfflineDataModule(DataModule):
         super().__init__(env, batch_size=batch_size, eval_every=eval_every, seed=seed)
         self.generated_steps = generated_steps
         self._reading = Reading(
-            columns or {}, episode_length, terminals, action_units, num_episodes, select, storage, generated_steps
+            columns or {},
+            episode_length,
+            terminals,
+            action_units,
+            num_episodes,
+            select,
+            storage,
+            generated_steps,
+            select_seed,
         )
         self._prefetcher: Prefetcher | None = None
 

@@ -72,6 +72,7 @@ class ReplayDataModule(CollectingDataModule):
         action_units: ActionUnits | None = None,
         num_episodes: int | None = None,
         select: Select | None = None,
+        select_seed: int | None = None,
         generated_steps: int | None = None,
     ) -> None:
         super().__init__(env, batch_size=batch_size, eval_every=eval_every, seed=seed)
@@ -84,7 +85,7 @@ class ReplayDataModule(CollectingDataModule):
         self.burst, self.capacity, self.storage = burst, capacity, storage
         reading: dict[str, Any] = {"columns": columns, "episode_length": episode_length, "terminals": terminals}
         reading |= {"action_units": action_units, "num_episodes": num_episodes, "select": select}
-        reading |= {"generated_steps": generated_steps, "seed": seed}
+        reading |= {"generated_steps": generated_steps, "select_seed": select_seed, "seed": seed}
         self.offline = None if dataset is None else OfflineDataModule(dataset, self.env, **reading)
         require(
             self.budget is None or (self.budget >= warmup_steps and self._updates_within(self.budget) > 0),

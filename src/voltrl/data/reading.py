@@ -24,6 +24,7 @@ class Reading:
     select: Select | None = None
     storage: Storage | None = None
     generated_steps: int | None = None
+    select_seed: int | None = None
 
     def __post_init__(self) -> None:
         require_positive(

@@ -1,6 +1,5 @@
 width: 16
-reward_kwargs:
-  width: 4
+reward_width: 4
 reward_every: 2
 head_start: 4
 reward_stop: 24

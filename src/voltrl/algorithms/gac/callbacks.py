@@ -13,6 +13,7 @@ from voltrl.core import Policy, distributed
 from voltrl.core.loading import policy_of, read_weights
 from voltrl.core.loop import data_of, log_metrics
 from voltrl.core.policy import RandomPolicy
+from voltrl.core.seeding import seed_generators
 from voltrl.data.catalog import generating_policy
 from voltrl.envs import VectorEnv
 from voltrl.envs.video import film
@@ -27,7 +28,9 @@ class RewardFiles(pl.Callback):
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: Any) -> None:
         def save() -> None:
             for name in (f"rewards/reward-{trainer.global_step:08}.pt", "reward.pt"):
-                save_reward(pl_module.reward, Path(trainer.default_root_dir) / name, trainer.global_step)
+                save_reward(
+                    pl_module.reward, Path(trainer.default_root_dir) / name, trainer.global_step, data_of(trainer).env
+                )
 
         distributed.on_first_rank(save)
 
@@ -63,6 +66,7 @@ class Imitation(pl.Callback):
         if "expert" in episodes:
             figures["action_error_on_expert_states"] = action_error(pl_module.policy(), episodes["expert"])
         if self._expert is not None:
+            seed_generators(data_of(trainer).seed, "expert's actions")  # it may sample
             figures["action_error_on_learner_states"] = action_error(self._expert, episodes["learner"])
         self._evaluation.latest["imitation"] = figures
         log_metrics(trainer, {f"imitation/{name}": figure for name, figure in figures.items()})

@@ -1,5 +1,6 @@
 """GAC's samples: the replay, the demonstrations, and the starts of both."""
 
+import math
 from typing import Any, cast
 
 import numpy as np
@@ -43,6 +44,11 @@ class GACDataModule(MixedDataModule):
     def dataset_sampler(self, dataset: OfflineDataModule) -> EpisodeSampler:
         """The last step of an episode that was cut short has no next action. Without its outcome, it is left out."""
         episodes = dataset.episodes.changed("without final observations", final_observations=None, has_final=None)
+        require(
+            (episodes.terminated | (episodes.lengths > 1)).any(),
+            f"Every episode of {dataset.dataset} is cut short after one step, so it shows no next action.\n"
+            "If those ends are the task's own, set data.terminals=terminate.",
+        )
         extras = episodes.per_step(lambda part: {"next_action": np.roll(self.spec.action.encode(part.actions), -1, 0)})
         return EpisodeSampler(episodes, self.spec, extras=extras)
 
@@ -85,8 +91,13 @@ class GACDataModule(MixedDataModule):
         self._warn_of_survival_bias(episodes.terminated)
 
     def train_dataloader(self) -> Any:
-        if not self.model.learns_q_gradient(1) and not self.model.reward.is_learned:
-            say("Warning: model.reward_stop=0 fixes a reward that is still random. Give one with init_from=reward.pt.")
+        model = self.model
+        first = math.ceil(max(1, model.head_start) / model.reward_every) * model.reward_every
+        if not model.learns_reward(first) and not model.reward.is_learned:
+            say(
+                f"Warning: model.reward_stop={model.reward_stop} fixes a reward that is still random, as its "
+                f"first step would be at update {first}. Raise that, or give a reward with init_from=reward.pt."
+            )
         return super().train_dataloader()
 
     def state_dict(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from voltrl.algorithms.gac.networks import QGradient
 from voltrl.algorithms.gac.reward import Reward, encode_pairs
 from voltrl.algorithms.sac import SAC
 from voltrl.core import Optimization, Spec
-from voltrl.errors import require_not_negative, require_positive
+from voltrl.errors import require, require_not_negative, require_positive
 from voltrl.nn import Target
 
 
@@ -24,7 +24,8 @@ class GAC(SAC):
     """Also takes the arguments of `SAC`. G has the critics' sizes, rate and target settings.
 
     Args:
-        reward_network, reward_kwargs: See `Reward`. The default network takes a `width`.
+        reward_width: The hidden layer of the paper's reward network.
+        reward_network, reward_kwargs: Another network in its place: see `Reward`.
         reward_every: Updates between two steps of θ.
         reward_stop: After this many updates θ and G are frozen, and SAC goes on. 0 trains on a fixed reward, and None
             never stops.
@@ -38,6 +39,7 @@ class GAC(SAC):
         self,
         spec: Spec,
         *,
+        reward_width: int = 64,
         reward_network: str | None = None,
         reward_kwargs: dict[str, Any] | None = None,
         reward_lr: float = 1e-5,
@@ -52,7 +54,8 @@ class GAC(SAC):
         require_not_negative(reward_stop=reward_stop or 0, head_start=head_start)
         self.reward_lr, self.reward_every, self.reward_stop = reward_lr, reward_every, reward_stop
         self.q_gradient_steps, self.head_start = q_gradient_steps, head_start
-        self.reward = Reward(spec, reward_network, reward_kwargs)
+        require(reward_network or not reward_kwargs, "model.reward_kwargs are for your own model.reward_network.")
+        self.reward = Reward(spec, reward_network, reward_kwargs if reward_network else {"width": reward_width})
         self.q_gradient = QGradient(spec.feature_size, spec.action.size, self.width, self.layers, self.reward.size)
         self.target_q_gradient = Target(self.q_gradient, self.target_critic.rate)
 

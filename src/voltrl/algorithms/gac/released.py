@@ -17,7 +17,13 @@ def recognizes(content: Any) -> bool:
 
 def arguments(content: dict[str, Any], path: object) -> dict[str, Any]:
     saved = unpack(content, path)
+    if saved["network"] is None:
+        return {"reward_network": None, "reward_width": saved["kwargs"]["width"]}
     return {"reward_network": saved["network"], "reward_kwargs": saved["kwargs"]}
+
+
+def environment(content: dict[str, Any]) -> dict[str, Any] | None:
+    return content.get("voltrl_reward", {}).get("env")
 
 
 def initialize(model: Algorithm, content: dict[str, Any], path: object) -> None:

@@ -10,6 +10,7 @@ from torch.func import functional_call, grad, vmap
 from voltrl.algorithms.gac.networks import RewardMLP
 from voltrl.core import Spec
 from voltrl.core.classes import load_class
+from voltrl.core.console import say
 from voltrl.core.policy import as_batch
 from voltrl.core.tree import map_tree
 from voltrl.errors import UserError, require
@@ -34,16 +35,23 @@ class Reward(nn.Module):
         except TypeError as error:
             raise UserError(f"Cannot build the reward network: {error}\nCheck model.reward_kwargs.") from None
         self.register_buffer("is_learned", torch.tensor(False))
+        self._trained = [name for name, weight in self.network.named_parameters() if weight.requires_grad]
         self.size = sum(weight.numel() for weight in self.theta().values())
         require(self.size, f"The reward network {network} has no trainable parameters.")
-        shape = self.network(torch.zeros(2, spec.feature_size), torch.zeros(2, spec.action.size)).shape
+        pairs = torch.zeros(2, spec.feature_size), torch.zeros(2, spec.action.size)
+        shape, self._can_batch = self.network(*pairs).shape, True
         require(shape.numel() == 2, f"The reward network must give one reward for each pair. For 2 it gave {[*shape]}.")
+        try:
+            self.gradients(*pairs)
+        except RuntimeError as error:
+            self._can_batch = False
+            say(f"vmap cannot batch {network}, so its gradients are taken row by row, slowly: {str(error)[:120]}")
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
     def theta(self) -> dict[str, Tensor]:
-        return {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
+        return {name: weight for name, weight in self.network.named_parameters() if name in self._trained}
 
     def forward(self, state: Tensor, action: Tensor) -> Tensor:
         """`[B, 1]`, from features `[B, S]` and actions `[B, A]` in [−1, 1]."""
@@ -58,7 +66,11 @@ class Reward(nn.Module):
 
         theta = {name: weight.detach() for name, weight in self.theta().items()}
         with torch.autocast(state.device.type, enabled=False):
-            parts = vmap(grad(one_reward), (None, 0, 0))(theta, state, action.float())
+            if self._can_batch:
+                parts = vmap(grad(one_reward), (None, 0, 0))(theta, state, action.float())
+            else:
+                rows = (grad(one_reward)(theta, *pair) for pair in zip(state, action.float(), strict=True))
+                parts = map_tree(lambda *each: torch.stack(each), *rows)
         return torch.cat([part.reshape(len(state), -1) for part in parts.values()], 1)
 
     @torch.no_grad()

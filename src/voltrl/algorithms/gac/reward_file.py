@@ -14,9 +14,10 @@ from voltrl.errors import UserError, require
 FORMAT_VERSION = 1
 
 
-def save_reward(reward: Reward, path: Path, updates: int) -> None:
+def save_reward(reward: Reward, path: Path, updates: int, env: EnvConfig | None) -> None:
     weights = {name: tensor.cpu() for name, tensor in reward.network.state_dict().items()}
     header = {"format": FORMAT_VERSION, "spec": reward.spec.to_dict(), "updates": updates}
+    header |= {"env": env and env.to_dict(), "is_learned": bool(reward.is_learned)}
     write_tensors(path, {"voltrl_reward": {**header, **reward.arguments, "weights": weights}})
 
 
@@ -49,7 +50,7 @@ def reward_of(content: Any, path: object, spec: Spec | None) -> Reward:
         reward.network.load_state_dict(saved["weights"])
     except RuntimeError as error:
         raise UserError(f"The weights in {path} do not fit their network. {error}") from None
-    reward.is_learned.fill_(True)
+    reward.is_learned.fill_(saved.get("is_learned", True))
     return reward
 
 
@@ -66,5 +67,6 @@ def unpack(content: Any, path: object) -> dict[str, Any]:
     header, prefix = as_checkpoint(content, str(path))["voltrl"], "reward.network."
     weights = {k.removeprefix(prefix): v for k, v in content.get("state_dict", {}).items() if k.startswith(prefix)}
     require(weights, f"{path} holds no learned reward. Give a GAC run's reward.pt, or one of its checkpoints.")
-    arguments = {name: header["arguments"].get(f"reward_{name}") for name in ("network", "kwargs")}
-    return {"spec": header["spec"], **arguments, "weights": weights}
+    network = header["arguments"].get("reward_network")
+    kwargs = header["arguments"].get("reward_kwargs") if network else {"width": len(weights["output.0.weight"])}
+    return {"spec": header["spec"], "network": network, "kwargs": kwargs, "weights": weights}
