@@ -31,6 +31,8 @@ RECIPES = {
     "tdmpc2_multitask": ["experiment=tdmpc2_multitask"],
     "dreamer": ["experiment=dreamer"],
     "dreamer_v1": ["experiment=dreamer_v1"],
+    "gac": ["experiment=gac"],
+    "iql": ["--config-dir", str(Path(__file__).parents[1] / "examples"), "experiment=iql"],
     **{name: [f"experiment={name}"] for name in ("ppo", "daac", "ppg", "dcpg", "ddcpg", "ppo_hopper")},
     "ppo_cartpole": ["experiment=ppo", "env.id=CartPole-v1", "env_steps=98304"],
 }

@@ -48,8 +48,8 @@ CASES = {name: [*ALL[name], *["env.id=CartPole-v1"] * (name in PROCGEN)] for nam
 CASES["gac"].append("env.max_episode_steps=40")  # its callbacks play and measure three kinds of episodes
 CASES["on_procgen"] = ["experiment=ddcpg"]
 VARIANTS = [name for name in LAPTOP if name.endswith(("_hopper", "_pendulum", "_pixels"))]
-VARIANTS += ["daac", "dcpg", "ppg", "ppo", "on_procgen", "dreamer_v1", "qtransformer_bc"]
-"""Another case with a new task or loss. Only their `quick` tests run in CI, and the others count as slow."""
+VARIANTS += ["daac", "dcpg", "ppg", "ppo", "on_procgen", "dreamer_v1", "qtransformer_bc", "tdmpc2_multitask"]
+"""Another case with a new task or loss. Only their `quick` test runs in CI, and the others count as slow."""
 CUDA = "trainer.accelerator=cuda"
 
 
@@ -94,7 +94,7 @@ def test_composes_and_builds_at_full_size(name):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.variant] * name.endswith(("_mt80", "_pixels_paper")))
+        pytest.param(name, marks=[pytest.mark.variant] * name.endswith(("_mt30", "_mt80", "_pixels_paper")))
         for name in PUBLISHED
         if name.startswith(("tdmpc2", "dreamer"))
     ],
@@ -139,7 +139,6 @@ def test_evaluation_does_not_change_training(experiment, straight):
     assert differences(learned_state(straight), learned_state(other)) == []
 
 
-@pytest.mark.quick
 def test_resume_is_exact(experiment, straight):
     skip_procgen(straight)
     for update in (7, 10, 29):  # within an epoch, at its end, and just before the last update

@@ -39,6 +39,13 @@ def test_runs_resume_with_their_history_and_replay(expected, capsys):
     assert "cut short" not in capsys.readouterr().out
 
 
+def test_rewards_give_what_they_gave(expected):
+    case = expected["gac"]
+    np.testing.assert_allclose(
+        voltrl.load_reward("gac/reward.pt").of(case["observations"], case["actions"]), case["rewards"], atol=1e-6
+    )
+
+
 def test_datasets_keep_their_environment_and_steps(expected):
     data = OfflineDataModule("point.hdf5")
     assert (data.env.id, data.episodes.steps) == ("toy_envs:Point-v0", 60)

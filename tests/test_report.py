@@ -112,6 +112,14 @@ def test_a_changed_loss_is_told_apart_by_its_code_or_its_folder(commits, labels)
     assert grouped() == ({(f"sac {label}", "A-v0"): 2 for label in labels}, [])
 
 
+def test_offline_the_dataset_is_a_part_of_the_task():
+    for number, path in enumerate(["/a/one.npz", "/a/two.npz", "/b/two.npz"]):
+        write_run(str(number), [1], data={"dataset": path})
+    assert {task for _, task in grouped()[0]} == {
+        f"A-v0 data.dataset={p}" for p in ("one.npz", "/a/two.npz", "/b/two.npz")
+    }
+
+
 def test_tasks_are_put_on_one_scale_and_one_that_a_method_lacks_stands_alone():
     for method, a, b in (("x", 30, 1), ("y", 20, 5)):
         write_run(f"{method}a", [a], experiment=method, ends=[10, 50])

@@ -23,7 +23,7 @@ class Row(NamedTuple):
     units: int
     ours: Side
     peer: Side | None
-    laps: int = 7
+    laps: int = 5
     counts_flops: bool = True
 
 
@@ -64,7 +64,6 @@ _ROWS = [
             n,
             fit(n, 2, DREAMER, task),
             Side("sheep", "dreamer", n, 2, (task,)),
-            laps=5,
         )
         for name, task, n in (("dreamer_state", VECTORS, 4), ("dreamer_pixels", IMAGES, 1))
     ),
@@ -94,18 +93,17 @@ _ROWS = [
         4,
         fit(4, 2, GAC),
         fit(4, 2, GAC, "model._target_=speed.ours.JacobianGAC"),
-        laps=5,
     ),
-    Row("gac_gradients", 10, "a whole update", "calls/s", 4, Side("ours", "gradients", 4, 2), fit(4, 2, GAC), laps=5),
+    Row("gac_gradients", 10, "a whole update", "calls/s", 4, Side("ours", "gradients", 4, 2), fit(4, 2, GAC)),
     Row(
         "trainer",
         0.93,
         "a bare loop",
         "updates/s",
-        200,
-        fit(200, 200, SAC),
-        fit(200, 200, SAC, function="bare"),
-        laps=15,
+        100,
+        fit(100, 100, SAC),
+        fit(100, 100, SAC, function="bare"),
+        laps=11,
     ),
 ]
 ROWS = {row.name: row for row in _ROWS}

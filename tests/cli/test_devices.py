@@ -68,7 +68,11 @@ def test_a_signal_to_one_rank_stops_all_at_the_same_update(straight):
 
 
 @pytest.mark.parametrize(
-    ("number", "whole_group"), [(signal.SIGTERM, False), (signal.SIGINT, True), (signal.SIGKILL, False)]
+    ("number", "whole_group"),
+    [
+        (signal.SIGTERM, False),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in ((signal.SIGINT, True), (signal.SIGKILL, False))),
+    ],
 )
 def test_a_signal_from_outside_ends_every_process(number, whole_group):
     arguments = command(*tiny(*TWO, "run_dir=run", "trainer.max_steps=100000"))

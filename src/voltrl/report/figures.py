@@ -119,6 +119,7 @@ def _intervals(labels: list[str], estimates: list[Estimate], colors: list[Any]) 
                 [estimate.low, estimate.high], [row, row], color=color, linewidth=9, alpha=0.45, solid_capstyle="butt"
             )
         axes.plot(estimate.value, row, "o", color=color, markeredgecolor="black", markersize=5)
+    axes.locator_params("x", nbins=5)
     axes.set(yticks=range(len(labels)), yticklabels=labels, ylim=(len(labels) - 0.5, -0.5))
     return figure, axes
 

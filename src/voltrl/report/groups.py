@@ -1,9 +1,9 @@
 """Sorting runs into tasks, and into methods: runs whose settings differ only in the seed and the task."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import PurePath
 from typing import Any
@@ -33,7 +33,7 @@ def group_runs(runs: list[Run], ignore: Sequence[str] = ()) -> tuple[list[Group]
 
     The devices, the logging, the code's commit and the folder only tell apart repeats of one seed.
     """
-    keys = sorted({key for run in runs for key in run.settings})
+    runs, keys = _with_short_paths(runs), sorted({key for run in runs for key in run.settings})
     for pattern in ignore:
         require(_among(keys, [pattern]), f"No run has the setting {pattern}.{did_you_mean(pattern, keys)}")
     keys = [key for key in keys if not _among([key], [*ignore, *_NEVER])]
@@ -63,6 +63,16 @@ def group_runs(runs: list[Run], ignore: Sequence[str] = ()) -> tuple[list[Group]
         if len(codes := {run.code for run in group.runs if run.code}) > 1:
             notes.append(f"{group.method} on {group.task} ran on different code: {', '.join(sorted(codes))}.")
     return sorted(groups, key=lambda group: (group.task, group.method)), notes
+
+
+def _with_short_paths(runs: list[Run]) -> list[Run]:
+    """A dataset is called by its file's name, unless another path ends in the same."""
+    paths = {
+        path for run in runs if isinstance(path := run.settings.get("data.dataset"), str) and PurePath(path).suffix
+    }
+    names = Counter(PurePath(path).name for path in paths)
+    short = {path: {"data.dataset": PurePath(path).name} for path in paths if names[PurePath(path).name] == 1}
+    return [replace(run, settings=run.settings | short.get(str(run.settings.get("data.dataset")), {})) for run in runs]
 
 
 def _tasks(runs: list[Run], keys: list[str]) -> dict[str, str]:

@@ -7,15 +7,16 @@ from voltrl.report.tables import Table
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c1e21; background: white; }
-body { max-width: 64rem; margin: 2rem auto; padding: 0 1rem }
+body { max-width: 70rem; margin: 2rem auto; padding: 0 1rem }
 h2 { margin-top: 2.2rem; border-bottom: 1px solid #d5d8dc }
-p, li { overflow-wrap: anywhere }
+p, li, td { overflow-wrap: anywhere }
+td { min-width: 5rem }
 img { width: 100%; max-width: 44rem; display: block; margin: 1rem 0 }
 img.wide { max-width: none }
 .table { overflow-x: auto }
 table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
 th, td { padding: .3rem .7rem; border-bottom: 1px solid #e4e6e9; text-align: left }
-.number { text-align: right; white-space: nowrap }
+.number { text-align: right; white-space: nowrap; min-width: 0 }
 ul { background: #fff6dd; padding: .7rem 1rem .7rem 2rem; border-radius: 4px }
 """
 _WIDE_PIXELS = 1100
