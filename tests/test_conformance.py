@@ -76,7 +76,9 @@ def skip_procgen(folder):
         pytest.skip("its open episodes restart, which tests/envs/test_procgen.py checks")
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.variant] * n.endswith(("_mt30", "_mt80"))) for n in ALL]
+)
 def test_composes_and_builds_at_full_size(name):
     built = []
 

@@ -54,7 +54,7 @@ def stand_in_for(page):
     if page == "usage":
         train("runs/a", "experiment=sac", "trainer.max_steps=1")
     if page == "dreamer":
-        pixels = ["env.id=dmc/walker-walk", "env.obs=pixels", "env.image_size=16", "+env.kwargs.fast_rendering=true"]
+        pixels = ["env.id=dmc/walker-walk", "env.obs=pixels", "env.image_size=32", "+env.kwargs.fast_rendering=true"]
         run(["collect", "policy=random", *pixels, "steps=20", "out=episodes/0.hdf5"])
     if page == "environments":
         for name, task in {
@@ -83,9 +83,9 @@ def run_command(line):
     "page",
     [name for name, path in PAGES.items() if re.search(r"^ *(voltrl|python src/)", path.read_text("utf-8"), re.M)],
 )
-def test_the_commands_run(page, capsys):
+def test_the_commands_run(page):
     stand_in_for(page)
-    capsys.readouterr()
+    before = set(Path().rglob("result.json"))
     for language, lead, text in blocks(PAGES[page]):
         if saved := re.search(r"Save this as `(.+)`:$", lead):
             Path(saved[1]).write_text(text, encoding="utf-8")
@@ -96,7 +96,7 @@ def test_the_commands_run(page, capsys):
                 run_command(line)
             elif re.fullmatch(r"python \w+\.py", line):
                 runpy.run_path(line.split()[1])
-    assert re.search("Result|Wrote|Dataset", capsys.readouterr().out)
+    assert set(Path().rglob("result.json")) > before
 
 
 @pytest.mark.parametrize("page", PAGES)

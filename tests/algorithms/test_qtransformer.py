@@ -136,7 +136,7 @@ def three_episodes():
 def test_every_step_is_a_sample_with_the_history_that_acting_sees(three_episodes):
     model = QTransformer(three_episodes.spec, history=4, width=8, heads=1)
     batch, policy, acting = first_batch(model, three_episodes), model.policy(), {}
-    model.network.greedy = lambda states, step: (
+    model.network.greedy = lambda states, step, _: (
         acting.setdefault(len(acting), model.network._state_tokens(states, step)[0]).long()[:1, :1],
         None,
     )

@@ -84,7 +84,7 @@ def test_no_arguments_list_what_exists(arguments, capsys):
         ("train experiment=sac model._target_=no.Such", "Cannot build model"),
         ("train experiment=sac seed=${nothing}", "seed"),
         ("train experiment=sac data.batch_size=0", "batch_size must be greater than 0"),
-        ("train experiment=sac data.storage=tape", "data.storage=tape.*'memory' or 'disk'"),
+        ("train experiment=sac data.storage=tape", "data.storage=tape.*'memory', 'disk' or 'device'"),
         ("train experiment=sac env.id=Pendulm-v1", "Did you mean.*Pendulum"),
         ("train experiment=sac env.id=CartPole-v1", "SAC needs continuous actions"),
         ("train experiment=sac env.id=null", "needs an environment"),

@@ -95,7 +95,7 @@ def experiment_list(flags: Sequence[str] = ()) -> str:
 
 def _given(command: str, flags: Sequence[str]) -> Given:
     hydra_config = HydraConfig.get()
-    words = list(hydra_config.overrides.task)
+    words = cast(list[str], OmegaConf.to_container(hydra_config.overrides.task))  # as typed, with any ${…} left in
     values = {key.lstrip("+~"): value.strip("'\"") for key, _, value in (word.partition("=") for word in words)}
     given = Given(values)
     given.values, given.swept = values, {key.lstrip("+") for key in hydra_config.sweeper.get("params") or ()}

@@ -42,7 +42,8 @@ def _from_file(config: Config, given: Given) -> dict[str, Any]:
     if importer := importer_for(content):
         values = _by_key({"model": importer.arguments(content, path)})
         require(
-            values.keys() <= ours.keys(), f"{path} is for {importer.ALGORITHM.__name__}. Choose one of its experiments."
+            values.keys() <= ours.keys(),
+            f"{path} holds a {importer.ALGORITHM.__name__} model. Choose one of its experiments.",
         )
         env = importer.environment(content) if hasattr(importer, "environment") else None
         return values | _by_key(_env_to_keep(env, config, given))

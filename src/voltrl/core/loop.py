@@ -1,6 +1,7 @@
 """Fits Lightning's loop to RL: a step is an update, an epoch is the stretch between evaluations."""
 
 import math
+import warnings
 from typing import Any
 
 import pytorch_lightning as pl
@@ -61,6 +62,7 @@ class UpdateLoop(pl.Callback):
         self._means = {"train": model_metrics}
 
     def setup(self, trainer: pl.Trainer, pl_module: Any, stage: str) -> None:
+        warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # target networks are meant to be
         self._means["collect"] = data_of(trainer).metrics
         pl_module.total_updates = data_of(trainer).total_updates
 
