@@ -162,6 +162,13 @@ def test_a_planner_that_onnx_cannot_hold_is_named_with_its_prior():
     assert Path("policy.onnx").stat().st_size > 1000
 
 
+def test_a_compiled_model_exports_without_its_dropout():
+    model = QTransformer(PLAIN, width=8, heads=2, layers=1, bins=50, dropout=0.9)
+    model.enable_compile("eager")
+    export_policy(model.policy(), "policy.pt2", batch_size=1)
+    assert "0.9" not in torch.export.load("policy.pt2").graph_module.code
+
+
 def test_a_policy_that_branches_on_a_value_is_refused():
     class Branches(Policy):
         def forward(self, step, state, *, explore):

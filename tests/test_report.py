@@ -57,6 +57,12 @@ def test_the_statistics_are_rliable_s():
     )
 
 
+def test_a_task_with_more_runs_does_not_sway_the_interquartile_mean():
+    assert statistics.interquartile_mean([np.full(15, 90.0), np.full(5, 10.0)]) == pytest.approx(50)
+    short, long = np.array([1.0, 7]), np.array([0.0, 2, 3, 9])
+    assert statistics.interquartile_mean([short, long]) == pytest.approx(stats.trim_mean([*short, *short, *long], 0.25))
+
+
 def test_a_profile_weighs_tasks_alike():
     shares = statistics.profile([np.array([1.0, 2, 3, 4]), np.array([2.0])], np.array([0, 1, 2, 4]))
     assert shares.tolist() == [1, (3 / 4 + 1) / 2, 1 / 4, 0]
@@ -112,6 +118,25 @@ def test_a_changed_loss_is_told_apart_by_its_code_or_its_folder(commits, labels)
     assert grouped() == ({(f"sac {label}", "A-v0"): 2 for label in labels}, [])
 
 
+def test_what_follows_from_the_seed_or_is_unfinished_makes_no_method():
+    for seed in range(2):
+        data = {"env_steps": 9, "select_seed": seed}
+        for origin in "AB":
+            write_run(
+                f"{origin}{seed}",
+                [1],
+                seed,
+                "tuned",
+                init_from=f"{origin}/x-seed_{seed}-abc{seed}ef/last.ckpt",
+                data=data,
+            )
+        write_run(f"cold{seed}", [1], seed, commit="a")
+        write_run(f"warm{seed}", [1], seed + 2, commit="a", init_from="weights.ckpt")
+    write_run("retry", [1], finished=False, commit="b")
+    tuned = {(f"tuned init_from={origin}/x-seed_*/last.ckpt", "A-v0"): 2 for origin in "AB"}
+    assert grouped()[0] == {("sac", "A-v0"): 3, ("sac warm-started", "A-v0"): 2, **tuned}
+
+
 def test_offline_the_dataset_is_a_part_of_the_task():
     for number, path in enumerate(["/a/one.npz", "/a/two.npz", "/b/two.npz"]):
         write_run(str(number), [1], data={"dataset": path})
@@ -150,6 +175,7 @@ def test_a_whole_report_with_names_that_are_not_plain():
         write_run(f"{HOSTILE}{seed}", returns, seed, experiment=HOSTILE)
         write_run(f"plain{seed}", [0, 0, 2], seed, experiment="_plain")
     write_run("stopped", [0, 500], 3, experiment="_plain", finished=False)
+    write_run("diverged", [float("nan")], 4, experiment="_plain")
     Path("runs/broken").mkdir()
     Path("runs/broken/config.yaml").write_text("[")
     Path("paper.csv").write_text("step,reward,seed\n0,1,1\n200,3,1\n0,3,2\n200,9,2\n")
@@ -165,14 +191,23 @@ def test_a_whole_report_with_names_that_are_not_plain():
         "2.0",
     ]
     assert [(row["X"], row["Probability"]) for row in table("improvement")] == [(f"'{HOSTILE}", "0.5")]
-    lines = {tuple(line.get_ydata()): line.get_linestyle() for line in report.figures["curves_steps"].axes[0].lines}
-    assert lines == {(0, 11 / 3, 3): "-", (0, 0, 2): "-", (0, 500): ":", (2, 6): "--"}
+    lines = {
+        tuple(np.nan_to_num(line.get_ydata(), nan=-1)): line.get_linestyle()
+        for line in report.figures["curves_steps"].axes[0].lines
+    }
+    assert lines == {(0, 11 / 3, 3): "-", (0, 0, 2): "-", (0, 500): ":", (-1,): ":", (2, 6): "--"}
     assert report.figures["curves_time"].axes[0].lines[0].get_xdata().tolist() == pytest.approx([2 / 3, 4 / 3, 2])
     assert " _plain" in [text.get_text() for text in report.figures["profile"].legends[0].get_texts()]
     page = Page("out/index.html")
     assert "script" not in page.tags
     assert [source[:22] for source in page.sources] == ["data:image/png;base64,"] * 5
-    for text in (f"{HOSTILE}2", "left out of the statistics: stopped", "broken is left out", "of the final weights"):
+    for text in (
+        f"{HOSTILE}2",
+        "left out of the statistics: stopped",
+        "statistics: diverged",
+        "broken is left out",
+        "of the final weights",
+    ):
         assert text in page.text
     latex = r"=1+\textless{}script\textgreater{}alert(1)\textless{}∕script\textgreater{}"
     latex += r"\_\$x\textasciicircum{}\{\$\%\&\textbar{}\textbackslash{}input é"

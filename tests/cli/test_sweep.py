@@ -33,7 +33,9 @@ def test_a_rerun_skips_what_finished_and_resumes_what_failed_while_the_others_we
     assert_same_run(first, train("straight", *SHORT, "data.eval_every=3"))
     starts = json.loads((first / "provenance.json").read_text())["starts"]
     assert [start["after_updates"] for start in starts] == [0, 3]
+    run(shlex.split(starts[1]["command"])[1:])
     assert not Path("runs").exists()
+    assert not Path("my sweep/config.yaml").exists()
 
 
 def test_a_job_that_is_killed_or_refused_stops_no_other():
@@ -43,9 +45,11 @@ def test_a_job_that_is_killed_or_refused_stops_no_other():
     assert [result(path.parent)["seed"] for path in Path("runs").glob("*/result.json")] == [1]
 
 
-def test_folders_that_the_user_names_are_kept_and_a_run_s_folder_is_refused():
-    run([*tiny(*SHORT, "seed=3", "run_dir=mine/seed${seed}"), "-m"])
+def test_folders_that_the_user_names_are_kept_if_they_tell_the_jobs_apart():
+    run([*tiny(*SHORT, "seed=range(3,4)", "run_dir=mine/seed${seed}"), "-m"])
     assert folders("mine") == [Path("mine/seed3")]
+    run([*tiny(*SHORT, "trainer.log_every_n_steps=2,3", "run_dir=other/seed${seed}"), "-m"])
+    assert len(folders("other/seed0")) == 2
     with pytest.raises(UserError, match="holds one run"):
         run([*tiny(*SHORT, "seed=0,1", "run_dir=mine/seed3"), "-m"])
 

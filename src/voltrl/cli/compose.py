@@ -40,11 +40,13 @@ class Given(set[str]):
         values: By key, as they were typed.
         swept: The keys that a config file sweeps over.
         command: A command line for this job alone.
+        run_dir: As it was written, with any `${…}` left in.
     """
 
     values: dict[str, str]
     swept: set[str]
     command: str
+    run_dir: str
 
 
 class _JobError(BaseException):
@@ -58,10 +60,11 @@ def run_with_config(command: str, arguments: Sequence[str], function: Callable[[
     @hydra.main(str(CONFIGS), command, version_base="1.3")
     def job(composed: DictConfig) -> None:
         try:
-            given = _given(command, flags)
+            given, unresolved = _given(command, flags), cast(Config, OmegaConf.to_container(composed))
+            given.run_dir = str(unresolved.get("run_dir"))
             _allow_imports(flags)
             known = [*yaml.safe_load(read_text(CONFIGS / f"{command}.yaml")), *_groups(), *given, "mpc"]
-            check_top_level(map(str, composed), known, str(OmegaConf.to_container(composed)))
+            check_top_level(map(str, composed), known, str(unresolved))
             function(_resolve(composed), given)
         except Exception as error:
             raise _JobError(error) from None

@@ -10,7 +10,12 @@ from voltrl.report import write_report
 def run(config: Config, given: Given) -> None:
     quieten_libraries()
     require(config["runs"] and config["out"], "Say which runs to report on, and where: runs=DIR out=DIR.")
-    report = call(write_report, {**config, "out": str(config["out"])})
+    lists = {
+        key: [*map(str, value if isinstance(value, list) else [value])]
+        for key in ("runs", "published", "ignore")
+        if (value := config[key])
+    }
+    report = call(write_report, {**config, **lists, "out": str(config["out"])})
     say(report.tables["results"].markdown())
     for note in report.notes:
         say(note)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shlex
 import shutil
 import signal
 import sys
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 
 from voltrl.cli.compose import Config, Given, run_with_config, split_arguments
 from voltrl.cli.launch import RankError, started_ranks
@@ -32,11 +34,14 @@ def run_sweep(arguments: Sequence[str], train: Callable[[Config, Given], None]) 
     overrides = {word.partition("=")[0].lstrip("+~"): word for word in split_arguments(arguments)[1]}
     swept = {key for key, word in overrides.items() if _parse(word) and _parse(word).is_sweep_override()}
     folder = _parse(overrides.get("run_dir", "run_dir=null"))
-    is_own = "run_dir" in swept or "${" in overrides.get("run_dir", "")  # the user has given each job a folder
-    root = Path("runs" if is_own or not folder or folder.value() is None else str(folder.value())).expanduser()
-    require(not (root / "config.yaml").exists(), f"{root} holds one run. A sweep's run_dir is a folder for its runs.")
-    job = _Job(train, None if is_own else root, swept, root.resolve() / f".failures-{uuid.uuid4().hex[:8]}")
-    hydra_folder = [] if "hydra.sweep.dir" in overrides else [f"hydra.sweep.dir={root}"]
+    is_plain = folder and not folder.is_sweep_override() and folder.value() and "${" not in str(folder.value())
+    scratch = Path(str(folder.value()) if is_plain else "runs").expanduser()
+    job = _Job(train, swept, scratch.resolve() / f".failures-{uuid.uuid4().hex[:8]}")
+    hydra_folder = (
+        []
+        if "hydra.sweep.dir" in overrides
+        else [f"hydra.sweep.dir={QuotedString(str(scratch), Quote.single).with_quotes()}"]
+    )
     try:
         run_with_config("train", [*arguments, *hydra_folder], job)
         failures = [path.read_text(encoding="utf-8") for path in sorted(job.failures.glob("*"))]
@@ -54,6 +59,11 @@ def job_name(experiment: str, given: Given, swept: set[str]) -> str:
     return re.sub(r"[^\w.+-]+", "_", "-".join([experiment, *parts]))[-100:].lstrip(".-") + f"-{digest}"
 
 
+def _tells_jobs_apart(run_dir: str, swept: set[str]) -> bool:
+    """Whether the user has given each job a folder: by sweeping over them, or by a `${…}` for all that is swept."""
+    return "run_dir" in swept or "${hydra" in run_dir or all(f"${{{key}}}" in run_dir for key in swept)
+
+
 def _defines(key: str) -> bool:
     """Precision may change in a run, but two sweeps that differ in it are meant to be compared."""
     return key in ("trainer.precision", "ckpt_path") or not is_incidental(key)
@@ -62,16 +72,24 @@ def _defines(key: str) -> bool:
 @dataclass
 class _Job:
     train: Callable[[Config, Given], None]
-    root: Path | None
     swept: set[str]
     failures: Path
 
     def __call__(self, config: Config, given: Given) -> None:
-        name = job_name(str(config["experiment"]), given, self.swept | given.swept)
-        if self.root is not None and (config["run_dir"] is None or "run_dir" in given):
-            config["run_dir"] = str(self.root / name)
+        swept = self.swept | given.swept
+        name, root = (
+            job_name(str(config["experiment"]), given, swept),
+            Path(str(config["run_dir"] or "runs")).expanduser(),
+        )
+        is_named = config["run_dir"] is not None and _tells_jobs_apart(given.run_dir, swept)
+        config["run_dir"] = str(root if is_named else root / name)
+        given.command += " " + shlex.quote(f"run_dir={config['run_dir']}")
         print(f"Job {config['run_dir']}", flush=True)
         try:
+            require(
+                is_named or not (root / "config.yaml").exists(),
+                f"{root} holds one run. A sweep needs a folder for its runs.",
+            )
             with _saving_before_a_requeue():
                 self.train(config, given)
         except Exception as error:

@@ -41,7 +41,10 @@ def export_policy(
     require(path.suffix in (".pt2", ".onnx"), f"{path} must end in .pt2, for torch.export, or in .onnx.")
     require(path.suffix == ".pt2" or find_spec("onnxscript"), 'ONNX needs its extra: pip install ".[onnx]".')
     require_positive(batch_size=batch_size)
-    module = Standalone(copy.deepcopy(policy).cpu().eval().requires_grad_(False), policy.task_number(task))
+    policy = copy.deepcopy(policy).cpu().eval().requires_grad_(False)
+    if policy.is_compiled:
+        del policy.forward  # which is still the original's
+    module = Standalone(policy, policy.task_number(task))
     inputs = module.example(batch_size or 3)
     with torch.random.fork_rng(devices=[]):
         outputs = dict(zip(module.output_names(), module(*inputs.values()), strict=True))

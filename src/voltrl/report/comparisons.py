@@ -67,9 +67,9 @@ def compare(groups: list[Group], weights: str) -> tuple[list[Comparison], list[s
 
 
 def _reference_returns(groups: list[Group]) -> tuple[float, float] | None:
-    """Those of the task's runs, if they agree."""
+    """Those of the task's runs, if all that have some agree."""
     found = {tuple((run.result or {}).get("reference_returns") or ()) for group in groups for run in group.counted}
-    return (found.pop() or None) if len(found) == 1 else None
+    return found.pop() if len(found := found - {()}) == 1 else None
 
 
 def _scaled(returns: np.ndarray, ends: tuple[float, float] | None) -> np.ndarray:

@@ -37,7 +37,10 @@ def colors_for(methods: list[str]) -> Colors:
 
 
 def learning_curves(groups: list[Group], published: Curves, colors: Colors, *, against_time: bool) -> Figure | None:
-    """A panel for each task. Where a task has a run that learns offline, its steps are updates."""
+    """A panel for each task. Where a task has a run that learns offline, its steps are updates.
+
+    With both kinds of run, the unit of a published curve is not known, and it is left out.
+    """
     tasks = list(dict.fromkeys(g.task for g in groups if any(len(run.evaluations["returns"]) for run in g.runs)))
     if not tasks:
         return None
@@ -46,12 +49,14 @@ def learning_curves(groups: list[Group], published: Curves, colors: Colors, *, a
     figure = Figure((max(6.4, 3.4 * columns), (3.4 if columns == 1 else 2.7) * rows), layout="constrained")
     for index, task in enumerate(tasks):
         axes, ours = figure.add_subplot(rows, columns, index + 1), [group for group in groups if group.task == task]
-        is_online = all(run.evaluations["steps"].all() for group in ours for run in group.runs)
-        x = "minutes" if against_time else "steps" if is_online else "updates"
+        online = [
+            run.evaluations["steps"].all() for group in ours for run in group.runs if len(run.evaluations["steps"])
+        ]
+        x = "minutes" if against_time else "steps" if all(online) else "updates"
         for group in ours:
             legend |= _draw_group(axes, group, x, colors[group.method])
         reach = axes.get_xlim()[1]
-        for name, curves in {} if against_time else published.get(task, {}).items():
+        for name, curves in {} if against_time or any(online) != all(online) else published.get(task, {}).items():
             legend[name] = _draw(axes, *mean_curve(curves), color=colors[name], linestyle="--")
             reach = max(reach, *(steps[min(1, len(steps) - 1)] for steps, _ in curves))  # at least two of its points
         axes.set(title=_wrapped(task), xlabel=_AXES[x], ylabel="return", xlim=(0, reach))

@@ -1,6 +1,7 @@
 """Sorting runs into tasks, and into methods: runs whose settings differ only in the seed and the task."""
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -42,17 +43,22 @@ def group_runs(runs: list[Run], ignore: Sequence[str] = ()) -> tuple[list[Group]
     essential = [key for key in keys if key not in incidental and not _among([key], _TASK)]
     for experiment, ours in _split(runs, lambda run: str(run.settings["experiment"])).items():
         by_task = _split(ours, lambda run: task[run.name]).values()
-        naming = [key for key in essential if any(_differ(same_task, key) for same_task in by_task)]
-        if others := [key for key in essential if key not in naming and key != "data.dataset" and _differ(ours, key)]:
+        counted, own = [run for run in ours if run.counts], [key for key in essential if not _is_the_seed(ours, key)]
+        naming = [key for key in own if any(_differ(same_task, key) for same_task in by_task)]
+        if others := [key for key in own if key not in naming and key != "data.dataset" and _differ(ours, key)]:
             notes.append(f"The runs of {experiment} differ between tasks in {', '.join(others)}.")
         labels = {run.name: [experiment, *_settings(run, naming)] for run in ours}
+        if len({bool(run.settings.get("init_from")) for run in ours}) > 1:
+            labels |= {run.name: [*labels[run.name], "warm-started"] for run in ours if run.settings.get("init_from")}
         describers: list[Callable[[Run], str]] = [
             *(lambda run, key=key: _settings(run, [key])[0] for key in incidental),
             lambda run: f"code={run.code}",
             lambda run: f"in {PurePath(run.name).parent}/",
         ]
         for describe in describers:
-            repeats = _split(ours, lambda run, labels=labels: (task[run.name], run.settings["seed"], *labels[run.name]))
+            repeats = _split(
+                counted, lambda run, labels=labels: (task[run.name], run.settings["seed"], *labels[run.name])
+            )
             if any(len(set(map(describe, same))) > 1 for same in repeats.values()):
                 labels = {run.name: [*labels[run.name], describe(run)] for run in ours}
         cells = _split(ours, lambda run, labels=labels: (" ".join(labels[run.name]), task[run.name]))
@@ -66,13 +72,21 @@ def group_runs(runs: list[Run], ignore: Sequence[str] = ()) -> tuple[list[Group]
 
 
 def _with_short_paths(runs: list[Run]) -> list[Run]:
-    """A dataset is called by its file's name, unless another path ends in the same."""
+    """A dataset is called by its file's name, unless another path ends in the same. `init_from` loses the seed."""
     paths = {
         path for run in runs if isinstance(path := run.settings.get("data.dataset"), str) and PurePath(path).suffix
     }
     names = Counter(PurePath(path).name for path in paths)
     short = {path: {"data.dataset": PurePath(path).name} for path in paths if names[PurePath(path).name] == 1}
-    return [replace(run, settings=run.settings | short.get(str(run.settings.get("data.dataset")), {})) for run in runs]
+
+    def settings(run: Run) -> dict[str, Any]:
+        origin = run.settings.get("init_from")
+        origin = origin and re.sub(
+            rf"(?<![\d.]){run.settings['seed']}(-[0-9a-f]{{6}})?(?=[/_-]|\.[a-z])", "*", str(origin)
+        )
+        return run.settings | short.get(str(run.settings.get("data.dataset")), {}) | {"init_from": origin}
+
+    return [replace(run, settings=settings(run)) for run in runs]
 
 
 def _tasks(runs: list[Run], keys: list[str]) -> dict[str, str]:
@@ -90,6 +104,10 @@ def _tasks(runs: list[Run], keys: list[str]) -> dict[str, str]:
 def _settings(run: Run, keys: list[str]) -> list[str]:
     values = {key.removeprefix("model.").removeprefix("env.kwargs."): run.settings.get(key) for key in keys}
     return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in values.items()]
+
+
+def _is_the_seed(runs: list[Run], key: str) -> bool:
+    return "seed" in key and all(run.settings.get(key) == run.settings["seed"] for run in runs)
 
 
 def _differ(runs: list[Run], key: str) -> bool:

@@ -41,7 +41,11 @@ class Run:
 
     @property
     def status(self) -> str:
-        return "unfinished" if self.result is None else "finished" if self.counts else "not evaluated"
+        if self.result is None:
+            return "unfinished"
+        return (
+            "finished" if self.counts else "not evaluated" if self.result.get("return_mean") is None else "not finite"
+        )
 
     def outcome(self, weights: str) -> float:
         """The mean return of the `final` weights, or the `best` of its evaluations."""

@@ -24,10 +24,16 @@ def mean(scores: Scores) -> np.ndarray:
 
 
 def interquartile_mean(scores: Scores) -> np.ndarray:
-    """Of all runs together, without the lowest and the highest quarter, each rounded down."""
-    ordered = np.sort(np.concatenate(scores, -1))
-    cut = ordered.shape[-1] // 4
-    return ordered[..., cut : ordered.shape[-1] - cut].mean(-1)
+    """Of all runs together, without the lowest and the highest quarter, each rounded down.
+
+    Where tasks have unequal numbers of runs, the quarters are of their weights, so that each task still counts alike.
+    """
+    every, counts = np.concatenate(scores, -1), np.array([task.shape[-1] for task in scores])
+    ordered, cut = np.sort(every), counts.sum() // 4
+    if not np.ptp(counts):
+        return ordered[..., cut : counts.sum() - cut].mean(-1)
+    ends = np.repeat(1 / (counts * len(counts)), counts)[every.argsort()].cumsum(-1).clip(0.25, 0.75)
+    return 2 * (ordered * np.diff(ends, prepend=0.25)).sum(-1)
 
 
 def profile(scores: Scores, thresholds: np.ndarray) -> np.ndarray:

@@ -82,10 +82,16 @@ def _paths(given: Any) -> list[Path]:
 
 
 def _cautions(runs: list[Run], groups: list[Group], weights: str) -> list[str]:
-    unfinished = [run.name for run in runs if run.result is None]
+    left_out = {
+        status: [run.name for run in runs if run.status == status]
+        for status in ("unfinished", "not finite", "not evaluated")
+    }
     fewest = min((len(group.counted) for group in groups if group.counted), default=_FEW_SEEDS)
     cautions = {
-        f"Unfinished, and left out of the statistics: {', '.join(unfinished)}.": unfinished,
+        **{
+            f"{why.capitalize()}, and left out of the statistics: {', '.join(names)}.": names
+            for why, names in left_out.items()
+        },
         "Each run's best evaluation was picked after the fact, so it overstates the method.": weights == "best",
         f"A method has only {fewest} finished seed{'s' * (fewest > 1)} on a task. With so few, a bootstrap interval is "
         "too narrow, and one seed has none.": fewest < _FEW_SEEDS,
