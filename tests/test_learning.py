@@ -5,7 +5,7 @@ import pytest
 
 from voltrl.cli.main import run
 
-from support import metrics, read, result
+from support import ROOT, metrics, read, result
 
 pytestmark = pytest.mark.slow
 
@@ -75,6 +75,37 @@ def test_its_family_doubles_a_random_policy_s_return(experiment):
 
 def test_ppo_balances_the_pole():
     assert final("experiment=ppo", "env.id=CartPole-v1", "env_steps=98304")["return_mean"] >= 475
+
+
+def test_gac_swings_up_and_its_reward_teaches_a_new_policy():
+    assert final("experiment=gac")["return_mean"] >= -250
+    transfer = ["init_from=run/reward.pt", "model.reward_stop=0", "seed=10", "run_dir=new", "trainer.accelerator=cpu"]
+    run(["train", "experiment=gac", *transfer])
+    assert result("new")["return_mean"] >= -350
+
+
+def test_gac_learns_nothing_good_from_random_demonstrations():
+    run(["collect", "policy=random", "env.id=Pendulum-v1", "steps=2000", "out=random.hdf5"])
+    assert final("experiment=gac", "data.dataset=random.hdf5")["return_mean"] < -800
+
+
+def test_fine_tuning_improves_a_weak_policy():
+    run(
+        [
+            "train",
+            "experiment=qtransformer_pendulum",
+            "trainer.max_steps=1500",
+            "run_dir=weak",
+            "trainer.accelerator=cpu",
+        ]
+    )
+    tuned = final("experiment=qtransformer_finetune", "init_from=weak/checkpoints/last.ckpt")
+    assert tuned["return_mean"] >= -300 > result("weak")["return_mean"]
+
+
+def test_iql_reaches_the_level_of_its_data():
+    outcome = final("experiment=iql", f"--config-dir={ROOT / 'examples'}")
+    assert outcome["return_mean"] >= 0.9 * outcome["data_return"]
 
 
 def test_sac_swings_up():
