@@ -101,7 +101,7 @@ def line(result: dict[str, Any]) -> str:
         result["against"],
         f"{' / '.join(f'{rate:,.{0 if rate >= 100 else 2}f}' for rate in result['rates'])} {result['unit']}",
         f"**{result['ratio']:.2f}** ({min(ratios):.2f}–{max(ratios):.2f})",
-        "" if target is None else f"{target}{'' if result['ratio'] >= target else ', missed'}",
+        f"{target}{'' if result['ratio'] >= target else ', missed'}",
         " / ".join(f"{peak / 1e6:,.0f}" for peak in result["peak_bytes"]),
         f"{share:.0%}" if share else "",
     ]

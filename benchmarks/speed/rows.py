@@ -17,7 +17,7 @@ class Row(NamedTuple):
     """A lap of either side does `units` of work. With no `peer`, the ratio is our share of the matrix-product rate."""
 
     name: str
-    target: float | None
+    target: float
     against: str
     unit: str
     units: int
@@ -81,7 +81,7 @@ _ROWS = [
         )
         for name, target, against, how in (
             ("qtransformer_action", 4, "six full passes", "all"),
-            ("qtransformer_prefixes", None, "six passes that grow", "prefix"),
+            ("qtransformer_prefixes", 4, "six passes that grow", "prefix"),
         )
     ),
     Row("qtransformer_update", 0.7, "the matrix-product rate", "updates/s", 10, fit(10, 3, QTRANSFORMER), None),
@@ -111,8 +111,8 @@ ROWS = {row.name: row for row in _ROWS}
 _ON_CUDA = {
     "sac": (SAC, 300, 5),
     "tdmpc2": (f"{TDMPC2} data.warmup_updates=0", 20, 5),  # a plan and an update
-    "dreamer": (f"{DREAMER} {VECTORS}", 10, None),
-    "qtransformer": (QTRANSFORMER, 100, None),
+    "dreamer": (f"{DREAMER} {VECTORS}", 10, 1),
+    "qtransformer": (QTRANSFORMER, 100, 1),
 }
 _MODES = {"compiled": "compile=true", "bf16": "compile=true trainer.precision=bf16-mixed"}
 CUDA_ROWS = {
