@@ -1,6 +1,6 @@
 """`compile=true`. Every graph is built with `fullgraph=True`, so a break would be an error.
 
-CI traces each family, and has Inductor generate code for SAC alone: that takes minutes for the others.
+CI traces each family. Having Inductor generate their code takes minutes, and counts as slow.
 """
 
 import numpy as np
@@ -35,10 +35,9 @@ OTHERS = {
     "ppo_hopper": [],
 }
 CASES = [
-    pytest.param(name, backend, marks=[pytest.mark.slow] * (name in OTHERS or (backend == "true" and name != "sac")))
+    pytest.param(name, backend, marks=[pytest.mark.slow] * (name in OTHERS or backend == "true"))
     for name in FAMILIES | OTHERS
     for backend in ("eager", "true")
-    if (name, backend) != ("sac", "eager")
 ]
 
 

@@ -96,7 +96,9 @@ def test_composes_and_builds_at_full_size(name):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.variant] * name.endswith(("_mt30", "_mt80", "_pixels_paper")))
+        pytest.param(
+            name, marks=[pytest.mark.variant] * name.endswith(("_mt30", "_mt80", "_pixels_paper", "_v1_paper"))
+        )
         for name in PUBLISHED
         if name.startswith(("tdmpc2", "dreamer"))
     ],
@@ -163,7 +165,7 @@ def test_resume_is_exact_on_two_ranks(experiment, two_ranks):
     assert_same_run(two_ranks, train("run", *experiment, "trainer.devices=2"))
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize("precision", ["bf16-mixed", pytest.param("16-mixed", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_mixed_precision_runs(experiment, straight, precision, accelerator):
     folder = train("run", *experiment, f"trainer.precision={precision}", f"trainer.accelerator={accelerator}")

@@ -48,6 +48,7 @@ def test_the_scripts_print_plain_lines_and_no_warnings():
     assert (result(evaluated)["episodes"], result(evaluated)["experiment"]) == (3, "qtransformer")
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_one_bar_over_the_whole_run():
     reader, writer = pty.openpty()
     variables = {**os.environ, "TERM": "xterm", "COLUMNS": "100"}

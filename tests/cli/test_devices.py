@@ -103,6 +103,7 @@ def test_a_rank_that_is_killed_is_named():
         train("run", *TWO, *callback("SignalAt", update=13, name="SIGKILL", ranks=1))
 
 
+@pytest.mark.slow
 def test_a_mistake_is_reported_once_not_by_each_rank():
     done = shell(command(*tiny(*TWO, "model.lr=1e30")))
     assert done.returncode == 2
@@ -120,6 +121,7 @@ def steps_in(folder):
     return steps
 
 
+@pytest.mark.slow
 def test_changing_the_number_of_devices_loses_and_doubles_no_step(capfd):
     stored = steps_in(train_until(5, "run", *POINT))
     for devices, update in ((3, 12), (2, 19), (1, 25)):
@@ -143,6 +145,7 @@ def test_four_devices_with_fewer_episodes_than_ranks_and_an_uneven_budget(monkey
     assert [differences(probes(folder)[0]["weights"], probe["weights"]) for probe in probes(folder)] == [[]] * 4
 
 
+@pytest.mark.slow
 def test_two_nodes_under_torchrun_give_the_bits_of_two_devices(straight):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
     torchrun += [f"--master-port={free_port()}"]
@@ -152,6 +155,7 @@ def test_two_nodes_under_torchrun_give_the_bits_of_two_devices(straight):
     assert_same_run(straight, folder)
 
 
+@pytest.mark.slow
 def test_tasks_started_as_srun_starts_them_give_the_same_bits(straight):
     job = {"SLURM_JOB_ID": "5", "SLURM_JOB_NAME": "job", "SLURM_NODEID": "0", "SLURM_NODELIST": "127.0.0.1"}
     job |= {

@@ -108,6 +108,7 @@ def test_videos_go_to_the_folder_and_the_logger_and_leave_training_alone():
     assert read_mp4(Path("evaluated/media/eval.mp4"))[0].shape == (13, 256, 256, 3)
 
 
+@pytest.mark.slow
 def test_two_ranks_film_each_task_of_a_set_for_wandb():
     settings = ["trainer.max_steps=2", "trainer.devices=2", "logger=wandb", "callbacks.video.size=32"]
     folder = train("run", "experiment=tdmpc2_multitask", "video=true", *settings)
