@@ -128,11 +128,7 @@ class Algorithm(pl.LightningModule):
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         if scaler is not None and optimizer.defaults.get("fused"):
             scaler.unscale_(optimizer)  # Lightning has done this for the others, and leaves it to a fused step
-        grads = [parameter.grad for parameter in _parameters(optimizer) if parameter.grad is not None]
-        norm = torch.linalg.vector_norm(
-            torch.stack(torch._foreach_norm(grads))
-        )  # `clip_grad_norm_`, without its sorting
-        torch._foreach_mul_(grads, (optimization.max_grad_norm / (norm + 1e-6)).clamp_(max=1))
+        norm = torch.nn.utils.clip_grad_norm_(_parameters(optimizer), optimization.max_grad_norm, foreach=True)
         self.record(**{f"{name}_grad_norm": norm.nan_to_num(0, 0)})  # the scaler skips a step that overflowed
 
     def configure_optimizers(self) -> list[Optimizer]:
