@@ -133,6 +133,18 @@ def three_episodes():
     return QTransformerDataModule(path, None, batch_size=500)
 
 
+@pytest.mark.parametrize("settings", [{}, {"history": 3}, {"n_step": 3}, {"n_step": 2, "skip_dimensions": True}])
+def test_no_target_reads_a_step_embedding_that_no_loss_trains(three_episodes, settings):
+    model = QTransformer(three_episodes.spec, width=8, heads=1, step_embeddings=9, dropout=0, **settings)
+    batch = first_batch(model, three_episodes)
+    model.network.zero_grad()
+    model.loss(batch).backward()
+    trained = model.network.step_embedding.weight.grad.any(1)
+    assert trained.tolist() == [True] * 7 + [False] * 2  # the longest episode ends at a time limit, after 7 steps
+    model.target_network.network.step_embedding.weight[~trained] = torch.nan
+    assert model.targets(batch, model.history_at(batch), model.logged_bins(batch)).isfinite().all()
+
+
 def test_every_step_is_a_sample_with_the_history_that_acting_sees(three_episodes):
     model = QTransformer(three_episodes.spec, history=4, width=8, heads=1)
     batch, policy, acting = first_batch(model, three_episodes), model.policy(), {}

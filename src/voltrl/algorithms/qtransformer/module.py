@@ -197,8 +197,11 @@ class QTransformer(QTransformerBase):
         """The value `ahead` steps on, `[B]`: the best of the first dimension.
 
         With `skip_dimensions` it is the best of the last, after the bins logged there, unless the episode has ended.
+        No action is taken after a time limit, so that step's embedding is never trained. The last step's stands in.
         """
-        history = self.history_at(batch, ahead)
+        states, step = self.history_at(batch, ahead)
+        truncated = batch["next", "truncated"][:, self.history - 1 :, 0].take_along_dim(ahead[:, None] - 1, 1)
+        history = states, step - truncated[:, 0].long()
         if not self.skip_dimensions:
             return self.best_values(history, bins[:, 0, :0])[:, 0]
         best = self.best_values(history, bins[:, -1, :-1])
