@@ -14,7 +14,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 
-from voltrl.callbacks.loggers import read_metrics
+from voltrl.callbacks.metrics_file import read_metrics
 from voltrl.cli.main import run
 from voltrl.core.checkpoint import read_checkpoint, read_tensors
 from voltrl.core.tree import leaves, map_tree

@@ -13,8 +13,9 @@ import torch
 
 import voltrl
 from voltrl.cli.compose import CONFIGS, run_with_config
-from voltrl.cli.fit import build_experiment, settle
+from voltrl.cli.fit import build_experiment
 from voltrl.cli.main import run
+from voltrl.cli.plan import settle_env, with_types
 from voltrl.cli.settings import settle_budget
 from voltrl.core.checkpoint import read_checkpoint
 
@@ -84,7 +85,7 @@ def test_composes_and_builds_at_full_size(name):
 
     def build(config, given):
         settle_budget(config, given)
-        built.extend(build_experiment(settle(config, given)))
+        built.extend(build_experiment(settle_env(with_types(config), given)))
 
     with torch.device("meta") if name == "dreamer_pixels_paper" else nullcontext():  # 166 million weights to draw
         run_with_config("train", ALL[name], build)

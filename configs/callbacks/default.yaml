@@ -2,6 +2,7 @@ evaluation:
   _target_: voltrl.callbacks.Evaluation
   episodes: 10
   num_envs: 10
+  max_length: null  # actions; null cuts only an episode without a time limit, after 27,000
 video:
   _target_: voltrl.callbacks.Video
   enabled: ${video}

@@ -1,12 +1,24 @@
 """Errors that a person can fix, as opposed to bugs."""
 
 import difflib
+import errno
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(Exception):
     """A mistake in a setting, a file or the installation. The command line prints the message without a traceback."""
+
+
+class DivergedError(UserError):
+    """A loss, a weight or an action is not finite."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} No checkpoint was replaced.\nTry trainer.precision=32, smaller rewards, or a new run with "
+            "a lower learning rate (init_from= keeps the weights)."
+        )
 
 
 class Interrupted(SystemExit):
@@ -42,3 +54,28 @@ def did_you_mean(name: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that offers the closest choice, with a leading space, or nothing."""
     close = difflib.get_close_matches(name, list(choices), n=1, cutoff=cutoff)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch reports a failed allocation as a RuntimeError, in other words on each kind of device."""
+    phrases = ("can't allocate memory", "out of memory", "std::bad_alloc", "Storage size calculation overflowed")
+    return (
+        isinstance(error, MemoryError)
+        or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+        or (isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases))
+    )
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    """For the sizes that no estimate has caught."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        cause = (str(error) or type(error).__name__).splitlines()[0][:200]
+        raise UserError(
+            f"Memory ran out: {cause}\nLower data.batch_size, data.num_envs, data.capacity or the model's sizes, such "
+            "as model.width. Or give the job more memory."
+        ) from None

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from voltrl.core import Algorithm, EnvConfig, Optimization, Policy
-from voltrl.data import ReplayDataModule, memory
+from voltrl.core import Algorithm, EnvConfig, Optimization, Policy, memory
+from voltrl.data import ReplayDataModule
 from voltrl.errors import UserError
 
 from support import POINT, assert_same_run, quiet_trainer, replay_rows, result, train, train_until

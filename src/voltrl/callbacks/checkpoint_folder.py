@@ -4,20 +4,53 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pytorch_lightning.plugins import TorchCheckpointIO
+from pytorch_lightning.plugins import CheckpointIO, TorchCheckpointIO
 
 from voltrl.core.checkpoint import Checkpoint, read_checkpoint, write_tensors
+from voltrl.core.console import say
 from voltrl.core.files import write_file
+from voltrl.errors import require
 
 
 class SafeCheckpointIO(TorchCheckpointIO):
-    """Writes atomically on any file system, and reads only intact voltrl checkpoints, without running code."""
+    """Writes atomically on any file system, and reads only intact voltrl checkpoints, without running code.
+
+    Args:
+        directory: Where the run's own checkpoints go.
+        earlier: The trainer's plugin until now. One that the user gave still writes all other checkpoints.
+    """
+
+    def __init__(self, directory: Path, earlier: CheckpointIO) -> None:
+        self._own = [directory / "last.ckpt", directory / "best.ckpt"]
+        self._users: CheckpointIO | None = None if type(earlier) is TorchCheckpointIO else earlier
+        if self._users is not None and not isinstance(earlier, SafeCheckpointIO):
+            say(f"{type(earlier).__name__} is not used for last.ckpt and best.ckpt, only for other checkpoints.")
 
     def save_checkpoint(self, checkpoint: Checkpoint, path: Any, storage_options: Any = None) -> None:
-        write_tensors(Path(path), checkpoint)
+        if self._users is None or Path(path) in self._own:
+            write_tensors(Path(path), checkpoint)
+        else:
+            self._users.save_checkpoint(checkpoint, path, storage_options)
 
     def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> Checkpoint:
         return read_checkpoint(path)
+
+    def remove_checkpoint(self, path: Any) -> None:
+        (self._users or TorchCheckpointIO()).remove_checkpoint(path)
+
+    def teardown(self) -> None:
+        if self._users is not None:
+            self._users.teardown()
+
+
+def require_readable(path: Path) -> None:
+    """A callback or a DataModule may have put an object in its state. The run could then never be resumed."""
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    require(
+        not names,
+        f"{path} cannot be read back, because it holds a {' and a '.join(sorted(names))}.\n"
+        "The state_dict of each callback and DataModule must hold only tensors, text, numbers, lists and dicts.",
+    )
 
 
 def remove_unused_files(directory: Path, in_use: list[str]) -> None:

@@ -2,27 +2,32 @@
 
 import math
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
 
-from voltrl.callbacks.checkpoint_folder import SafeCheckpointIO, copy_checkpoint, remove_unused_files
+from voltrl.callbacks.checkpoint_folder import SafeCheckpointIO, copy_checkpoint, remove_unused_files, require_readable
 from voltrl.callbacks.loggers import MetricsCSV
 from voltrl.callbacks.signals import REQUEUE_SIGNAL, StopRequest, requeue_slurm_job
 from voltrl.core import distributed
-from voltrl.core.checkpoint import Checkpoint, read_checkpoint
+from voltrl.core.checkpoint import Checkpoint, read_checkpoint, require_storable
 from voltrl.core.console import say
-from voltrl.core.loop import data_of, is_finished
-from voltrl.errors import Interrupted, require, require_positive
+from voltrl.core.loop import data_of, is_finished, require_finite_losses
+from voltrl.errors import DivergedError, Interrupted, require, require_positive
+
+_SECONDS_BETWEEN_VOTES = 1
 
 
 class Checkpoints(pl.callbacks.Checkpoint):
     """Keeps `last.ckpt` and `best.ckpt` in `checkpoints/` under the trainer's root folder. Either can be resumed.
 
     Saves after each evaluation, on a wall-clock period, and when a signal asks the run to stop, in which case it then
-    raises `Interrupted` on every rank. It holds the run's clock, and so also writes each epoch's end to `times.csv`.
+    raises `Interrupted` on every rank. An evaluation that a signal cuts short is played again when the run resumes.
+    It holds the run's clock, and so also writes each epoch's end to `times.csv`.
 
     Args:
         every_seconds: The longest time between two saves, or None.
@@ -39,32 +44,42 @@ class Checkpoints(pl.callbacks.Checkpoint):
         self._started = self._last_save = time.monotonic()
         self._stop = StopRequest()
         self._files: list[str] = []
+        self._is_evaluating = self._owes_evaluation = self._has_saved = False
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self.directory = Path(trainer.default_root_dir) / "checkpoints"
-        trainer.strategy.checkpoint_io = SafeCheckpointIO()
+        trainer.strategy.checkpoint_io = SafeCheckpointIO(self.directory, trainer.strategy.checkpoint_io)
+        env = data_of(trainer).env
+        require_storable(pl_module.hparams, "model")
+        require_storable(vars(env) if env else {}, "env")
+        require_storable({"config": self.config}, "Checkpoints")
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._times = MetricsCSV(trainer.default_root_dir, trainer.global_step, "times.csv")
         self._stop = StopRequest()
         self._stop.listen()  # only now, to replace Lightning's handlers, which act in the middle of an update
+        # Before each update, Lightning would still wait for the GPU to learn whether its own handler has run.
+        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+        self._is_evaluating, self._owes_evaluation = data_of(trainer).instead_of_batch is not None, False
         self._last_save = time.monotonic()
         if self.best is not None and trainer.ckpt_path is not None:
             source = Path(trainer.ckpt_path).with_name("best.ckpt")
             self.best = distributed.on_first_rank(lambda: self._inherit_best(source))
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
-        if trainer.is_last_batch or is_finished(trainer):
-            return  # evaluation comes first, so that a resumed run never owes one
+        self._is_evaluating = trainer.is_last_batch or is_finished(trainer)
+        if self._is_evaluating:
+            return  # it saves when that is done
         overdue = time.monotonic() - self._last_save >= (self.every_seconds or math.inf)
-        signal, due = distributed.maximum([self._stop.signal, overdue], pl_module.device)
+        signal, due = distributed.maximum([self._stop.signal, overdue])
         if signal or due:
             self._save(trainer)
         self._stop_if(signal, trainer)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._is_evaluating = False
         score = float(trainer.callback_metrics.get(self.monitor, math.nan))
-        improved = score > (-math.inf if self.best is None else self.best["score"])
+        improved = math.isfinite(score) and (self.best is None or score > self.best["score"])
         if improved:
             self.best = {"monitor": self.monitor, "score": score, "updates": trainer.global_step}
         self._times.log_metrics({"wall_seconds": time.monotonic() - self._started}, trainer.global_step)
@@ -75,7 +90,7 @@ class Checkpoints(pl.callbacks.Checkpoint):
             f"callbacks.checkpoints.monitor={self.monitor} is not logged. Choose one of {', '.join(evaluated)}.",
         )
         if not is_finished(trainer):
-            self._stop_if(distributed.maximum([self._stop.signal], pl_module.device)[0], trainer)
+            self._stop_if(distributed.maximum([self._stop.signal])[0], trainer)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._stop.stop_listening()
@@ -91,7 +106,8 @@ class Checkpoints(pl.callbacks.Checkpoint):
             "seed": data.seed,
             "env_steps": data.env_steps,
             "data_return": data.data_return,
-            "finished": is_finished(trainer),
+            "finished": is_finished(trainer) and not self._owes_evaluation,
+            "owes_evaluation": self._owes_evaluation,
             "wall_seconds": time.monotonic() - self._started,
             "best": self.best,
             "files": self._files,
@@ -102,18 +118,17 @@ class Checkpoints(pl.callbacks.Checkpoint):
         if (run := checkpoint.get("run")) is None:
             return
         self._started -= run["wall_seconds"]
-        self.best = run["best"] if run["best"] and run["best"]["monitor"] == self.monitor else None
-        now = _layout(trainer)
-        if changes := [f"{name} {old} → {now[name]}" for name, old in run["layout"].items() if old != now[name]]:
+        best = run["best"] or {}  # earlier releases took an infinite score for the best
+        self.best = best if best.get("monitor") == self.monitor and math.isfinite(best["score"]) else None
+        old, now = {"matmul_precision": "highest", **run["layout"]}, _layout(trainer)
+        if changes := [f"{name} {old[name]} → {new}" for name, new in now.items() if old.get(name, new) != new]:
             say(f"Changed: {', '.join(changes)}. The run is no longer bit-identical to an uninterrupted one.")
 
     def _save(self, trainer: pl.Trainer, is_best: bool = False) -> None:
+        require_finite_losses(trainer.lightning_module)
         for name, tensor in trainer.lightning_module.state_dict().items():
-            require(
-                tensor.isfinite().all(),
-                f"{name} is not finite at update {trainer.global_step}. No checkpoint was replaced.\n"
-                "Try a new run with a lower learning rate (init_from= keeps the weights).",
-            )
+            if not tensor.isfinite().all():
+                raise DivergedError(f"{name} is not finite at update {trainer.global_step}.")
         # Whatever a checkpoint refers to is on disk before it, and what only its predecessor needed goes after it.
         for logger in trainer.loggers:
             logger.save()
@@ -123,8 +138,18 @@ class Checkpoints(pl.callbacks.Checkpoint):
                 trainer.save_checkpoint(self.directory / name, weights_only=False)
         if trainer.is_global_zero:
             remove_unused_files(self.directory, self._files)
-        self._files = []
-        self._last_save = time.monotonic()
+        if not self._has_saved:
+            distributed.on_first_rank(lambda: require_readable(self.directory / "last.ckpt"))
+        self._files, self._has_saved, self._last_save = [], True, time.monotonic()
+
+    def _vote(self, trainer: pl.Trainer, is_playing: bool) -> bool:
+        """Whether any rank is still playing. If so, and any has been told to stop, they all save and stop here."""
+        signal, any_playing = distributed.maximum([self._stop.signal, is_playing])
+        if signal and any_playing:
+            self._owes_evaluation = True
+            self._save(trainer)
+            self._stop_if(signal, trainer)
+        return bool(any_playing)
 
     def _stop_if(self, signal: int, trainer: pl.Trainer) -> None:
         if not signal:
@@ -148,6 +173,26 @@ class Checkpoints(pl.callbacks.Checkpoint):
         return self.best
 
 
+@contextmanager
+def stoppable(trainer: Any) -> Iterator[Callable[[], None]]:
+    """For playing episodes at an epoch's end: gives a check to call before each step, which lets a signal stop the run.
+
+    Every rank must enter the block, and call no collective in it. The ranks vote once a second until all are done.
+    """
+    saver = next((each for each in trainer.callbacks if isinstance(each, Checkpoints) and each._is_evaluating), None)
+    last_vote = time.monotonic()
+
+    def check() -> None:
+        nonlocal last_vote
+        if saver is not None and time.monotonic() - last_vote > _SECONDS_BETWEEN_VOTES:
+            saver._vote(trainer, True)
+            last_vote = time.monotonic()
+
+    yield check
+    while saver is not None and saver._vote(trainer, False):
+        pass
+
+
 def _layout(trainer: pl.Trainer) -> dict[str, Any]:
     """What decides the bits of a result, besides the experiment."""
     return {
@@ -155,5 +200,6 @@ def _layout(trainer: pl.Trainer) -> dict[str, Any]:
         "accelerator": trainer.strategy.root_device.type,
         "threads": torch.get_num_threads(),
         "precision": str(trainer.precision),
+        "matmul_precision": torch.get_float32_matmul_precision(),
         "compile": getattr(trainer.lightning_module, "is_compiled", False),
     }

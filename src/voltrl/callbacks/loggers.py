@@ -2,26 +2,19 @@
 
 import csv
 import io
-import netrc
 import os
+import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
 
 from pytorch_lightning.loggers import Logger, TensorBoardLogger, WandbLogger
 from pytorch_lightning.utilities import rank_zero_only
 
+from voltrl.callbacks.metrics_file import read_metrics
 from voltrl.core.console import say
 from voltrl.core.files import sync, write_error, write_file
 from voltrl.errors import UserError
-
-
-def read_metrics(path: Path) -> list[dict[str, str]]:
-    """The rows of a `metrics.csv`, without their empty cells, and without a last line that a kill cut off."""
-    text = path.read_text(encoding="utf-8") if path.exists() else ""
-    lines = io.StringIO(text[: text.rfind("\n") + 1])
-    return [{name: cell for name, cell in row.items() if cell} for row in csv.DictReader(lines)]
 
 
 class MetricsCSV(Logger):
@@ -96,20 +89,35 @@ def wandb_logger(
     save_dir: str, id: str, project: str = "voltrl", offline: bool | None = None, **options: Any
 ) -> WandbLogger:
     """Lightning's wandb logger, for the run with this id. By default it is offline unless wandb has a login."""
-    if offline is None and "WANDB_MODE" not in os.environ and not _has_wandb_login():
+    if offline is None and not _wandb_can_start():
         offline = True
-        say(f"wandb has no login, so it logs offline. Upload later with: wandb sync {save_dir}/wandb/offline-run-*")
+        runs = f"{shlex.quote(save_dir)}/wandb/offline-run-*"
+        say(f"wandb has no login, so it logs offline. Upload later with: wandb sync {runs}")
     return WandbLogger(save_dir=save_dir, id=id, project=project, offline=bool(offline), resume="allow", **options)
 
 
-def _has_wandb_login() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+def _wandb_can_start() -> bool:
+    """Whether wandb has a login for its server, or has been told what to do. Asking it needs no network."""
+    import wandb
+
+    if "WANDB_MODE" in os.environ or wandb.run is not None:
         return True
-    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+    wandb.teardown()  # it reads its settings once, and an earlier run of this process may have been offline
     try:
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
-    except (OSError, netrc.NetrcParseError):
-        return False
+        can_start = wandb.login(prompt=False, verify=False) or wandb.setup().settings.mode != "online"
+    except wandb.errors.Error as error:
+        fix = "Run `wandb login`, or set logger.offline=true."
+        raise UserError(f"wandb cannot use its login: {error}\n{fix}") from None
+    if not can_start:
+        wandb.teardown()  # or it would miss the variable by which Lightning makes it go offline
+    return can_start
+
+
+def finish_wandb(loggers: Iterable[Logger], exit_code: int) -> None:
+    """Lightning leaves a wandb run open. It would show as finished whatever happened, and get a sweep's next job."""
+    for logger in loggers:
+        if isinstance(logger, WandbLogger):
+            logger.experiment.finish(exit_code=exit_code)
 
 
 def tensorboard_logger(save_dir: str, resume_after: int = 0) -> TensorBoardLogger:

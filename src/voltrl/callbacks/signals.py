@@ -41,6 +41,8 @@ def requeue_slurm_job() -> None:
     job = os.environ.get("SLURM_JOB_ID")
     if job is None:
         return
+    if array := os.environ.get("SLURM_ARRAY_JOB_ID"):  # one element has the array's own id, which stands for them all
+        job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     try:
         subprocess.run(["scontrol", "requeue", job], check=True)
         say(f"Requeued SLURM job {job}.")

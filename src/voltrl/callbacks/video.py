@@ -8,12 +8,14 @@ import numpy as np
 import pytorch_lightning as pl
 from pytorch_lightning.loggers import Logger, TensorBoardLogger, WandbLogger
 
+from voltrl.callbacks.checkpoints import stoppable
 from voltrl.core import distributed
 from voltrl.core.loop import data_of
 from voltrl.envs.procgen import unseen_levels
 from voltrl.envs.vector import VectorEnv
 from voltrl.envs.video import film, read_mp4
 from voltrl.errors import require, require_positive
+from voltrl.limits import require_sizes
 
 _GIF_RATE = 25
 
@@ -29,7 +31,8 @@ class Video(pl.Callback):
     """
 
     def __init__(self, enabled: bool = True, size: int = 256, max_frames: int = 1000) -> None:
-        require_positive(size=size, max_frames=max_frames)
+        require_sizes("callbacks.video", size=size)
+        require_positive(max_frames=max_frames)
         self.enabled, self.size, self.max_frames = enabled, size, max_frames
         self._envs: VectorEnv | None = None
 
@@ -47,9 +50,9 @@ class Video(pl.Callback):
         envs, policy, seed = self._envs, pl_module.policy(), data_of(trainer).seed
         stem = Path(trainer.default_root_dir) / "media" / f"eval-{trainer.global_step:08}"
         tasks = range(distributed.rank(), envs.spec.task_count, distributed.world_size())
-        ours = {
-            task: film(policy, envs, stem, seed, task, size=self.size, max_frames=self.max_frames) for task in tasks
-        }
+        with stoppable(trainer) as check:
+            options: dict[str, Any] = {"size": self.size, "max_frames": self.max_frames, "before_step": check}
+            ours = {task: film(policy, envs, stem, seed, task, **options) for task in tasks}
         for task, path in (item for paths in distributed.gather(ours) for item in paths.items()):
             for logger in trainer.loggers if trainer.is_global_zero and path.exists() else []:
                 name = f"eval/video/{envs.spec.tasks[task].name}" if envs.spec.tasks else "eval/video"

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import torch
+
 from voltrl.cli.build import build_env, overlay_env
 from voltrl.cli.compose import Config
 from voltrl.core import EnvConfig, Policy
@@ -27,7 +29,13 @@ def model_settings(model: Config, mpc: bool | None) -> Config:
     return model if mpc is None else {**model, "mpc": mpc}
 
 
-def open_policy(path: Path, env: Config | EnvConfig, settings: Config) -> tuple[Policy, EnvConfig, Checkpoint]:
+def matmul_precision_of(checkpoint: Checkpoint) -> str:
+    return checkpoint.get("run", {}).get("layout", {}).get("matmul_precision", "highest")
+
+
+def open_policy(
+    path: Path, env: Config | EnvConfig, settings: Config, device: torch.device
+) -> tuple[Policy, EnvConfig, Checkpoint]:
     """`env` is the environment, or the user's `env` keys. `settings` replace the model's own."""
 
     def chosen(checkpoint: Checkpoint) -> EnvConfig:
@@ -42,4 +50,4 @@ def open_policy(path: Path, env: Config | EnvConfig, settings: Config) -> tuple[
         f"{', with other bounds, types or tasks' if str(spec) == str(policy.spec) else ''}.\n"
         "Set env.id to the task that it was trained for.",
     )
-    return policy, config, checkpoint
+    return policy.to(device), config, checkpoint

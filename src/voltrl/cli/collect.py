@@ -6,9 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from voltrl.cli.acting import choose_env, model_settings, open_policy
+from voltrl.cli import devices
+from voltrl.cli.acting import choose_env, matmul_precision_of, model_settings, open_policy
 from voltrl.cli.build import call, quieten_libraries
 from voltrl.cli.compose import Config, Given
+from voltrl.core.checkpoint import Checkpoint
 from voltrl.core.console import say
 from voltrl.core.policy import Policy, RandomPolicy
 from voltrl.data.folders import minari_folder
@@ -18,6 +20,7 @@ from voltrl.data.recording import record_dataset
 from voltrl.envs.tasks import tasks_of
 from voltrl.envs.vector import env_spec
 from voltrl.errors import require
+from voltrl.paths import user_path
 
 
 def run(config: Config, given: Given) -> None:
@@ -35,6 +38,8 @@ def _collect(
     explore: bool,
     seed: int,
     overwrite: bool,
+    device: str,
+    matmul_precision: str | None,
     mpc: bool | None,
     model: Config,
     env: Config,
@@ -42,7 +47,8 @@ def _collect(
     require((policy == "random") == (ckpt_path is None), "Give either ckpt_path=FILE, or policy=random env.id=ID.")
     path, write = _minari_target(out) if format == "minari" else _hdf5_target(out)
     require(overwrite or not path.exists(), f"{path} exists. Choose another name, or add overwrite=true.")
-    settings = model_settings(model, mpc)
+    settings, place = model_settings(model, mpc), devices.acting_device(device)
+    checkpoint: Checkpoint = {}
     actor: Policy | list[Policy]
     if ckpt_path is None:
         chosen = choose_env(env, {})
@@ -55,26 +61,28 @@ def _collect(
             f"A list of checkpoints has one for each task of a task set, and {chosen.id} has {len(tasks)} for these "
             f"{len(ckpt_path)}.",
         )
-        actor = [open_policy(file, task, settings)[0] for file, task in zip(ckpt_path, tasks, strict=True)]
+        actor = [open_policy(file, task, settings, place)[0] for file, task in zip(ckpt_path, tasks, strict=True)]
         origin = f"one policy for each task, from {', '.join(map(str, ckpt_path))}"
     else:
-        actor, chosen, checkpoint = open_policy(ckpt_path, env, settings)
+        actor, chosen, checkpoint = open_policy(ckpt_path, env, settings, place)
         origin = f"{checkpoint['voltrl']['algorithm']} from {ckpt_path}"
     require(format == "hdf5" or not tasks_of(chosen), "Minari holds one environment. Write a task set as FILE.hdf5.")
-    episodes = record_dataset(path, actor, chosen, steps=steps, seed=seed, explore=explore, origin=origin, write=write)
-    size = f"{episodes.steps:,} steps in {len(episodes.lengths):,} episodes"
-    say(f"Wrote {path}: {size} of {chosen.id}, mean return {episodes.returns.mean():.1f}.")
+    with devices.matmul_precision(matmul_precision or matmul_precision_of(checkpoint)):
+        episodes, mean_return = record_dataset(
+            path, actor, chosen, steps=steps, seed=seed, explore=explore, origin=origin, write=write
+        )
+    say(f"Wrote {path}: {steps:,} steps in {episodes:,} episodes of {chosen.id}, mean return {mean_return:.1f}.")
 
 
 def _hdf5_target(out: str) -> tuple[Path, Callable[..., None]]:
-    path = Path(out).expanduser()
+    path = user_path(out)
     require(path.suffix in (".hdf5", ".h5"), f"out={out} must end in .hdf5. For a Minari dataset, add format=minari.")
     return path, d4rl.write
 
 
 def _minari_target(out: str) -> tuple[Path, Callable[..., None]]:
     """An id goes under Minari's root, where `minari.load_dataset` finds it. Anything else is a folder."""
-    path = minari_folder() / out if is_minari_id(out) else Path(out).expanduser().resolve()
+    path = minari_folder() / out if is_minari_id(out) else user_path(out).resolve()
     name = re.sub(r"[^\w-]", "_", path.name)
     require(
         not path.exists() or (minari.data_folder(path) and [item.name for item in path.iterdir()] == ["data"]),

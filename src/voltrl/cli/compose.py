@@ -14,11 +14,11 @@ from unittest.mock import patch
 import hydra
 import yaml
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from voltrl.cli.overrides import split_arguments, typed_values
 from voltrl.cli.yaml_files import check_top_level, read_text
 from voltrl.errors import UserError, did_you_mean
 
@@ -41,31 +41,53 @@ class Given(set[str]):
         swept: The keys that a config file sweeps over.
         command: A command line for this job alone.
         run_dir: As it was written, with any `${…}` left in.
+        folder: The one that its sweep has chosen for it.
+        is_parallel: Whether other jobs of its sweep run on this machine at the same time.
+        slot: Its number among the jobs that are running there now.
     """
 
     values: dict[str, str]
     swept: set[str]
     command: str
     run_dir: str
+    folder: str | None = None
+    is_parallel: bool
+    slot: int | None = None
 
 
 class _JobError(BaseException):
     """Carries a job's exception past Hydra, which would announce it, and keeps it apart from errors in the config."""
 
 
-def run_with_config(command: str, arguments: Sequence[str], function: Callable[[Config, Given], None]) -> None:
-    """Call `function` with the command's config and the keys that the user set. With `-m`, once for each job."""
-    flags, overrides = split_arguments(arguments)
+def run_with_config(
+    command: str,
+    arguments: Sequence[str],
+    function: Callable[[Config, Given], None],
+    on_error: Callable[[Exception, Given], None] | None = None,
+) -> None:
+    """Call `function` with the command's config and the keys that the user set. With `-m`, once for each job.
+
+    `on_error` gets the error of a job that fails, or whose config does not resolve. The other jobs then go on.
+    """
+    flags, overrides = split_arguments(command, arguments)
+
+    def run_job(composed: DictConfig) -> None:
+        given, unresolved = _given(command, flags), cast(Config, OmegaConf.to_container(composed))
+        given.run_dir = str(unresolved.get("run_dir"))
+        _allow_imports(flags)
+        known = [*yaml.safe_load(read_text(CONFIGS / f"{command}.yaml")), *_groups(), *given, "mpc"]
+        try:
+            check_top_level(map(str, composed), known, str(unresolved))
+            function(_resolve(composed), given)
+        except Exception as error:
+            if on_error is None:
+                raise
+            on_error(error, given)
 
     @hydra.main(str(CONFIGS), command, version_base="1.3")
     def job(composed: DictConfig) -> None:
         try:
-            given, unresolved = _given(command, flags), cast(Config, OmegaConf.to_container(composed))
-            given.run_dir = str(unresolved.get("run_dir"))
-            _allow_imports(flags)
-            known = [*yaml.safe_load(read_text(CONFIGS / f"{command}.yaml")), *_groups(), *given, "mpc"]
-            check_top_level(map(str, composed), known, str(unresolved))
-            function(_resolve(composed), given)
+            run_job(composed)
         except Exception as error:
             raise _JobError(error) from None
 
@@ -99,8 +121,8 @@ def experiment_list(flags: Sequence[str] = ()) -> str:
 def _given(command: str, flags: Sequence[str]) -> Given:
     hydra_config = HydraConfig.get()
     words = cast(list[str], OmegaConf.to_container(hydra_config.overrides.task))  # as typed, with any ${…} left in
-    values = {key.lstrip("+~"): value.strip("'\"") for key, _, value in (word.partition("=") for word in words)}
-    given = Given(values)
+    given = Given(values := typed_values(words))
+    given.is_parallel = hydra_config.runtime.choices["hydra/launcher"] in ("joblib", "submitit_local")
     given.values, given.swept = values, {key.lstrip("+") for key in hydra_config.sweeper.get("params") or ()}
     given.command = shlex.join(
         ["voltrl", command, *(flag for flag in flags if flag not in ("-m", "--multirun")), *words]
@@ -128,24 +150,6 @@ def _resolve(composed: DictConfig) -> Config:
         return cast(Config, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-
-
-def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Hydra's own flags, and the overrides, which its parser wants in one run."""
-    flags = [word for word in arguments if word.startswith("-") or not re.match(r"[^=/]*=|~\w|[\w/@.]+=", word)]
-    off = ("logger=null", "debug=null")  # the defaults, in a spelling that Hydra refuses
-    return flags, [_quote(word) for word in arguments if word not in flags and word not in off]
-
-
-def _quote(override: str) -> str:
-    """Quote a value that Hydra's grammar would refuse, such as a path with accents or brackets."""
-    try:
-        OverridesParser.create().parse_overrides([override])
-    except OverrideParseException:
-        key, _, value = override.partition("=")
-        if "'" not in value and not value.startswith(("[", "{", '"')):
-            return f"{key}='{value}'"
-    return override
 
 
 def _explain(error: Exception, command: str, flags: list[str], overrides: list[str]) -> str:

@@ -1,19 +1,24 @@
-"""Building the Trainer for the devices that were asked for."""
+"""The devices that were asked for: a Trainer on them, or the one that a policy acts on."""
 
 import os
-from typing import Any
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
 
 import psutil
 import pytorch_lightning as pl
 import torch
-from hydra.utils import instantiate
+from hydra.errors import InstantiationException
 from lightning_fabric.utilities.exceptions import MisconfigurationException
-from pytorch_lightning.plugins import MixedPrecision
-from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEnvironment
+from pytorch_lightning.plugins import MixedPrecision, Precision
+from pytorch_lightning.plugins.environments import ClusterEnvironment
 
-from voltrl.cli.build import build
+from voltrl.cli.build import build, with_objects
 from voltrl.cli.compose import Config
 from voltrl.cli.launch import is_started_by_srun, started_ranks
+from voltrl.cli.slurm import slurm_plugins
+from voltrl.core.checking import convert
 from voltrl.errors import UserError, require
 
 _PRECISIONS = ("32", "32-true", "bf16", "bf16-mixed", "16", "16-mixed")
@@ -36,18 +41,29 @@ def build_trainer(node: Config, **extra: Any) -> pl.Trainer:
     )
     if node["accelerator"] == "auto":  # Lightning would also pick Apple's MPS, which cannot run several ranks
         node["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
-    own = instantiate(node.pop("plugins", None) or [], _convert_="all")
-    plugins: list[Any] = own if isinstance(own, list) else [own]
-    if node["accelerator"] == "cpu" and str(node["precision"]).startswith("16"):
-        del node["precision"]  # Lightning would switch to bf16
-        plugins.append(MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu")))
     try:
-        # Inside a SLURM job, Lightning takes it that srun started the ranks, and requeues in the middle of an update.
-        if SLURMEnvironment.detect() and "TORCHELASTIC_RUN_ID" not in os.environ:
-            plugins.append(SLURMEnvironment(auto_requeue=False) if is_started_by_srun() else LightningEnvironment())
+        plugins = _plugins(node)
+        if any(isinstance(plugin, Precision) for plugin in plugins):
+            del node["precision"]
         return build("trainer", node, **({"plugins": plugins} if plugins else {}), **extra)
-    except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
+    except (MisconfigurationException, InstantiationException, ValueError, TypeError, RuntimeError) as error:
         raise UserError(f"The trainer settings do not work here: {error}") from None
+
+
+def _plugins(node: Config) -> list[Any]:
+    """The user's, which this takes out of `node`, and ours of each kind that the user has not given."""
+    own, precision = with_objects(node.pop("plugins", None) or []), str(node["precision"])
+    plugins: list[Any] = own if isinstance(own, list) else [own]
+    if theirs := next((plugin for plugin in plugins if isinstance(plugin, Precision)), None):
+        require(
+            precision.startswith("32") or precision.partition("-")[0] == theirs.precision.partition("-")[0],
+            f"trainer.precision={precision} disagrees with the plugin's {theirs.precision}. Leave one of them out.",
+        )
+    elif node["accelerator"] == "cpu" and precision.startswith("16"):  # Lightning would switch to bf16
+        plugins.append(MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu")))
+    if not any(isinstance(plugin, ClusterEnvironment) for plugin in plugins):
+        plugins += slurm_plugins()
+    return plugins
 
 
 def bare_trainer(node: Config) -> pl.Trainer:
@@ -67,6 +83,28 @@ def join_ranks(node: Config) -> None:
     if trainer.num_devices > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(_threads_per_rank(trainer.num_devices))
     trainer.strategy.setup_environment()
+
+
+def acting_device(name: str) -> torch.device:
+    """The `device` of `eval` and `collect`."""
+    name = ("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name
+    require(re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name), f"device is cpu, cuda, cuda:N or auto, not {name}.")
+    device, count = torch.device(name), torch.cuda.device_count()
+    if device.type == "cuda":
+        require((device.index or 0) < count, f"device={name} is not here: torch finds {count} GPUs. Set device=cpu.")
+        torch.cuda.set_device(device.index or 0)  # its generator is the one that gets seeded
+    return device
+
+
+@contextmanager
+def matmul_precision(precision: str) -> Iterator[None]:
+    """Lets a GPU compute float32 matrix products in TF32 (`high`) or bf16 (`medium`), within the block."""
+    earlier = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(convert("matmul_precision", precision, Literal["highest", "high", "medium"]))
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(earlier)
 
 
 def _threads_per_rank(local_ranks: int) -> int:

@@ -3,7 +3,9 @@
 import time
 from pathlib import Path
 
-from voltrl.cli.acting import model_settings, open_policy
+from voltrl.callbacks import Evaluation
+from voltrl.cli import devices
+from voltrl.cli.acting import matmul_precision_of, model_settings, open_policy
 from voltrl.cli.build import call, quieten_libraries
 from voltrl.cli.compose import Config, Given
 from voltrl.cli.result import show_result, write_result
@@ -13,6 +15,8 @@ from voltrl.envs.evaluation import evaluate, splits_of, summarize_splits
 from voltrl.envs.vector import VectorEnv
 from voltrl.envs.video import film
 from voltrl.errors import require, require_positive
+from voltrl.limits import require_sizes
+from voltrl.paths import user_path
 
 
 def run(config: Config, given: Given) -> None:
@@ -26,30 +30,38 @@ def _evaluate(
     episodes: int | None,
     seed: int | None,
     run_dir: Path | None,
+    max_length: int | None,
     video: bool,
+    device: str,
+    matmul_precision: str | None,
     mpc: bool | None,
     model: Config,
     env: Config,
 ) -> None:
     """By default this repeats the evaluation that was logged for the checkpoint, batch for batch."""
     started = time.monotonic()
-    require_positive(episodes=episodes)
+    require_positive(max_length=max_length)
+    require_sizes("", episodes=episodes)
     require(
-        run_dir is None or not (run_dir.expanduser() / "config.yaml").exists(),
+        run_dir is None or not (user_path(run_dir) / "config.yaml").exists(),
         f"{run_dir} holds a training run, whose result.json this would replace. Give another run_dir.",
     )
-    policy, chosen, checkpoint = open_policy(ckpt_path, env, model_settings(model, mpc))
+    policy, chosen, checkpoint = open_policy(ckpt_path, env, model_settings(model, mpc), devices.acting_device(device))
     trained, logged = checkpoint.get("run", {}), checkpoint.get("callbacks", {}).get("Evaluation", {})
-    episodes = episodes or logged.get("episodes", 10)
+    playing = {key: logged[key] for key in ("episodes", "num_envs", "max_length") if key in logged}
+    playing |= {key: value for key, value in {"episodes": episodes, "max_length": max_length}.items() if value}
+    usual = call(Evaluation, playing, prefix=f"{ckpt_path}: ")
     seed = trained.get("seed", 0) if seed is None else seed
     # A matrix product's last bits depend on its batch, so the episodes are grouped as the run's ranks grouped them.
     ranks, tasks = trained.get("layout", {}).get("devices", 1), policy.spec.task_count
-    total, splits, results = episodes * tasks, splits_of(chosen), []
-    for split in splits:
-        with VectorEnv(split, min(total, logged.get("num_envs", 10))) as envs:
-            shares = [evaluate(policy, envs, range(rank, total, ranks), seed) for rank in range(ranks)]
-        results.append([episode for share in shares for episode in share])
-    folder = new_folder("eval") if run_dir is None else run_dir.expanduser()
+    total, splits, results = usual.episodes * tasks, splits_of(chosen), []
+    with devices.matmul_precision(matmul_precision or matmul_precision_of(checkpoint)):
+        for split in splits:
+            with VectorEnv(split, min(total, usual.num_envs)) as envs:
+                shares = [range(rank, total, ranks) for rank in range(min(ranks, total))]
+                played = [evaluate(policy, envs, share, seed, max_length=usual.max_length) for share in shares]
+            results.append([episode for share in played for episode in share])
+    folder = new_folder("eval") if run_dir is None else user_path(run_dir)
     facts = {"ckpt_path": str(ckpt_path), "evaluation_seed": seed, "wall_seconds": time.monotonic() - started}
     facts |= {"settings": settings} if (settings := model_settings(model, mpc)) else {}
     show_result(write_result(folder, checkpoint, chosen, summarize_splits(results, chosen), **facts))

@@ -10,6 +10,7 @@ from voltrl.core.loading import policy_of, read_weights
 from voltrl.envs.vector import env_spec
 from voltrl.errors import require
 from voltrl.export import NotExportable, export_policy
+from voltrl.paths import user_path
 
 
 def run(config: Config, given: Given) -> None:
@@ -31,7 +32,7 @@ def _export(
     model: Config,
     env: Config,
 ) -> None:
-    out = out.expanduser()
+    out = user_path(out)
     require(overwrite or not out.exists(), f"{out} exists. Choose another name, or add overwrite=true.")
     policy = policy_of(read_weights(ckpt_path, lambda: env_spec(choose_env(env, {})), **model_settings(model, mpc)))
     try:

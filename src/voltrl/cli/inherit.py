@@ -2,36 +2,35 @@
 
 import json
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
+from voltrl.cli.build import require_data
 from voltrl.cli.compose import Config, Given
-from voltrl.cli.run_folder import continued_config
+from voltrl.cli.settings import is_same
+from voltrl.core.checking import convert
 from voltrl.core.checkpoint import as_checkpoint, read_content
 from voltrl.core.released import importer_for
 from voltrl.errors import require
+from voltrl.paths import user_path
 
 _SECTIONS = ("env", "model", "data")
 
 
 def inherit(config: Config, given: Given) -> Config:
-    """The config with the values that `init_from` decides, unless the user gave them. `inherited` lists their keys.
-
-    A run that continues takes those values from its own config, so it does not need that file again.
-    """
-    if (earlier := continued_config(config)) and "inherited" in earlier:
-        values = {key: value for key, value in _by_key(earlier).items() if key in earlier["inherited"]}
-    elif config["init_from"] is not None and Path(config["init_from"]).expanduser().is_file():
-        values = _from_file(config, given)
-    else:
+    """The config with the values that `init_from` decides, unless the user gave them. `inherited` lists their keys."""
+    if (path := config["init_from"]) is None or not user_path(path).is_file():
         return config
+    values = _from_file(config, given)
     config = {**config, "inherited": sorted(values)}
     for key, value in values.items():
-        section, name = key.split(".")
+        section, name = key.split(".", 1)
+        ours = config[section].get(name)
         typed = {word.split(".")[2] for word in given if word.startswith(f"{key}.")}  # such as env.kwargs.NAME
-        if key not in given:
-            own = {part: config[section][name][part] for part in typed if part in (config[section][name] or {})}
-            config[section] = {**config[section], name: {**(value or {}), **own} if own else value}
+        own = {part: ours[part] for part in typed if part in (ours or {})}
+        if key not in given and "_target_" not in own and not is_same(value, ours):
+            value = require_data(value, key, path)
+            merged = {**(value if isinstance(value, dict) else {}), **own} if own else value
+            config[section] = {**config[section], name: merged}
     return config
 
 
@@ -46,16 +45,14 @@ def _from_file(config: Config, given: Given) -> dict[str, Any]:
             f"{path} holds a {importer.ALGORITHM.__name__} model. Choose one of its experiments.",
         )
         env = importer.environment(content) if hasattr(importer, "environment") else None
-        return values | _by_key(_env_to_keep(env, config, given))
+        return values | {key: value for key, value in _by_key(_env_to_keep(env, config, given)).items() if key in ours}
     run = as_checkpoint(content, path).get("run", {})
-    saved = {
-        "model": content["voltrl"]["arguments"],
-        "data": (run.get("config") or {}).get("data"),
-    }
-    if "data.dataset" in given and config["data"].get("dataset") != (saved["data"] or {}).get("dataset"):
-        del saved["data"]  # how to read it was for that file
-    elif (saved["data"] or {}).get("select") == "random" and saved["data"].get("select_seed") is None:
-        saved["data"]["select_seed"] = run["seed"]
+    data = convert(f"{path}: data", (run.get("config") or {}).get("data") or {}, Config)
+    if "data.dataset" in given and config["data"].get("dataset") != data.get("dataset"):
+        data = {}  # how to read it was for that file
+    elif data.get("select") == "random" and data.get("select_seed") is None:
+        data["select_seed"] = run["seed"]
+    saved = {"model": content["voltrl"]["arguments"], "data": data}
     values = _by_key(saved | _env_to_keep(run.get("env"), config, given))
     return {key: value for key, value in values.items() if key in ours and _matches(key, config["inherit"])}
 

@@ -49,6 +49,18 @@ def is_started_by_srun() -> bool:
     return "LOCAL_RANK" not in os.environ and started_ranks() is not None
 
 
+def take_gpus(slot: int, count: int) -> None:
+    """Hide all GPUs but those of this slot, among jobs that each use `count`. Call it before torch has touched one."""
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        gpus = [name for name in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if name]
+    else:
+        import torch
+
+        gpus = [str(number) for number in range(torch.cuda.device_count())]  # this asks NVML, and does not start CUDA
+    if len(gpus) >= count:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[(slot * count + n) % len(gpus)] for n in range(count))
+
+
 def launch(function: Callable[..., None], arguments: tuple[Any, ...], processes: int, nodes: int = 1) -> None:
     """Call `function(*arguments)` in each of `processes` new ranks. Raises the error of the first one that fails."""
     if (

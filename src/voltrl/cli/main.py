@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
-from voltrl.errors import UserError, did_you_mean, require
+from voltrl.errors import UserError, did_you_mean, explaining_memory, require
 
 COMMANDS = {
     "train": "experiment=NAME [seed=N] [run_dir=DIR] [ckpt_path=FILE] [trainer.devices=N] [debug=tiny] [-m seed=1,2,3]",
@@ -28,10 +28,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(128 + signal.SIGINT)
 
 
+@explaining_memory()
 def run(arguments: Sequence[str]) -> None:
     """Run a command line, such as `["train", "experiment=sac"]`. Mistakes raise `UserError`."""
     from voltrl.cli.compose import experiment_list, run_with_config
-    from voltrl.cli.sweep import is_sweep, run_sweep
+    from voltrl.cli.overrides import is_sweep
+    from voltrl.cli.sweep import run_sweep
 
     if list(arguments) in ([], ["-h"], ["--help"], ["train"]):
         usage = "\n".join(f"  voltrl {command:<9}{keys}" for command, keys in COMMANDS.items())

@@ -16,16 +16,22 @@ import psutil
 import torch
 
 from voltrl.core import distributed
-from voltrl.core.files import write_file
+from voltrl.core.console import say
+from voltrl.core.files import set_aside, write_file
+from voltrl.errors import UserError
+from voltrl.limits import parse_json
 
 FORMAT_VERSION = 1
 
 
 def record_start(folder: Path, command: str, updates: int) -> None:
     """Changes to tracked files that are not committed go to `changes/`, under the name that the entry gives."""
-    starts, path = [], folder / "provenance.json"
-    with suppress(OSError, ValueError, KeyError):
-        starts = json.loads(path.read_text(encoding="utf-8"))["starts"]
+    starts: list[dict[str, Any]] = []
+    path = folder / "provenance.json"
+    try:
+        starts = [*parse_json(path.read_bytes(), path)["starts"]] if path.exists() else []
+    except (ValueError, KeyError, TypeError, UserError):
+        say(f"Warning: {path} is damaged. It is kept as {set_aside(path).name}, and a new one starts here.")
     package = Path(__file__).resolve().parents[1]
     own = _installed_from_git() if "site-packages" in package.parts else _checkout(package, folder)
     start = {

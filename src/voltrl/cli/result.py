@@ -11,7 +11,7 @@ from rich.box import SIMPLE_HEAD
 from rich.table import Column, Table
 from rich.text import Text
 
-from voltrl.callbacks.loggers import read_metrics
+from voltrl.callbacks.metrics_file import UnreadableMetricsError, read_metrics
 from voltrl.core import EnvConfig
 from voltrl.core.checkpoint import Checkpoint
 from voltrl.core.console import say
@@ -41,12 +41,13 @@ def write_result(
         "versions": {name: version for name in _PACKAGES if (version := _version(name))},
         **facts,
     }
-    write_file(folder / "result.json", f"{json.dumps(result, indent=2)}\n".encode())
+    strict = json.loads(json.dumps(result), parse_constant=lambda _: None)  # JSON has no NaN and no infinity
+    write_file(folder / "result.json", f"{json.dumps(strict, indent=2)}\n".encode())
     return result
 
 
 def show_result(result: dict[str, Any]) -> None:
-    if not result["episodes"]:
+    if result["return_mean"] is None:
         say(f"{'Result':<12}{result['updates']:,} updates, not evaluated")
         return
     if "tasks" in result:
@@ -60,6 +61,8 @@ def show_result(result: dict[str, Any]) -> None:
     if result["data_return"] is not None:
         text += f" (the data's mean return is {result['data_return']:.1f})"
     say(f"{'Result':<12}{text}", style="bold")
+    if cut := result.get("episodes_cut"):
+        say(f"{'':<12}{cut} of those episodes were cut short, so the return is only that of their first steps")
     if training := result.get("training_levels"):
         returns = f"{training['return_mean']:.1f} ± {training['return_std']:.1f}"
         say(f"{'':<12}return {returns} on the training levels, a gap of {result['generalization_gap']:.1f}")
@@ -80,7 +83,10 @@ def draw_curve(folder: Path, title: str, data_return: float | None) -> None:
     """Plot the evaluations in `metrics.csv` to `media/learning_curve.png`, or the losses if there are none."""
     from matplotlib.figure import Figure
 
-    rows = [row for row in read_metrics(folder / "metrics.csv") if "env_steps" in row]  # `self.log` rows have none
+    try:
+        rows = [row for row in read_metrics(folder / "metrics.csv") if "env_steps" in row]  # `self.log` rows have none
+    except UnreadableMetricsError as error:
+        return say(f"Warning: {error}\nThe learning curve is not drawn.")
     x_name, x_label = (
         ("env_steps", "environment steps") if rows and float(rows[-1]["env_steps"]) else ("step", "updates")
     )
@@ -102,7 +108,8 @@ def draw_curve(folder: Path, title: str, data_return: float | None) -> None:
     else:
         for name in sorted({name for row in rows for name in row if name.endswith("_loss")}):
             axes.plot(*series(name), marker=".", label=name)
-    axes.set(title=title, xlabel=x_label, ylabel="return" if x else "loss", xlim=(0, None))
+    axes.set_title(title, parse_math=False)
+    axes.set(xlabel=x_label, ylabel="return" if x else "loss", xlim=(0, None))
     axes.grid(alpha=0.3)
     axes.legend()
     save_figure(figure, folder / "media" / "learning_curve.png")

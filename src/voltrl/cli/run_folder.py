@@ -1,89 +1,91 @@
-"""Choosing a run's folder, holding it against other processes, and deciding what to do with what it holds."""
+"""Choosing a run's folder, holding it against other processes, and finding the checkpoint to continue from."""
 
 import hashlib
 import itertools
 import json
 import os
+import shlex
 import time
 import uuid
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
-from voltrl.cli.compose import Config
-from voltrl.cli.settings import budget, check_changes
-from voltrl.core.checkpoint import Checkpoint, read_checkpoint
-from voltrl.core.files import write_error, write_file
+from voltrl.cli.compose import Config, Given
+from voltrl.cli.records import stored_config, typed_at_starts
+from voltrl.core.checkpoint import Checkpoint, DamagedCheckpointError, read_checkpoint
+from voltrl.core.files import write_error
 from voltrl.errors import UserError, require
+from voltrl.paths import user_path
 
 _OUTPUTS = ("config.yaml", "metrics.csv", "result.json", "checkpoints/last.ckpt", "checkpoints/best.ckpt")
 
 
 @dataclass
-class Plan:
-    """What a training command is going to do. `config` has its `run_dir` and `run_id` filled in."""
+class FoundRun:
+    """What a training command finds before it starts.
 
-    config: Config
+    Attributes:
+        checkpoint: The one to continue from, if any. It is of update `updates`, and `run` is its entry of that name.
+        own: The config of the run in `folder`, or an empty one.
+        typed: What the user typed when the run last started, if that is known.
+        replaces_last: Whether `checkpoint` stands in for a damaged `last.ckpt`.
+    """
+
+    folder: Path
+    run_id: str
+    own: Config
+    typed: dict[str, str] | None
     checkpoint: Path | None = None
     updates: int = 0
-    finished: bool = False
-    changes: list[str] = field(default_factory=list)
+    run: dict[str, Any] | None = None
+    replaces_last: bool = False
 
     @property
-    def folder(self) -> Path:
-        return Path(self.config["run_dir"])
+    def stored(self) -> Config:
+        """The settings to continue on, or an empty config for a new run."""
+        return (self.run and self.run["config"]) or self.own
+
+    @property
+    def is_own_checkpoint(self) -> bool:
+        return self.checkpoint is not None and _run_of(self.checkpoint) == self.folder.resolve()
 
 
-def plan_run(config: Config, cleanup: ExitStack) -> Plan:
+def find_run(config: Config, given: Given, cleanup: ExitStack) -> FoundRun:
     """Lock the run's folder until `cleanup` closes, and work out where the run stands. Changes nothing in it."""
-    given = None if config["ckpt_path"] is None else Path(config["ckpt_path"]).expanduser()
-    require(not (given and config["init_from"]), "Give ckpt_path to resume a run, or init_from to start one; not both.")
-    require(given is None or given.exists(), f"There is no checkpoint at {given}. Check ckpt_path.")
-    folder = _choose_folder(config, given)
+    chosen = None if config["ckpt_path"] is None else user_path(config["ckpt_path"])
+    require(
+        not (chosen and config["init_from"]), "Give ckpt_path to resume a run, or init_from to start one; not both."
+    )
+    require(chosen is None or chosen.exists(), f"There is no checkpoint at {chosen}. Check ckpt_path.")
+    folder = _choose_folder(config, given, chosen)
     _lock(folder, cleanup)
-    stored = _stored_config(folder)
-    source = _resume_point(folder, given, stored)
-    checkpoint = source and _read_resumable(source)
-    is_own = source is not None and source.resolve().parent.parent == folder.resolve()
-    saved = (checkpoint and checkpoint["run"]["config"]) or stored
-    config = {
-        **config,
-        "run_dir": str(folder),
-        "run_id": stored.get("run_id") or config["run_id"] or uuid.uuid4().hex[:12],
-        "ckpt_path": str(source.resolve()) if source and not is_own else stored.get("ckpt_path"),  # its branching point
-        "init_from": config["init_from"] or saved.get("init_from"),
-    }
-    if stored:  # a checkpoint from elsewhere must not bring another experiment into this folder
-        check_changes(stored, config, folder)
-    plan = Plan(config, source, changes=check_changes(saved, config, source or folder) if saved else [])
-    if checkpoint:
-        plan.updates, plan.finished = checkpoint["global_step"], _is_finished(checkpoint, config)
+    last = folder / "checkpoints" / "last.ckpt"
+    latest = _read_last(last, chosen) if last.exists() else None
+    own = (latest and latest["run"]["config"]) or stored_config(folder)
+    if not (own or (folder / "provenance.json").exists() or (chosen and _run_of(chosen) == folder.resolve())):
+        names = ", ".join(name for name in _OUTPUTS if (folder / name).exists())
+        require(not names, f"{folder} has {names}, which no `voltrl train` wrote. Give another run_dir.")
+    if latest:
         require(
-            is_own or not plan.finished,
-            f"{source} is the end of its run, at update {plan.updates:,}. Give a larger budget to go on from it.",
+            chosen is None or str(chosen.resolve()) in (str(last.resolve()), own.get("ckpt_path")),
+            f"{folder} holds a run that resuming from {chosen} would write over.\n"
+            "Leave out ckpt_path to continue that run, or give another run_dir.",
         )
-    return plan
-
-
-def continued_config(config: Config) -> Config:
-    """The saved config of the run that this command continues, or an empty one."""
-    if config["ckpt_path"] is not None and (given := Path(config["ckpt_path"]).expanduser()).is_file():
-        return _read_resumable(given)["run"]["config"] or {}
-    return {} if config["run_dir"] is None else _stored_config(Path(config["run_dir"]).expanduser())
-
-
-def begin_run(plan: Plan) -> None:
-    """Make the folder this run's, now that every check has passed."""
-    write_file(plan.folder / "config.yaml", yaml.safe_dump(plan.config, sort_keys=False, allow_unicode=True).encode())
-    (plan.folder / "media").mkdir(exist_ok=True)
-    (plan.folder / "result.json").unlink(missing_ok=True)  # of the smaller budget that this run extends
-    for name in ("metrics.csv", "times.csv") if plan.checkpoint else ():
-        history = plan.checkpoint and plan.checkpoint.resolve().parent.parent / name
-        if history and history.is_file() and not (plan.folder / name).exists():
-            write_file(plan.folder / name, history.read_bytes())
+    source = last if latest else _without_last(folder, chosen, own)
+    checkpoint = latest or (source and _read_resumable(source))
+    starts = typed_at_starts(folder) or (typed_at_starts(_run_of(source)) if source else [])
+    found = FoundRun(
+        folder, "", own, starts[-1] if starts else None, source, replaces_last=last.exists() and not latest
+    )
+    if checkpoint:
+        found.updates, found.run = checkpoint["global_step"], checkpoint["run"]
+        found.own = own or (found.stored if found.is_own_checkpoint else {})
+    found.run_id = str(found.own.get("run_id") or config["run_id"] or uuid.uuid4().hex[:12])
+    return found
 
 
 def new_folder(name: str) -> Path:
@@ -100,22 +102,35 @@ def new_folder(name: str) -> Path:
     return folder
 
 
-def _choose_folder(config: Config, given: Path | None) -> Path:
+def _run_of(checkpoint: Path) -> Path:
+    return checkpoint.resolve().parent.parent
+
+
+def _choose_folder(config: Config, given: Given, chosen: Path | None) -> Path:
     if config["run_dir"] is not None:
-        return Path(config["run_dir"]).expanduser()
-    if given is not None and given.resolve().match("checkpoints/last.ckpt"):
-        own = given.parents[1] if len(given.parents) > 2 else given.resolve().parents[1]
+        return user_path(config["run_dir"])
+    if chosen is not None and chosen.resolve().match("checkpoints/last.ckpt"):
+        own = chosen.parents[1] if len(chosen.parents) > 2 else _run_of(chosen)
         if (own / "config.yaml").exists():
             return own
-    if job := os.environ.get("SLURM_JOB_ID"):  # a requeued job has the same id, and so finds its folder again
-        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:6]
-        return Path(f"runs/{config['experiment']}-slurm{job}-{digest}")
+    if job := os.environ.get("SLURM_JOB_ID"):
+        return _slurm_folder(f"{config['experiment']}-slurm{job}-", config, given)
     return new_folder(str(config["experiment"]))
+
+
+def _slurm_folder(stem: str, config: Config, given: Given) -> Path:
+    """A requeued job has the same id, and finds its folder by its config, or after an upgrade by its command."""
+    named = Path("runs", stem + hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:6])
+    if named.exists() or not int(os.environ.get("SLURM_RESTART_COUNT") or 0):
+        return named
+    others = [folder for folder in sorted(named.parent.glob("*")) if folder.name[:-6] == named.name[:-6]]
+    same_command = [folder for folder in others if typed_at_starts(folder)[:1] == [given.values]]
+    return next((folder for folder in same_command if stored_config(folder).get("seed") == config["seed"]), named)
 
 
 def _lock(folder: Path, cleanup: ExitStack) -> None:
     """The operating system releases the lock however its process ends."""
-    lock = FileLock(folder / ".lock")
+    lock = FileLock(folder.absolute() / ".lock")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=2)  # the ranks of a killed job take a moment to go
@@ -135,34 +150,30 @@ def _remove_if_unused(folder: Path) -> None:
             folder.rmdir()
 
 
-def _stored_config(folder: Path) -> Config:
-    """The config of the run in the folder, or an empty one. Refuses to write over files that are not a run's."""
-    with suppress(OSError, ValueError, yaml.YAMLError):
-        stored = yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8"))
-        if isinstance(stored, dict) and {"experiment", "run_id", "ckpt_path"} <= stored.keys():
-            return stored
-    if (last := folder / "checkpoints" / "last.ckpt").exists() and (stored := _read_resumable(last)["run"]["config"]):
-        return stored
-    found = [name for name in _OUTPUTS if (folder / name).exists()]
-    require(not found, f"{folder} has {', '.join(found)}, which no `voltrl train` wrote. Give another run_dir.")
-    return {}
+def _read_last(last: Path, chosen: Path | None) -> Checkpoint | None:
+    """None if it is damaged and the user has chosen another checkpoint."""
+    try:
+        return _read_resumable(last)
+    except DamagedCheckpointError:
+        if chosen is not None and chosen.resolve() != last.resolve():
+            return None
+    fix = "Copy it again, or start the run again in another run_dir."
+    with suppress(UserError):
+        best = last.with_name("best.ckpt")
+        words = shlex.join([f"ckpt_path={best}", f"run_dir={last.parents[1]}"])
+        fix = f"Copy it again, or continue from update {_read_resumable(best)['global_step']:,} by adding: {words}"
+    raise UserError(f"{last} is damaged or cut off.\n{fix}")
 
 
-def _resume_point(folder: Path, given: Path | None, stored: Config) -> Path | None:
-    last, best = folder / "checkpoints" / "last.ckpt", folder / "checkpoints" / "best.ckpt"
-    if last.exists():
-        require(
-            given is None or given.resolve() == last.resolve() or stored.get("ckpt_path") == str(given.resolve()),
-            f"{folder} holds a run that resuming from {given} would write over.\n"
-            "Leave out ckpt_path to continue that run, or give another run_dir.",
-        )
-        return last
+def _without_last(folder: Path, chosen: Path | None, own: Config) -> Path | None:
+    """The checkpoint to continue from in a folder that has no whole `last.ckpt`."""
+    is_damaged, best = (folder / "checkpoints" / "last.ckpt").exists(), folder / "checkpoints" / "best.ckpt"
     require(
-        not (folder / "result.json").exists(),
+        is_damaged or not (folder / "result.json").exists(),
         f"{folder} holds a finished run whose checkpoints/last.ckpt is missing. Give another run_dir.",
     )
     # Killed before its first last.ckpt: a branch starts again at its origin, and another run may have saved its best.
-    origin = given or stored.get("ckpt_path")
+    origin = chosen or own.get("ckpt_path")
     return Path(origin) if origin else best if best.exists() else None
 
 
@@ -173,18 +184,3 @@ def _read_resumable(path: Path) -> Checkpoint:
         f"{path} holds weights, but not a run to resume. Start a new run from it with init_from= instead.",
     )
     return checkpoint
-
-
-def _is_finished(checkpoint: Checkpoint, config: Config) -> bool:
-    run, updates = checkpoint["run"], checkpoint["global_step"]
-    env_steps, max_steps = budget(config)
-    out_of_updates = 0 <= max_steps <= updates
-    if run["finished"]:
-        same_budget = run["config"] is not None and budget(run["config"]) == budget(config)
-        return same_budget or out_of_updates or (env_steps is not None and env_steps <= run["env_steps"])
-    require(
-        not out_of_updates and (env_steps is None or env_steps >= run["env_steps"]),
-        f"The run is at update {updates:,} and {run['env_steps']:,} environment steps, which is past this budget.\n"
-        "Give a larger trainer.max_steps or env_steps.",
-    )
-    return False

@@ -1,13 +1,19 @@
 """Rules that join the keys of a training config, and which of them may change when a run continues."""
 
-from pathlib import Path
 from typing import Any
 
-from voltrl.cli.compose import Config, Given, experiment_list, flatten
+from voltrl.cli.compose import Config, Given, experiment_list
 from voltrl.errors import require
 
-_BOOKKEEPING = ("run_dir", "run_id", "ckpt_path", "data.env_steps", "inherit", "inherited")
-_MAY_CHANGE = ("env_steps", "trainer.", "logger", "video", "compile", "callbacks.", "data.eval_", "data.storage")
+BUDGET = ("env_steps", "trainer.max_steps", "data.env_steps")
+BOOKKEEPING = ("run_dir", "run_id", "ckpt_path", "inherit", "inherited")
+
+_FOLLOW_THE_COMMAND = ("trainer.", "logger", "video", "callbacks", "data.storage")
+_CHANGE_IF_TYPED = (
+    *BUDGET,
+    *("trainer.precision", "matmul_precision", "compile", "trainer.log_every_n_steps", "data.eval_"),
+    *("callbacks.evaluation.episodes", "callbacks.evaluation.num_envs", "callbacks.evaluation.max_length"),
+)
 
 
 def settle_budget(config: Config, given: Given) -> None:
@@ -35,36 +41,18 @@ def budget(config: Config) -> tuple[int | None, int]:
 
 def is_incidental(key: str) -> bool:
     """Whether a run may continue with another value of this setting."""
-    return key in _BOOKKEEPING or key.startswith(_MAY_CHANGE)
+    return key in BOOKKEEPING or key.startswith((*_FOLLOW_THE_COMMAND, *_CHANGE_IF_TYPED))
 
 
-def check_changes(saved: Config, config: Config, where: Path) -> list[str]:
-    """Describe the settings that differ from the saved run's. Refuses those that would make it another experiment."""
-    fix = "Give another run_dir for a new run, and init_from=FILE to start it from saved weights."
-    require(
-        saved.get("experiment") == config["experiment"],
-        f"{where} belongs to experiment={saved.get('experiment')}, not {config['experiment']}.\n{fix}",
-    )
-    old, new = flatten(saved), flatten(config)
-    changed = [key for key in old | new if old.get(key) != new.get(key) and key not in _BOOKKEEPING]
-    refused = [key for key in changed if not _may_change(key, old, new)]
-    lines = "".join(f"\n  {key} is {_show(new.get(key))}, but was {_show(old.get(key))}" for key in refused[:8])
-    more = f"\n  and {len(refused) - 8} more" if len(refused) > 8 else ""
-    require(not refused, f"These settings cannot change in the run at {where}:{lines}{more}\nSet them back. {fix}")
-    told = [key for key in changed if key in old or (new[key] and not key.startswith("callbacks."))]  # not new defaults
-    return [f"{key} {_show(old.get(key))} → {_show(new.get(key))}" for key in told]
+def follows_the_command(key: str) -> bool:
+    """Whether this setting only says where the run trains and who watches it, and so is never taken from a file."""
+    return is_incidental(key) and not key.startswith(_CHANGE_IF_TYPED)
 
 
-def _may_change(key: str, old: Config, new: Config) -> bool:
-    if key == "data.dataset":  # the file may have moved; the DataModule compares its content
-        return _file_names(old.get(key)) == _file_names(new.get(key))
-    added_by_a_later_release = key not in old and not key.startswith("env.kwargs.")
-    return added_by_a_later_release or key.startswith(_MAY_CHANGE)
-
-
-def _file_names(dataset: Any) -> list[str]:
-    return [Path(str(member)).name for member in (dataset if isinstance(dataset, list) else [dataset])]
-
-
-def _show(value: Any) -> str:
-    return "null" if value is None else str(value)
+def is_same(first: Any, second: Any) -> bool:
+    """Equal as settings: a tuple is a list, as in YAML, and NaN is NaN."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(is_same(first[key], second[key]) for key in first)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(is_same, first, second))
+    return (first == second) is True or (isinstance(first, float) and repr(first) == repr(second))

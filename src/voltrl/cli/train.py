@@ -1,8 +1,10 @@
 """`voltrl train`: start the ranks. This file imports no torch, so that a parent of ranks stays small and quick."""
 
 from voltrl.cli.compose import Config, Given
-from voltrl.cli.launch import launch, started_ranks
+from voltrl.cli.launch import launch, started_ranks, take_gpus
 from voltrl.cli.settings import settle_budget
+from voltrl.errors import explaining_memory
+from voltrl.limits import require_sizes
 
 
 def run(config: Config, given: Given, *, apart: bool = False) -> None:
@@ -15,12 +17,16 @@ def run(config: Config, given: Given, *, apart: bool = False) -> None:
         from voltrl.cli.devices import bare_trainer  # only Lightning knows what `auto`, −1 or a list comes to
 
         processes = bare_trainer(config["trainer"]).num_devices
+    require_sizes("trainer", devices=processes)
     if apart or processes * nodes > 1:
         return launch(_run_rank, (config, given), processes, nodes)
     return _run_rank(config, given)
 
 
+@explaining_memory()
 def _run_rank(config: Config, given: Given) -> None:
+    if given.slot is not None and isinstance(count := config["trainer"]["devices"], int) and count > 0:
+        take_gpus(given.slot, count)
     from voltrl.cli.fit import fit
 
     fit(config, given)

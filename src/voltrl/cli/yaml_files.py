@@ -15,7 +15,9 @@ from hydra._internal.sources_registry import SourcesRegistry
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult
 from omegaconf import OmegaConf
 
+from voltrl.cli.overrides import is_text_key
 from voltrl.errors import UserError, did_you_mean, require
+from voltrl.limits import yaml_nodes
 
 
 def read_text(path: Path) -> str:
@@ -40,8 +42,19 @@ def check_top_level(keys: Iterable[str], known: Iterable[str], unresolved: str) 
 
 
 @functools.lru_cache(maxsize=256)
-def _parse(text: str) -> Any:
-    return OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
+def _parse(text: str, path: Path, package: str) -> Any:
+    document = yaml_nodes(text, path)
+    return _with_text(OmegaConf.to_container(OmegaConf.load(io.StringIO(text))), document, package)
+
+
+def _with_text(value: Any, node: yaml.Node | None, key: str) -> Any:
+    """The value at `key`, with each path and name in it as it is written in the file."""
+    if isinstance(node, yaml.MappingNode):
+        nodes = {name.value: child for name, child in node.value if isinstance(name, yaml.ScalarNode)}
+        return {name: _with_text(part, nodes.get(name), f"{key}.{name}".lstrip(".")) for name, part in value.items()}
+    if isinstance(node, yaml.SequenceNode) and is_text_key(key):
+        return [_with_text(part, child, key) for part, child in zip(value, node.value, strict=True)]
+    return node.value if isinstance(node, yaml.ScalarNode) and is_text_key(key) and value is not None else value
 
 
 class FileConfigSource(file_config_source.FileConfigSource):
@@ -56,7 +69,9 @@ class FileConfigSource(file_config_source.FileConfigSource):
             raise ConfigLoadError(f"Config not found : {path}")
         text = read_text(path)
         try:
-            content, header = _parse(text), self._get_header_dict(text)
+            header = self._get_header_dict(text)
+            package = header["package"] or config_path.rpartition("/")[0]
+            content = _parse(text, path, package.removeprefix("_global_").lstrip("."))
         except yaml.MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
             raise UserError(f"{path}{line}: {error.problem}.") from None

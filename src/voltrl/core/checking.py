@@ -2,7 +2,7 @@
 
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pydantic
@@ -24,18 +24,31 @@ def convert(key: str, value: Any, annotation: Any) -> Any:
 
 def parameters_of(function: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
     """The arguments' annotations, following `**kwargs` up through base classes, and whether any other name goes."""
-    chain = [function]
-    if isinstance(function, type):
-        chain = [vars(base)["__init__"] for base in function.__mro__[:-1] if "__init__" in vars(base)]
     annotations: dict[str, Any] = {}
-    for link in chain:
+    takes_any = False
+    for link, parameters, takes_any in _signatures(function):  # noqa: B007 (the last link decides it)
         try:
             hints = typing.get_type_hints(link)
         except NameError:  # names imported only for type checkers
             hints = {}
+        annotations = {parameter.name: hints.get(parameter.name, Any) for parameter in parameters} | annotations
+    return annotations, takes_any
+
+
+def defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """The defaults of the arguments that `parameters_of` finds. A subclass's default replaces its base's."""
+    links = reversed(list(_signatures(function)))
+    return {p.name: p.default for _, parameters, _ in links for p in parameters if p.default is not p.empty}
+
+
+def _signatures(function: Callable[..., Any]) -> Iterator[tuple[Callable[..., Any], list[inspect.Parameter], bool]]:
+    """The function, or a class's constructors as far as each passes `**kwargs` on, with their named arguments."""
+    chain = [function]
+    if isinstance(function, type):
+        chain = [vars(base)["__init__"] for base in function.__mro__[:-1] if "__init__" in vars(base)]
+    for link in chain:
         parameters = inspect.signature(link).parameters.values()
-        named = [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL) and p.name != "self"]
-        annotations = {name: hints.get(name, Any) for name in named} | annotations
-        if all(p.kind is not p.VAR_KEYWORD for p in parameters):
-            return annotations, False
-    return annotations, bool(chain)
+        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL) and p.name != "self"]
+        yield link, named, (passes_on := any(p.kind is p.VAR_KEYWORD for p in parameters))
+        if not passes_on:
+            return

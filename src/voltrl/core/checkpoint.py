@@ -1,20 +1,37 @@
 """The checkpoint format, and reading it safely. `docs/resuming.md` describes the keys."""
 
+import io
 import os
 import pickle
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from voltrl.core.files import replacing
-from voltrl.errors import UserError, require
+from voltrl.errors import UserError, is_out_of_memory, require
+from voltrl.limits import MAX_STORED_NESTING, require_shallow
+from voltrl.paths import user_path
 
 FORMAT_VERSION = 1
 
 PathLike = str | os.PathLike[str]
 Checkpoint = dict[str, Any]
+
+_NUMBER, _OPTIONAL = int | float, dict | None
+_TYPES: dict[str, dict[str, Any]] = {
+    "voltrl": {"algorithm": str, "arguments": dict, "spec": dict, "policy": dict},
+    "run": {
+        **{"config": _OPTIONAL, "env": _OPTIONAL, "best": _OPTIONAL, "layout": dict, "files": list, "finished": bool},
+        **{"seed": int | None, "env_steps": int, "wall_seconds": _NUMBER, "data_return": _NUMBER | None},
+    },
+}
+
+
+class DamagedCheckpointError(UserError):
+    pass
 
 
 def write_tensors(path: Path, content: dict[str, Any]) -> None:
@@ -33,7 +50,11 @@ def read_tensors(path: Path) -> Any:
         with zipfile.ZipFile(path) as archive:
             intact = archive.testzip() is None  # torch writes checksums, but does not check them
         if intact:
-            return torch.load(path, map_location="cpu", weights_only=True)
+            content = torch.load(path, map_location="cpu", weights_only=True)
+            require_shallow(content, path, MAX_STORED_NESTING)
+            return content
+    except UserError:
+        raise
     except PermissionError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except pickle.UnpicklingError:
@@ -41,9 +62,25 @@ def read_tensors(path: Path) -> Any:
             f"{path} holds pickled Python objects, which voltrl does not load because that can run code.\n"
             "Give a checkpoint that voltrl wrote."
         ) from None
-    except Exception:  # a damaged archive fails in many ways, and each means the same
-        pass
-    raise UserError(f"{path} is damaged, cut off or not a PyTorch file.\nCopy it again, or use another checkpoint.")
+    except Exception as error:  # a damaged archive fails in many ways, and each means the same
+        if is_out_of_memory(error):
+            raise
+    raise DamagedCheckpointError(
+        f"{path} is damaged, cut off or not a PyTorch file.\nCopy it again, or use another checkpoint."
+    )
+
+
+def require_storable(values: Mapping[str, Any], section: str) -> None:
+    """Refuse a setting that a checkpoint could not give back."""
+    for name, value in values.items():
+        try:
+            torch.save(value, file := io.BytesIO())
+            torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+        except (pickle.PickleError, AttributeError, TypeError):
+            raise UserError(
+                f"{section}.{name} is {value!r}, and a checkpoint cannot hold that {type(value).__name__}.\n"
+                "Take it as text, numbers, lists or dicts of those, and convert it in the constructor."
+            ) from None
 
 
 def read_checkpoint(path: PathLike) -> Checkpoint:
@@ -51,7 +88,7 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
 
 
 def read_content(path: PathLike) -> Any:
-    path = Path(path).expanduser()
+    path = user_path(path)
     require(not path.is_dir(), f"{path} is a folder. Give a checkpoint file, such as RUN/checkpoints/last.ckpt.")
     require(path.is_file(), f"There is no checkpoint at {path}. A run keeps them in its checkpoints/ folder.")
     return read_tensors(path)
@@ -69,6 +106,10 @@ def as_checkpoint(checkpoint: Any, path: PathLike) -> Checkpoint:
         f"{path} has checkpoint format {header['format']}, and this voltrl reads up to {FORMAT_VERSION}. "
         "It comes from a newer release: upgrade voltrl.",
     )
+    for part in _TYPES.keys() & checkpoint.keys():
+        values = checkpoint[part] if isinstance(checkpoint[part], dict) else {}
+        wrong = [name for name, kind in _TYPES[part].items() if not isinstance(values.get(name), kind)]
+        require(not wrong, f"{path} is damaged: its {part} entry has no usable {', '.join(wrong)}.")
     return checkpoint
 
 

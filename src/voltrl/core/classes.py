@@ -1,23 +1,61 @@
-"""Finding a class that a config or a file names."""
+"""Importing what a file or a setting names. `import_named` decides for all of them what may be named."""
 
 import importlib
+import re
+import sys
+import sysconfig
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+from voltrl.core.console import say
 from voltrl.errors import UserError, require
 
+_OUR_STACK = ("voltrl", "gymnasium", "torch")
 
-def load_class(entry_point: str, base: type, fix: str) -> Any:
-    """The class that `module:Name` names. A file can name it, so anything but a subclass of `base` is refused."""
-    module, _, name = entry_point.partition(":")
+
+def import_named(name: str) -> ModuleType:
+    """Import a module that a checkpoint or a dataset may have named, and print which file that runs.
+
+    Importing runs a module's code. So this refuses programs (`package.__main__`), and the standard library, which has
+    modules that act when they are imported and none that defines an environment or a model.
+    """
+    parts = name.split(".")
+    require(all(re.fullmatch(r"[\w-]+", part) for part in parts), f"{name!r} is not the name of a module.")
+    require(
+        name == "__main__" or "__main__" not in parts,  # the first is the user's own script, which is running already
+        f"{name} is a program, and importing it would run it.\nPut the class in a module of its own.",
+    )
+    for module in (".".join(parts[:count]) for count in range(1, len(parts) + 1)):
+        if module not in sys.modules and parts[0] not in _OUR_STACK and (found := find_spec(module)) and found.origin:
+            require(
+                not _is_standard_library(found.origin),
+                f"{name} is a part of Python itself. It defines no environment or model, so it is not imported.",
+            )
+            say(f"Importing {module} from {found.origin}")
+        importlib.import_module(module)
+    return sys.modules[name]
+
+
+def load_class(name: str, base: type, fix: str) -> Any:
+    """The class that `module:Name` or `module.Name` names. Anything but a subclass of `base` is refused."""
+    require(isinstance(name, str), f"{name!r} is not the name of a class.\n{fix}")
+    module, _, attribute = name.rpartition(":" if ":" in name else ".")
     try:
-        require(module.rpartition(".")[2] != "__main__" or module == "__main__", f"{module} is a program.\n{fix}")
-        found = getattr(importlib.import_module(module), name, None)
-    except (ImportError, ValueError) as error:
+        found = getattr(import_named(module), attribute, None)
+    except ImportError as error:
         raise UserError(
-            f"Cannot import {entry_point}: {error}.\nInstall its package, or put it on PYTHONPATH."
+            f"Cannot import {name}: {error}. Install its package, or put it in the working folder or on PYTHONPATH."
         ) from None
     require(
         isinstance(found, type) and issubclass(found, base),
-        f"{entry_point} is not a {base.__module__.partition('.')[0]}.{base.__name__} class, and is not called.\n{fix}",
+        f"{name} is not a {base.__module__.partition('.')[0]}.{base.__name__} class, and is not called.\n{fix}",
     )
     return found
+
+
+def _is_standard_library(origin: str) -> bool:
+    path = Path(origin)
+    is_package = {"site-packages", "dist-packages"} & set(path.parts)
+    return origin in ("built-in", "frozen") or (path.is_relative_to(sysconfig.get_path("stdlib")) and not is_package)

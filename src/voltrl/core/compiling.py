@@ -1,5 +1,6 @@
 """`torch.compile` for losses and policies: whole graphs of static shapes, replayed as CUDA graphs on a GPU."""
 
+import gc
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,15 @@ def prepare_compiler(backend: str) -> None:
     config = torch._dynamo.config
     config.recompile_limit = max(config.recompile_limit, 64)  # a policy has a graph for each of its callers
     config.optimize_ddp = False  # it would cut graphs at DDP's buckets, which `Algorithm.optimize` does not use
+
+
+def release_graphs() -> None:
+    """`destroy_process_group` hangs while a CUDA graph that captured NCCL is alive (pytorch/pytorch#115388).
+
+    Lightning also calls it when the process exits. A model that is used again is compiled again.
+    """
+    torch.compiler.reset()
+    gc.collect()
 
 
 def compile_function(

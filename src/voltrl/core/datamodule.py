@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from voltrl.core.record import to_device
 from voltrl.core.seeding import seed_generators
 from voltrl.core.spec import EnvConfig, Spec
 from voltrl.errors import require_positive
+from voltrl.limits import require_sizes
 
 
 class DataModule(pl.LightningDataModule):
@@ -35,13 +36,16 @@ class DataModule(pl.LightningDataModule):
 
     def __init__(self, env: EnvConfig | str | None, *, batch_size: int, eval_every: int, seed: int) -> None:
         super().__init__()
-        require_positive(batch_size=batch_size, eval_every=eval_every)
+        require_sizes("data", batch_size=batch_size)
+        require_positive(eval_every=eval_every)
         self.env = None if env is None else EnvConfig.of(env)
         self.batch_size = batch_size
         self.eval_every = eval_every
         self.seed = seed
         self.env_steps = 0
         self.metrics = Means()
+        self.instead_of_batch: Callable[[], None] | None = None
+        """If set, the loader calls this once and ends the epoch."""
 
     @property
     def spec(self) -> Spec:
@@ -66,6 +70,10 @@ class DataModule(pl.LightningDataModule):
     def next_batch(self) -> TensorDict:
         """This rank's share of the batch for update `trainer.global_step + 1`."""
         raise NotImplementedError
+
+    def steps_in_batch(self) -> int:
+        """Summed over ranks, with every step of a window counted. It is known after `setup`."""
+        return self.batch_size
 
     def after_update(self, outputs: Any) -> None:
         """Gets the dict that `training_step` returned for the latest batch, before any checkpoint is saved."""
@@ -116,6 +124,10 @@ class _Batches:
         return self
 
     def __next__(self) -> TensorDict:
+        if (instead := self._data.instead_of_batch) is not None:
+            self._data.instead_of_batch = None
+            instead()
+            raise StopIteration
         seed_generators(*self._data.random_stream(self._data.trainer.global_step))
         return self._data.next_batch()
 

@@ -1,7 +1,11 @@
-"""Collectives that do nothing in a single process. Every rank must make the same calls in the same order."""
+"""Collectives that do nothing in a single process. Every rank must make the same calls in the same order.
+
+Tensors travel by the job's own back end. Python values travel between the hosts, so that no rank waits for its GPU.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -10,6 +14,8 @@ from torch import Tensor
 from voltrl.errors import UserError
 
 T = TypeVar("T")
+
+_HOST_GROUPS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def rank() -> int:
@@ -25,7 +31,7 @@ def gather(value: T) -> list[T]:
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, _hosts())
     return values
 
 
@@ -49,13 +55,13 @@ def concatenate(tensor: Tensor) -> Tensor:
     return torch.cat(parts)
 
 
-def maximum(values: Sequence[int], device: torch.device) -> list[int]:
+def maximum(values: Sequence[int]) -> list[int]:
     """The element-wise maximum over ranks: how they agree on a decision that one of them has taken."""
-    if world_size() == 1:
-        return list(values)
-    tensor = torch.tensor(values, device=device)
-    dist.all_reduce(tensor, dist.ReduceOp.MAX)
-    return tensor.tolist()
+    return _reduce(values, "MAX")
+
+
+def total(count: int) -> int:
+    return _reduce([count], "SUM")[0]
 
 
 def on_first_rank(function: Callable[[], T]) -> T:
@@ -70,3 +76,18 @@ def on_first_rank(function: Callable[[], T]) -> T:
     if isinstance(outcome, UserError):
         raise outcome
     return outcome
+
+
+def _reduce(values: Sequence[int], operation: str) -> list[int]:
+    if world_size() == 1:
+        return list(values)
+    tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
+    dist.all_reduce(tensor, getattr(dist.ReduceOp, operation), _hosts())
+    return tensor.tolist()
+
+
+def _hosts() -> Any:
+    """A group of all ranks on Gloo, which Lightning's `prepare_data` needs too. The first call makes it."""
+    if dist.group.WORLD not in _HOST_GROUPS:
+        _HOST_GROUPS[dist.group.WORLD] = dist.new_group(backend="gloo")
+    return _HOST_GROUPS[dist.group.WORLD]

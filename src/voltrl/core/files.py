@@ -1,5 +1,6 @@
 """Writing files that are either whole or absent."""
 
+import itertools
 import os
 import shutil
 from collections.abc import Iterator
@@ -52,6 +53,16 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 def write_file(path: Path, content: bytes | memoryview) -> None:
     with replacing(path) as partial:
         partial.write_bytes(content)
+
+
+def set_aside(path: Path) -> Path:
+    """Rename a file that cannot be used, so that it is neither in the way nor lost."""
+    names = (f"{path.name}.damaged{f'-{number}' * (number > 1)}" for number in itertools.count(1))
+    kept = next(path.with_name(name) for name in names if not path.with_name(name).exists())
+    try:
+        return path.rename(kept)
+    except OSError as error:
+        raise write_error(kept, error) from None
 
 
 def sync(path: Path) -> None:

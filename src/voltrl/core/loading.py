@@ -1,6 +1,5 @@
 """Turning a checkpoint back into a policy or a model's weights."""
 
-import importlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,7 +8,9 @@ import torch
 from voltrl.core.algorithm import Algorithm
 from voltrl.core.checking import convert, parameters_of
 from voltrl.core.checkpoint import Checkpoint, PathLike, as_checkpoint, read_content
+from voltrl.core.classes import load_class
 from voltrl.core.console import say
+from voltrl.core.memory import weights_within_memory
 from voltrl.core.policy import Policy
 from voltrl.core.released import importer_for
 from voltrl.core.spec import Spec
@@ -85,8 +86,14 @@ def load_weights(model: Algorithm, path: PathLike) -> None:
 
 
 def _new_model(header: dict[str, Any]) -> Algorithm:
-    with torch.random.fork_rng(devices=[]):  # the initial weights are thrown away, so they cost the caller no draws
-        return _algorithm_class(header["algorithm"])(Spec.from_dict(header["spec"]), **header["arguments"])
+    kind, arguments = _algorithm_class(header["algorithm"]), header["arguments"]
+    # The initial weights are thrown away, so they cost the caller no draws.
+    with torch.random.fork_rng(devices=[]), weights_within_memory(arguments):
+        try:
+            return kind(Spec.from_dict(header["spec"]), **arguments)
+        except (TypeError, ValueError):
+            _checked(arguments, [kind])  # names the argument, if one is the cause
+            raise
 
 
 def _checked(settings: dict[str, Any], takers: list[Any], saved: Iterable[str] = ()) -> dict[str, Any]:
@@ -101,12 +108,4 @@ def _checked(settings: dict[str, Any], takers: list[Any], saved: Iterable[str] =
 
 
 def _algorithm_class(name: str) -> type[Algorithm]:
-    module, _, attribute = name.rpartition(".")
-    require(not module.endswith(".__main__"), f"The checkpoint names {name}, which is not a voltrl algorithm.")
-    try:
-        found = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError) as error:
-        raise UserError(f"The checkpoint needs the class {name} ({error}). Put its module on PYTHONPATH.") from None
-    is_algorithm = isinstance(found, type) and issubclass(found, Algorithm)
-    require(is_algorithm, f"The checkpoint names {name}, which is not a voltrl algorithm.")
-    return found
+    return load_class(name, Algorithm, "The checkpoint names it as its model, and it is not a voltrl algorithm.")

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from functools import partial
 from typing import Any
 
 import pytorch_lightning as pl
@@ -12,9 +13,11 @@ from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from voltrl.core import distributed
 from voltrl.core.checkpoint import Checkpoint
+from voltrl.core.compiling import release_graphs
 from voltrl.core.datamodule import DataModule
+from voltrl.core.memory import require_batch_fits
 from voltrl.core.metrics import Means, merge
-from voltrl.errors import UserError
+from voltrl.errors import DivergedError, UserError
 
 
 def data_of(trainer: pl.Trainer) -> DataModule:
@@ -49,10 +52,14 @@ def needs_lightning(model: Any) -> bool:
 
 def require_finite(name: str, loss: float, model: pl.LightningModule) -> None:
     if not math.isfinite(loss):
-        raise UserError(
-            f"The {name} loss is {loss} at update {model.global_step}. No checkpoint was replaced.\n"
-            "Try trainer.precision=32, or a new run with a lower learning rate (init_from= keeps the weights)."
-        )
+        raise DivergedError(f"The {name} loss is {loss} at update {model.global_step}.")
+
+
+def require_finite_losses(model: Any) -> None:
+    """Check all losses since the last row of metrics. On a GPU this is their only check, as it waits for the device."""
+    totals = model.metrics.totals()
+    for name in model._optimizations:
+        require_finite(name, totals.get(f"{name}_loss", (0, 0))[0], model)
 
 
 class UpdateLoop(pl.Callback):
@@ -65,12 +72,14 @@ class UpdateLoop(pl.Callback):
         warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # target networks are meant to be
         self._means["collect"] = data_of(trainer).metrics
         pl_module.total_updates = data_of(trainer).total_updates
+        if trainer.strategy.root_device.type == "cpu":
+            require_batch_fits(pl_module, data_of(trainer).steps_in_batch() // trainer.num_nodes)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: Any) -> None:
         pl_module.total_updates = data_of(trainer).total_updates  # again, as it can depend on the restored state
 
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: Any, *_: Any) -> None:
-        trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
+        _count_update(trainer)
         if pl_module.is_compiled:
             torch.compiler.cudagraph_mark_step_begin()  # the last update's outputs may now be overwritten
 
@@ -85,12 +94,23 @@ class UpdateLoop(pl.Callback):
             for prefix, ranks in self.state_dict().items()
             for name, (total, count) in merge(ranks).items()
         }
-        for name in pl_module._optimizations:
-            require_finite(name, logged.get(f"train/{name}_loss", 0), pl_module)
+        require_finite_losses(pl_module)
         log_metrics(trainer, logged)
         if due:  # otherwise a larger budget carries on with the same means as a run that had it from the start
             for means in self._means.values():
                 means.reset()
+
+    def on_fit_end(self, trainer: pl.Trainer, pl_module: Any) -> None:
+        if pl_module.is_compiled and distributed.world_size() > 1:
+            release_graphs()
+
+    def on_exception(self, trainer: pl.Trainer, pl_module: Any, exception: BaseException) -> None:
+        if isinstance(exception, DivergedError):  # on a GPU, an action or a weight can show it before the loss does
+            try:
+                require_finite_losses(pl_module)
+            except DivergedError as cause:
+                exception.args = cause.args
+        self.on_fit_end(trainer, pl_module)
 
     def state_dict(self) -> dict[str, Any]:
         return {prefix: distributed.gather(means.totals()) for prefix, means in self._means.items()}
@@ -104,9 +124,14 @@ class UpdateLoop(pl.Callback):
 
         The saved ones depend on the hook that was running, and resuming from them can repeat an epoch's end or run a
         one-batch epoch. Deriving them also lets the evaluation period change.
+
+        A run that was stopped in an evaluation goes back into that epoch, and ends it again without another update.
         """
-        updates = checkpoint["global_step"]
-        epochs, position = divmod(updates, data_of(trainer).eval_every)
+        data, updates = data_of(trainer), checkpoint["global_step"]
+        ends_epoch = updates % data.eval_every == 0 or updates == data.total_updates
+        if checkpoint.get("run", {}).get("owes_evaluation") and ends_epoch:
+            updates, data.instead_of_batch = updates - 1, partial(_end_epoch, trainer)
+        epochs, position = divmod(updates, data.eval_every)
         loop = trainer.fit_loop.state_dict()
         for name, total, current in (
             ("epoch_progress", epochs, epochs),
@@ -118,5 +143,14 @@ class UpdateLoop(pl.Callback):
         if position:  # Lightning keeps the position only in an epoch that it sees as begun
             for counters in loop["epoch_progress"].values():
                 counters.update(ready=epochs + 1, started=epochs + 1)
-        loop["epoch_loop.state_dict"]["_batches_that_stepped"] = updates
+        loop["epoch_loop.state_dict"]["_batches_that_stepped"] = checkpoint["global_step"]
         checkpoint["loops"] = {"fit_loop": loop}
+
+
+def _count_update(trainer: pl.Trainer) -> None:
+    trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
+
+
+def _end_epoch(trainer: pl.Trainer) -> None:
+    _count_update(trainer)
+    trainer.should_stop = is_finished(trainer)

@@ -16,11 +16,9 @@ def unchecked(tensors: dict[str, Tree], shape: Sequence[int], device: torch.devi
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """To a GPU by way of pinned memory, so that the host does not wait for the GPU's earlier work."""
-    return (
-        tensor.pin_memory().to(device, non_blocking=True)
-        if device.type == "cuda" and tensor.is_cpu
-        else tensor.to(device)
-    )
+    if device.type != "cuda" or not tensor.is_cpu:
+        return tensor.to(device)
+    return tensor.contiguous().pin_memory().to(device, non_blocking=True)  # an expanded tensor cannot be pinned
 
 
 def step_record(

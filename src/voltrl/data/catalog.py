@@ -25,6 +25,7 @@ from voltrl.data.scripted import ScriptedPolicy
 from voltrl.envs.tasks import tasks_of
 from voltrl.envs.vector import env_spec
 from voltrl.errors import did_you_mean, require
+from voltrl.paths import user_path
 
 D4RL_URL = "http://rail.eecs.berkeley.edu/datasets/offline_rl"
 TDMPC2_URL = "https://huggingface.co/datasets/nicklashansen/tdmpc2/resolve/main"
@@ -66,7 +67,7 @@ def dataset_file(dataset: str, generated_steps: int | None = None) -> Path:
     if dataset in _LOCAL:
         steps = _LOCAL[dataset].steps if generated_steps is None else generated_steps
         return _once(data_folder() / f"{dataset}-{steps}.hdf5", lambda path: _generate(dataset, path, steps))
-    path = Path(dataset).expanduser()
+    path = user_path(dataset)
     if dataset in tdmpc2.PUBLISHED_CHUNKS and not path.exists():
         for number in range(tdmpc2.PUBLISHED_CHUNKS[dataset]):
             _once(data_folder() / dataset / f"chunk_{number}.pt", _download_chunk)
@@ -170,6 +171,6 @@ def _generate(dataset: str, path: Path, steps: int) -> None:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # or the file would depend on the thread count of whichever run came first
     try:
-        record_dataset(path, policy, env, steps=steps, seed=0, explore=True, origin=origin)
+        record_dataset(path, policy, env, steps=steps, seed=0, explore=True, origin=origin, key="data.generated_steps")
     finally:
         torch.set_num_threads(threads)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from voltrl.core import DataModule, EnvConfig, Spec
-from voltrl.data.memory import remove_scratch
 from voltrl.data.runner import Runner
+from voltrl.data.scratch import remove_scratch
 from voltrl.envs.suites import action_repeat
 from voltrl.envs.tasks import tasks_of
 from voltrl.envs.vector import env_spec

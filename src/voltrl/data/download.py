@@ -14,9 +14,9 @@ from typing import Any
 
 from voltrl.core.console import say, task_bar
 from voltrl.core.files import sync
+from voltrl.core.memory import require_disk
 from voltrl.data.containers import open_arrays
 from voltrl.data.containers.damage import DamagedFileError
-from voltrl.data.memory import require_disk
 from voltrl.errors import UserError
 
 PAUSES = (0.5, 1.0, 2.0, 4.0)  # seconds before each further attempt, counted from the last one that got further

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from voltrl.paths import user_path
+
 
 def data_folder() -> Path:
     """For generated datasets: `$VOLTRL_DATA_DIR`, the checkout's `data/`, or the user's cache."""
@@ -25,4 +27,4 @@ def minari_folder() -> Path:
 
 
 def _folder(variable: str, default: Path | str) -> Path:
-    return Path(os.environ.get(variable) or default).expanduser()
+    return user_path(os.environ.get(variable) or default)

@@ -155,6 +155,9 @@ class OfflineDataModule(DataModule):
                 "If it was recorded with another action repeat, set env.action_repeat to that."
             )
 
+    def steps_in_batch(self) -> int:
+        return self.batch_size * (self.window() or Window()).steps
+
     def setup(self, stage: str) -> None:
         super().setup(stage)
         self.replay = EpisodeSampler(

@@ -13,18 +13,20 @@ from tensordict import TensorDict
 
 from voltrl.core import Algorithm, EnvConfig, distributed
 from voltrl.core.console import format_bytes
+from voltrl.core.memory import require_gpu_memory
 from voltrl.data.collecting import CollectingDataModule
 from voltrl.data.collector import Collector
 from voltrl.data.loading import Dataset
-from voltrl.data.memory import check_fits, new_scratch, require_gpu_memory
 from voltrl.data.offline import OfflineDataModule
 from voltrl.data.prefill import prefill
 from voltrl.data.reading import ActionUnits, Columns, Select, Terminals
 from voltrl.data.redistribute import redistribute
 from voltrl.data.replay import Replay, Rows, row_bytes
 from voltrl.data.sampler import Window
+from voltrl.data.scratch import check_fits, new_scratch
 from voltrl.data.shards import Shards
 from voltrl.errors import require, require_not_negative, require_positive
+from voltrl.limits import require_sizes
 
 
 class ReplayDataModule(CollectingDataModule):
@@ -76,8 +78,8 @@ class ReplayDataModule(CollectingDataModule):
         generated_steps: int | None = None,
     ) -> None:
         super().__init__(env, batch_size=batch_size, eval_every=eval_every, seed=seed)
-        require_positive(env_steps=env_steps, num_envs=num_envs, updates_per_step=updates_per_step, capacity=capacity)
-        require_positive(burst=burst)
+        require_sizes("data", num_envs=num_envs)
+        require_positive(env_steps=env_steps, updates_per_step=updates_per_step, capacity=capacity, burst=burst)
         require_not_negative(warmup_steps=warmup_steps, warmup_updates=warmup_updates)
         self.budget = None if env_steps is None else env_steps // self._repeat  # in actions, as all counts here
         self.num_envs, self.warmup_steps, self.warmup_updates = num_envs, warmup_steps, warmup_updates
@@ -116,6 +118,14 @@ class ReplayDataModule(CollectingDataModule):
     def summary(self) -> str:
         size = format_bytes(self.capacity * row_bytes(self.spec, self._blank_state))
         return f"{self._total_envs} × {self.env.id}, replay of {self.capacity:,} rows ({size} in {self.storage})"
+
+    def prepare_data(self) -> None:
+        """Lightning lets the other ranks wait for this without a time limit, which a download may need."""
+        if self.offline is not None and self.trainer.ckpt_path is None:  # a resumed replay holds the dataset already
+            self.offline.prepare_data()
+
+    def steps_in_batch(self) -> int:
+        return self.batch_size * (self.window() or Window()).steps
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -186,7 +196,7 @@ class ReplayDataModule(CollectingDataModule):
                 indices = np.flatnonzero((numbers >= first) & (numbers < first + count))
                 if len(indices):
                     self._collector.step(indices, random=random)
-                cut = sum(distributed.gather(int(envs.steps_cut[indices].sum()))) if self._repeat > 1 else 0
+                cut = distributed.total(int(envs.steps_cut[indices].sum())) if self._repeat > 1 else 0
                 self._actions, self.env_steps = self._actions + count, self.env_steps + count * self._repeat - cut
 
     def _make_collector(self, saved: list[dict[str, Any]]) -> None:

@@ -10,7 +10,6 @@ from voltrl.errors import require
 
 def prefill(replay: Replay, dataset: OfflineDataModule) -> None:
     """Append this rank's share of the episodes. With fewer episodes than ranks, some ranks hold the same one."""
-    distributed.on_first_rank(dataset.prepare_data)
     episodes, rank, ranks = dataset.episodes, distributed.rank(), distributed.world_size()
     count = len(episodes.lengths)
     firsts = [count * number // ranks for number in range(ranks + 1)]

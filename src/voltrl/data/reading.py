@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from voltrl.errors import require, require_positive
+from voltrl.limits import require_sizes
 
 Columns = dict[str, str | list[str] | None]
 Terminals = Literal["terminate", "truncate", "continue"]
@@ -27,9 +28,8 @@ class Reading:
     select_seed: int | None = None
 
     def __post_init__(self) -> None:
-        require_positive(
-            episode_length=self.episode_length, num_episodes=self.num_episodes, generated_steps=self.generated_steps
-        )
+        require_positive(episode_length=self.episode_length, num_episodes=self.num_episodes)
+        require_sizes("data", generated_steps=self.generated_steps)
         kinds = {"terminals": Terminals, "action_units": ActionUnits, "select": Select, "storage": Storage}
         for name, kind in kinds.items():
             value, choices = getattr(self, name), get_args(kind)

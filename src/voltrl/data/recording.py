@@ -1,8 +1,10 @@
-"""Turning a policy's play into a dataset."""
+"""Turning a policy's play into a dataset, with memory that does not grow with its steps."""
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +13,21 @@ import torch
 from tensordict import TensorDict
 
 from voltrl.core.console import task_bar
+from voltrl.core.files import write_error
+from voltrl.core.memory import require_disk
 from voltrl.core.policy import Policy
 from voltrl.core.seeding import episode_seed, seed_generators
 from voltrl.core.spec import EnvConfig, Spec
-from voltrl.core.tree import Tree, map_tree
-from voltrl.data.episodes import Episodes
+from voltrl.core.tree import Tree, leaves, map_tree
 from voltrl.data.formats import d4rl
+from voltrl.data.replay import row_bytes
 from voltrl.envs.rollout import Tick, play
 from voltrl.envs.vector import VectorEnv
-from voltrl.errors import require, require_positive
+from voltrl.errors import require
+from voltrl.limits import require_sizes
 
 _MAX_ENVS = 10
+_CHUNK_BYTES = 1 << 22
 
 
 def record_dataset(
@@ -33,31 +39,53 @@ def record_dataset(
     seed: int,
     explore: bool,
     origin: str,
-    write: Callable[[Path, Episodes, dict[str, Any]], None] = d4rl.write,
-) -> Episodes:
-    """Write exactly `steps` steps of whole episodes, the last of which may be cut short. `origin` names the policy.
+    write: Callable[[Path, Iterator[Tree], int, Spec, dict[str, Any]], None] = d4rl.write,
+    key: str = "steps",
+) -> tuple[int, float]:
+    """Write exactly `steps` steps of whole episodes, the last of which may be cut short.
 
+    Returns the number of episodes and their mean return. `origin` names the policy, and `key` the setting of `steps`.
     A task set's tasks share the steps evenly, and may each have a single-task policy of their own.
     """
-    require_positive(steps=steps)
+    require_sizes("", steps=steps)
     seed_generators(seed, "recording")
-    waves: list[Tree] = []
+    episodes, total_reward = 0, 0.0
+
+    def chunks() -> Iterator[Tree]:
+        nonlocal episodes, total_reward
+        for chunk in _play_steps(policy, envs, steps, seed, explore, path.parent):
+            episodes += int((chunk["terminals"] | chunk["timeouts"]).sum())
+            total_reward += chunk["rewards"].sum(dtype=np.float64)
+            bar.advance(progress, len(chunk["rewards"]))
+            yield chunk
+
     with VectorEnv(env, min(_MAX_ENVS, math.ceil(steps / 1000))) as envs, task_bar() as bar:
-        progress, count = bar.add_task(path.name, total=steps), envs.spec.task_count
-        require(steps >= count, f"steps={steps} is less than one for each of the {count} tasks.")
-        for task in range(count):
-            actor = policy if isinstance(policy, Policy) else _ForOneTask(envs.spec, policy[task])
-            remaining = (steps + task) // count
-            while remaining > 0:
-                width = min(len(envs), math.ceil(steps / count / 1000))
-                seeds = [episode_seed(seed, "recording", len(waves), index) for index in range(width)]
-                ticks = play(actor, envs, seeds, explore=explore, tasks=[task] * width)
-                waves.append(_by_episode(list(itertools.islice(ticks, remaining)), remaining, task))
-                remaining -= len(waves[-1]["action"])
-                bar.advance(progress, len(waves[-1]["action"]))
-    episodes = _to_episodes(_join(waves), envs.spec)
-    write(path, episodes, {"env": envs.config.to_dict(), "policy": origin, "explore": explore, "seed": seed})
-    return episodes
+        progress, spec = bar.add_task(path.name, total=steps), envs.spec
+        require(steps >= spec.task_count, f"{key}={steps} is less than one for each of the {spec.task_count} tasks.")
+        size = steps * row_bytes(spec) * (2 if write is d4rl.write else 1)  # that layout has each observation twice
+        require_disk(size, path.absolute().parent, f"{key}={steps}", "Lower it, or write to a larger disk.")
+        facts = {"env": envs.config.to_dict(), "policy": origin, "explore": explore, "seed": seed}
+        write(path, chunks(), steps, spec, facts)
+    return episodes, total_reward / episodes
+
+
+def _play_steps(
+    policy: Policy | Sequence[Policy], envs: VectorEnv, steps: int, seed: int, explore: bool, folder: Path
+) -> Iterator[Tree]:
+    """Consecutive steps of one episode at a time, in D4RL's layout and the environment's units."""
+    count, waves = envs.spec.task_count, itertools.count()
+    width = min(len(envs), math.ceil(steps / count / 1000))
+    for task in range(count):
+        actor = policy if isinstance(policy, Policy) else _ForOneTask(envs.spec, policy[task])
+        remaining = (steps + task) // count
+        while remaining > 0:
+            wave = next(waves)
+            seeds = [episode_seed(seed, "recording", wave, index) for index in range(width)]
+            ticks = itertools.islice(play(actor, envs, seeds, explore=explore, tasks=[task] * width), remaining)
+            for chunk in _by_episode(_apart_from_writing(ticks), width, remaining, folder):
+                remaining -= len(chunk["action"])
+                chunk["truncated"][-1] |= remaining == 0
+                yield _as_dataset(chunk, envs.spec, task)
 
 
 class _ForOneTask(Policy):
@@ -77,31 +105,56 @@ class _ForOneTask(Policy):
         return output.set("action", torch.nn.functional.pad(output["action"], (0, padding))), state
 
 
-def _join(parts: list[Tree]) -> Tree:
-    return map_tree(lambda *arrays: np.concatenate(arrays), *parts)
+def _apart_from_writing(ticks: Iterator[Tick]) -> Iterator[Tick]:
+    """The steps are played while the file is written, and a simulator's lost connection is not a full disk."""
+    try:
+        yield from ticks
+    except OSError as error:
+        raise RuntimeError("The environment or the policy failed while the dataset was recorded.") from error
 
 
-def _by_episode(ticks: list[Tick], limit: int, task: int) -> Tree:
-    """The first `limit` steps of episodes that ran side by side, one episode after another."""
-    steps = _join([{"before": t.observation, "action": t.action, **t.outcome._asdict()} for t in ticks])
-    order = np.argsort(np.concatenate([tick.episodes for tick in ticks]), kind="stable")[:limit]
-    steps = map_tree(lambda column: column[order], steps)
-    steps["truncated"][-1] = True
-    return {**steps, "task": np.full(len(order), task)}
+def _by_episode(ticks: Iterator[Tick], width: int, limit: int, folder: Path) -> Iterator[Tree]:
+    """The first `limit` steps of episodes that run side by side, one episode after another.
+
+    Each episode waits for its turn in a file of its own, as it may be of any length.
+    """
+    try:
+        with ExitStack() as files:
+            spools = [files.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(width)]
+            lengths, layout = np.zeros(width, np.int64), None
+            for tick in ticks:
+                steps = {"before": tick.observation, "action": tick.action, **tick.outcome._asdict()}
+                columns = dict(leaves(steps))
+                layout = layout or np.dtype([(name, array.dtype, array.shape[1:]) for name, array in columns.items()])
+                records = np.empty(len(tick.episodes), layout)
+                for name, array in columns.items():
+                    records[name] = array
+                is_wanted = lengths.cumsum()[tick.episodes] < limit  # the earlier episodes may fill the limit alone
+                lengths[tick.episodes] += 1
+                for episode, record in zip(tick.episodes[is_wanted], records[is_wanted], strict=True):
+                    spools[episode].write(record.tobytes())
+            assert layout is not None
+            rows, names = max(1, _CHUNK_BYTES // layout.itemsize), iter(columns)
+            paths = map_tree(lambda _: next(names), steps)
+            for spool in spools:
+                spool.seek(0)
+                while limit and len(records := np.frombuffer(spool.read(min(rows, limit) * layout.itemsize), layout)):
+                    limit -= len(records)
+                    yield map_tree(lambda name, records=records: records[name].copy(), paths)
+    except OSError as error:
+        raise write_error(folder, error) from None
 
 
-def _to_episodes(steps: Tree, spec: Spec) -> Episodes:
-    last_steps, actions = np.flatnonzero(steps["terminated"] | steps["truncated"]), spec.action.decode(steps["action"])
-    if spec.tasks:  # a policy may put anything in the padding
-        used = np.array([task.spec.action.size for task in spec.tasks])[steps["task"], None]
-        actions = np.where(np.arange(spec.action.size) < used, actions, np.float32(0))
-    return Episodes(
-        observations=spec.decode_observation(steps["before"]),
-        actions=actions,
-        rewards=steps["reward"].astype(np.float32),
-        lengths=np.diff(last_steps, prepend=-1),
-        terminated=steps["terminated"][last_steps],
-        final_observations=spec.decode_observation(map_tree(lambda column: column[last_steps], steps["observation"])),
-        spec=spec,
-        tasks=steps["task"][last_steps] if spec.tasks else None,
-    )
+def _as_dataset(steps: Tree, spec: Spec, task: int) -> Tree:
+    arrays = {
+        "observations": spec.decode_observation(steps["before"]),
+        "next_observations": spec.decode_observation(steps["observation"]),
+        "actions": spec.action.decode(steps["action"]),
+        "rewards": steps["reward"].astype(np.float32),
+        "terminals": steps["terminated"],
+        "timeouts": steps["truncated"] & ~steps["terminated"],
+    }
+    if spec.tasks:
+        arrays["actions"][:, spec.tasks[task].spec.action.size :] = 0  # a policy may put anything in the padding
+        arrays["tasks"] = np.full(len(steps["action"]), task)
+    return arrays

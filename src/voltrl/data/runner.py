@@ -16,7 +16,6 @@ from voltrl.core.spec import EnvConfig
 from voltrl.core.tree import Tree, leaves, map_tree
 from voltrl.envs.rollout import Rollout
 from voltrl.envs.vector import Outcome, VectorEnv
-from voltrl.errors import UserError
 
 
 class Runner:
@@ -58,7 +57,6 @@ class Runner:
         """Open the next episode of these environments, and give their first observations."""
         self._episode[indices] += 1
         observation = self._reset(indices)
-        self._check_finite(indices, observation, "observation")
         self.open[indices], self._return[indices] = True, 0
         for index in indices:
             self._actions[index] = []
@@ -66,8 +64,6 @@ class Runner:
 
     def step(self, indices: np.ndarray, actions: np.ndarray) -> Outcome:
         outcome = self.rollout.step(indices, actions)
-        self._check_finite(indices, outcome.reward, "reward")
-        self._check_finite(indices, outcome.observation, "observation")
         self._return[indices] += outcome.reward
         for index, action in zip(indices.tolist(), actions, strict=True):
             self._actions[index].append(action)
@@ -107,16 +103,6 @@ class Runner:
             return False
         self.open[index], self._actions[index], self._return[index] = True, list(actions), saved["return"]
         return True
-
-    def _check_finite(self, indices: np.ndarray, values: Tree, name: str) -> None:
-        """Once stored, such a value would be saved with the run, and end every resume of it."""
-        for path, array in leaves(values, name):
-            if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
-                step = self.rollout.step_count[indices[np.argwhere(~np.isfinite(array))[0, 0]]]
-                raise UserError(
-                    f"{self.rollout.envs.config.id} returned a non-finite {path} at step {step} of an episode.\n"
-                    "No checkpoint holds it. Fix the environment, then run the same command again."
-                )
 
     def _reset(self, indices: np.ndarray) -> Tree:
         seeds = [episode_seed(self.seed, "collection", self.numbers[i], self._episode[i]) for i in indices]

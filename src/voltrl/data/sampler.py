@@ -24,6 +24,10 @@ class Window:
     after: int = 0
     across_episodes: bool = False
 
+    @property
+    def steps(self) -> int:
+        return self.before + self.length + self.after
+
 
 def draw_windows(
     size: int, count: int, whole_windows: Callable[[np.ndarray], np.ndarray], generator: torch.Generator | None = None

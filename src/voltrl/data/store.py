@@ -27,9 +27,9 @@ from filelock import FileLock
 
 from voltrl.core.console import format_bytes, say, task_bar
 from voltrl.core.files import write_error, write_file
+from voltrl.core.memory import require_mappable, require_memory
 from voltrl.core.tree import Tree, leaves, map_tree
 from voltrl.data.folders import cache_folder
-from voltrl.data.memory import require_disk, require_memory
 
 FORMAT_VERSION = 1  # raise it when the layout, or what a reader makes of a file, changes
 
@@ -93,7 +93,7 @@ class Store:
         folder = cache_folder()
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            require_disk(size, folder, title or "The data", _ELSEWHERE)
+            require_mappable(size, folder, title or "The data", _ELSEWHERE)
             with ExitStack() as files:
                 outputs = _write(produce, lambda: files.enter_context(tempfile.TemporaryFile(dir=folder)), size, title)
                 return map_tree(_Output.view, outputs)
@@ -113,7 +113,7 @@ class Store:
 
     def _build(self, folder: Path, produce: Produce, size: int, title: str) -> None:
         reason = self._clear(folder)
-        require_disk(size, folder.parent, title or "The data", _ELSEWHERE)
+        require_mappable(size, folder.parent, title or "The data", _ELSEWHERE)
         if size:
             say(f"{reason}Converting {title}, once: {format_bytes(size)} to {folder}", every_rank=True)
         folder.mkdir()

@@ -1,7 +1,7 @@
 """Measuring a policy."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -17,6 +17,9 @@ from voltrl.envs.scores import normalized_score
 from voltrl.envs.tasks import task_names, tasks_of
 from voltrl.envs.vector import VectorEnv
 
+MAX_LENGTH = 27_000
+"""The actions after which an episode is cut if its environment has no time limit. It is Atari's half hour."""
+
 
 class _Episode(NamedTuple):
     number: int
@@ -28,6 +31,8 @@ class EpisodeResult(_Episode):
     """`success` is the environment's flag at the last step, if it has one. The steps are kept on request."""
 
     success: float | None = None
+    is_cut = False
+    """Whether the evaluation left it before it had ended."""
     first_observation: Tree = None
     rewards: Sequence[float] = ()
     observations: Tree = None
@@ -35,12 +40,20 @@ class EpisodeResult(_Episode):
 
 
 def evaluate(
-    policy: Policy, envs: VectorEnv, episodes: int | range, seed: int = 0, *, keep_steps: bool = False
+    policy: Policy,
+    envs: VectorEnv,
+    episodes: int | range,
+    seed: int = 0,
+    *,
+    keep_steps: bool = False,
+    max_length: int | None = None,
+    before_step: Callable[[], None] | None = None,
 ) -> list[EpisodeResult]:
     """Play the numbered episodes without exploration. An episode's start depends only on `seed` and its number.
 
     In a set of K tasks, episode n plays task n mod K, and a count of `episodes` is for each task.
     This reseeds the global generators, so that a policy that samples gives the same result each time.
+    An episode is cut after `max_length` actions. By default that is its time limit, or without one `MAX_LENGTH`.
     """
     count = envs.spec.task_count
     numbers = range(episodes * count) if isinstance(episodes, int) else episodes
@@ -50,7 +63,9 @@ def evaluate(
     starts: dict[int, Tree] = {}
     rewards: list[list[float]] = [[] for _ in numbers]
     steps: list[list[Tree]] = [[] for _ in numbers]
-    for tick in play(policy, envs, seeds, explore=False, tasks=[number % count for number in numbers]):
+    ended, tasks = np.zeros(len(numbers), bool), [number % count for number in numbers]
+    max_length = max_length or (None if envs.max_episode_steps else MAX_LENGTH)
+    for tick in play(policy, envs, seeds, explore=False, tasks=tasks, max_length=max_length, before_step=before_step):
         for row, (episode, reward) in enumerate(zip(tick.episodes.tolist(), tick.outcome.reward.tolist(), strict=True)):
             if not rewards[episode]:
                 starts[episode] = map_tree(itemgetter(row), tick.observation)
@@ -61,10 +76,11 @@ def evaluate(
                 )
         returns[tick.episodes] += tick.outcome.reward
         lengths[tick.episodes] += 1
+        ended[tick.episodes] = tick.outcome.terminated | tick.outcome.truncated
         successes[tick.episodes] = envs.success[tick.episodes % len(envs)]
     results = [EpisodeResult(*row) for row in zip(numbers, returns.tolist(), lengths.tolist(), strict=True)]
     for episode, (result, success) in enumerate(zip(results, successes.tolist(), strict=True)):
-        result.success = None if math.isnan(success) else success
+        result.success, result.is_cut = success if math.isfinite(success) else None, not ended[episode]
         result.first_observation, result.rewards = starts[episode], rewards[episode]
         if keep_steps:
             result.observations, result.actions = map_tree(lambda *rows: np.stack(rows), *steps[episode]).values()
@@ -87,6 +103,7 @@ def summarize(results: Iterable[EpisodeResult], env: EnvConfig) -> dict[str, Any
         "length_std": float(np.std(lengths)),
         "score": 100 * (success or 0) if by_success else normalized_score(mean, env),
         "episodes": len(returns),
+        "episodes_cut": sum(result.is_cut for result in ordered),
         "returns": list(returns),
         **({} if success is None else {"success": success}),
     }

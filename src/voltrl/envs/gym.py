@@ -1,6 +1,5 @@
 """Building Gymnasium environments, and reading their spaces."""
 
-import importlib
 import math
 import warnings
 from collections.abc import Iterator
@@ -10,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from voltrl.core.classes import load_class
+from voltrl.core.classes import import_named, load_class
 from voltrl.core.spec import Box, Discrete, EnvConfig, Spec
 from voltrl.envs.suites import action_repeat, suite_of
 from voltrl.errors import UserError, require, require_positive
+from voltrl.limits import require_sizes
 
 
 def make_env(config: EnvConfig, *, render: bool = False) -> Any:
     """With its time limit, the user's wrappers, action repeat and pixels, in that order from the inside."""
     from voltrl.envs.wrappers import ActionRepeat, Pixels
 
-    sizes = ("max_episode_steps", "action_repeat", "image_size", "frame_stack")
-    require_positive(**{f"env.{key}": getattr(config, key) for key in sizes})
+    require_positive(**{f"env.{key}": getattr(config, key) for key in ("max_episode_steps", "action_repeat")})
+    require_sizes("env", image_size=config.image_size, frame_stack=config.frame_stack)
     require(config.obs in (None, "state", "pixels", "both"), f"env.obs is state, pixels or both, not {config.obs}.")
     for key in ("num_levels", "start_level", "difficulty"):
         require(getattr(config, key) is None, f"env.{key} is for Procgen, and not for {config.id}. Set it to null.")
@@ -57,10 +57,13 @@ def _make_simulator(config: EnvConfig, render: bool) -> Any:
             target = EnvSpec(config.id, suite.entry_point, max_episode_steps=suite.time_limit, kwargs={"name": name})
             kwargs = {**suite.for_video, **kwargs} if render and not config.has_pixels else kwargs
         elif config.entry_point is not None:
-            importlib.import_module(config.entry_point.partition(":")[0])  # its package may register the id
+            import_named(config.entry_point.partition(":")[0])  # its package may register the id
             if config.id not in gymnasium.registry:
-                load_gym_class(config.entry_point, gymnasium.Env)
+                _load_gym_class(config.entry_point, gymnasium.Env)
                 target = EnvSpec(config.id, config.entry_point)
+        if isinstance(target, str) and ":" in target:
+            module, _, target = target.rpartition(":")
+            import_named(module)  # or Gymnasium would, whatever the module is
         with _without_deprecations(gymnasium.registry.get(config.id)):
             return gymnasium.make(
                 target, max_episode_steps=config.max_episode_steps, disable_env_checker=True, **kwargs
@@ -93,7 +96,7 @@ def registered_time_limit(config: EnvConfig) -> int | None:
     return _in_actions(config.max_episode_steps or usual, config)
 
 
-def load_gym_class(entry_point: str, base: type) -> Any:
+def _load_gym_class(entry_point: str, base: type) -> Any:
     return load_class(entry_point, base, "Register the environment, and set env.id=my_module:MyEnv-v0.")
 
 
@@ -102,7 +105,7 @@ def _wrap(env: Any, wrapper: dict[str, Any]) -> Any:
 
     require("entry_point" in wrapper, f"Each of env.wrappers needs an entry_point, and one is {wrapper}.")
     try:
-        return load_gym_class(wrapper["entry_point"], gymnasium.Wrapper)(env, **(wrapper.get("kwargs") or {}))
+        return _load_gym_class(wrapper["entry_point"], gymnasium.Wrapper)(env, **(wrapper.get("kwargs") or {}))
     except TypeError as error:
         raise UserError(f"Cannot apply the wrapper {wrapper['entry_point']}: {error}\nCheck env.wrappers.") from None
 

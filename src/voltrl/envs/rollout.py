@@ -8,10 +8,13 @@ import torch
 from tensordict import TensorDict
 
 from voltrl.core.policy import Policy, for_tasks
-from voltrl.core.tree import Tree, map_tree
+from voltrl.core.tree import Tree, leaves, map_tree
 from voltrl.envs.vector import Outcome, VectorEnv
+from voltrl.errors import DivergedError, UserError
 
 T = TypeVar("T")
+
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 class Rollout:
@@ -38,6 +41,7 @@ class Rollout:
         if not self.state.is_empty():
             self.state[torch.from_numpy(indices)] = self.policy.initial_state(len(indices))
         self.step_count[indices] = 0
+        self._require_finite(indices, observation, "observation")
         return observation
 
     def decide(self, indices: np.ndarray, *, explore: bool) -> np.ndarray:
@@ -64,10 +68,25 @@ class Rollout:
         return answer
 
     def step(self, indices: np.ndarray, actions: np.ndarray) -> Outcome:
+        if not _is_finite(actions):  # the environment would pass it on, and get the blame
+            raise DivergedError("The policy gave an action that is not finite, so its weights have diverged.")
         outcome = self.envs.step(indices, actions)
         self._remember(indices, outcome.observation)
         self.step_count[indices] += 1
+        self._require_finite(indices, outcome.reward, "reward")
+        self._require_finite(indices, outcome.observation, "observation")
         return outcome
+
+    def _require_finite(self, indices: np.ndarray, values: Tree, name: str) -> None:
+        """Such a value would spoil a result, or be saved with a replay and end every resume of its run."""
+        for path, array in leaves(values, name):
+            if not _is_finite(array):
+                row = next(row for row in range(len(array)) if not _is_finite(array[row : row + 1]))
+                raise UserError(
+                    f"{self.envs.config.id} returned a non-finite {path} at step {self.step_count[indices[row]]} of an "
+                    "episode. Values beyond float32's ±3.4e38 count as infinite.\n"
+                    "No checkpoint or result holds it. Fix the environment, then run the same command again."
+                )
 
     def _remember(self, indices: np.ndarray, observation: Tree) -> None:
         if self._observation is None:
@@ -85,16 +104,33 @@ class Tick(NamedTuple):
 
 
 def play(
-    policy: Policy, envs: VectorEnv, seeds: Sequence[int], *, explore: bool, tasks: Sequence[int] | None = None
+    policy: Policy,
+    envs: VectorEnv,
+    seeds: Sequence[int],
+    *,
+    explore: bool,
+    tasks: Sequence[int] | None = None,
+    max_length: int | None = None,
+    before_step: Callable[[], None] | None = None,
 ) -> Iterator[Tick]:
-    """Play exactly one whole episode for each seed, `len(envs)` at a time, so short episodes are not favoured."""
+    """Play exactly one episode for each seed, `len(envs)` at a time, so short episodes are not favoured.
+
+    An episode is left after `max_length` actions. `before_step` may raise, to stop playing.
+    """
     rollout = Rollout(policy, envs)
     for first in range(0, len(seeds), len(envs)):
         wave = seeds[first : first + len(envs)]
         running = np.arange(len(wave))
         rollout.reset(running, wave, tasks and tasks[first : first + len(envs)])
-        while len(running):
+        while len(running) and rollout.step_count[running[0]] != max_length:
+            if before_step is not None:
+                before_step()
             observation, action = rollout.observation(running), rollout.decide(running, explore=explore)
             outcome = rollout.step(running, action)
             yield Tick(first + running, observation, action, outcome)
             running = running[~(outcome.terminated | outcome.truncated)]
+
+
+def _is_finite(array: np.ndarray) -> bool:
+    """As float32, which is how it is stored."""
+    return array.dtype.kind != "f" or np.count_nonzero(np.abs(array) <= _LARGEST) == array.size

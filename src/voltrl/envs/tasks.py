@@ -10,6 +10,8 @@ import yaml
 from voltrl.core.checking import convert
 from voltrl.core.spec import EnvConfig
 from voltrl.errors import UserError, did_you_mean, require
+from voltrl.limits import parse_yaml
+from voltrl.paths import user_path
 
 _BUNDLED = {path.stem: path for path in (Path(__file__).parent / "task_sets").glob("*.yaml")}
 _INHERITED = ("max_episode_steps", "action_repeat", "obs")
@@ -20,9 +22,9 @@ def with_tasks(config: EnvConfig) -> EnvConfig:
     """The config with its `tasks` filled in, if its id is a bundled set's name or a YAML file."""
     if config.tasks is not None or not (config.id in _BUNDLED or config.id.endswith((".yaml", ".yml"))):
         return config
-    path = _BUNDLED.get(config.id) or Path(config.id).expanduser()
+    path = _BUNDLED.get(config.id) or user_path(config.id)
     try:
-        content = yaml.safe_load(path.read_text(encoding="utf-8"))
+        content = parse_yaml(path.read_bytes(), path)
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise UserError(f"Cannot read the task set {path}: {' '.join(str(error).split())}") from None
     tasks = content.get("tasks") if isinstance(content, dict) else content

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 
+from voltrl.core.memory import require_memory
 from voltrl.core.spec import EnvConfig, Spec
 from voltrl.core.tree import Tree, map_tree
 from voltrl.envs.gym import env_facts, make_env
@@ -49,10 +51,10 @@ class VectorEnv:
         if tasks := tasks_of(self.config):
             from voltrl.envs.multitask import TaskSetEnv
 
-            self._envs = [TaskSetEnv(self.config.id, tasks, render=render) for _ in range(count)]
+            self._envs = _copies(lambda: TaskSetEnv(self.config.id, tasks, render=render), count, self.config.id)
             self.spec: Spec = self._envs[0].task_spec
         else:
-            self._envs = [make_env(self.config, render=render) for _ in range(count)]
+            self._envs = _copies(lambda: make_env(self.config, render=render), count, self.config.id)
             self.spec = env_facts(self._envs[0], self.config)
         self.max_episode_steps: int | None = self.spec.episode_length
         self.success = np.full(count, np.nan)
@@ -101,6 +103,19 @@ class VectorEnv:
 
     def _stack(self, observations: Sequence[Tree]) -> Tree:
         return map_tree(lambda space, *values: space.encode(np.array(values)), self.spec.observation, *observations)
+
+
+def _copies(make: Callable[[], Any], count: int, name: str) -> list[Any]:
+    """The first copy also loads the simulator. The next ones show what all the others will take."""
+    envs, process = [make()], psutil.Process()
+    before = process.memory_info().rss
+    while len(envs) < count:
+        envs.append(make())
+        if len(envs) % 32 == 0:
+            needed = (process.memory_info().rss - before) // (len(envs) - 1) * (count - len(envs))
+            fix = "Lower data.num_envs or callbacks.evaluation.num_envs."
+            require_memory(needed, f"Making {count:,} copies of {name}", fix)
+    return envs
 
 
 def _success(info: Any) -> float:

@@ -1,7 +1,7 @@
 """Filming a policy."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,15 @@ _FIRST = np.array([0])
 
 
 def film(
-    policy: Policy, envs: VectorEnv, stem: Path, seed: int, task: int = 0, *, size: int = 256, max_frames: int = 1000
+    policy: Policy,
+    envs: VectorEnv,
+    stem: Path,
+    seed: int,
+    task: int = 0,
+    *,
+    size: int = 256,
+    max_frames: int = 1000,
+    before_step: Callable[[], None] = lambda: None,
 ) -> Path:
     """Write an MP4 of the task's first evaluation episode, at its own speed. A task set's files get the task's name."""
     name = "-" + re.sub(r"[^\w-]+", "-", envs.spec.tasks[task].name) if envs.spec.tasks else ""
@@ -29,6 +37,7 @@ def film(
     def frames() -> Iterator[np.ndarray]:
         yield envs.draw(0, size)
         for _ in range(max_frames - 1):
+            before_step()
             outcome = rollout.step(_FIRST, rollout.decide(_FIRST, explore=False))
             yield envs.draw(0, size)
             if outcome.terminated[0] or outcome.truncated[0]:
@@ -45,7 +54,8 @@ def write_mp4(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int], r
 
     with replacing(path) as partial:
         options = {"fps": rate, "macro_block_size": 2, "output_params": ["-f", "mp4"], "ffmpeg_log_level": "error"}
-        writer = imageio_ffmpeg.write_frames(str(partial), size, **options)
+        # ffmpeg would take a relative path's `-` for an option, and its `name:` for a protocol.
+        writer = imageio_ffmpeg.write_frames(str(partial.absolute()), size, **options)
         try:
             writer.send(None)
             for frame in frames:
@@ -58,5 +68,5 @@ def read_mp4(path: Path) -> tuple[np.ndarray, float]:
     """The frames `[T, height, width, 3]`, and their rate."""
     import imageio_ffmpeg
 
-    facts, *frames = imageio_ffmpeg.read_frames(str(path))
+    facts, *frames = imageio_ffmpeg.read_frames(str(path.absolute()))
     return np.frombuffer(b"".join(frames), np.uint8).reshape(-1, *facts["size"][::-1], 3), facts["fps"]

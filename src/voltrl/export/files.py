@@ -18,8 +18,9 @@ from torch.export import Dim, ExportedProgram
 from voltrl.core import Policy
 from voltrl.core.checkpoint import PathLike
 from voltrl.core.files import write_file
-from voltrl.errors import UserError, require, require_positive
+from voltrl.errors import UserError, require
 from voltrl.export.standalone import Standalone
+from voltrl.limits import require_sizes
 
 FORMAT_VERSION = 1
 
@@ -40,7 +41,7 @@ def export_policy(
     path = Path(path)
     require(path.suffix in (".pt2", ".onnx"), f"{path} must end in .pt2, for torch.export, or in .onnx.")
     require(path.suffix == ".pt2" or find_spec("onnxscript"), 'ONNX needs its extra: pip install ".[onnx]".')
-    require_positive(batch_size=batch_size)
+    require_sizes("", batch_size=batch_size)
     policy = copy.deepcopy(policy).cpu().eval().requires_grad_(False)
     if policy.is_compiled:
         del policy.forward  # which is still the original's

@@ -26,6 +26,8 @@ def squashed_normal(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tenso
 
 
 class Categorical:
+    """Its sums avoid `vecdot` and matrix products, which autocast would run in bf16."""
+
     def __init__(self, logits: Tensor) -> None:
         self.log_probs = logits.log_softmax(-1)
 
@@ -40,10 +42,10 @@ class Categorical:
         return self.log_probs.gather(-1, action.unsqueeze(-1)).squeeze(-1)
 
     def entropy(self) -> Tensor:
-        return -torch.linalg.vecdot(self.log_probs.exp(), self.log_probs)
+        return -(self.log_probs.exp() * self.log_probs).sum(-1)
 
     def kl(self, other: "Categorical") -> Tensor:
-        return torch.linalg.vecdot(self.log_probs.exp(), self.log_probs - other.log_probs)
+        return (self.log_probs.exp() * (self.log_probs - other.log_probs)).sum(-1)
 
 
 class Normal:

@@ -19,7 +19,7 @@ def two_hot_loss(logits: Tensor, value: Tensor, limit: float = 10.0) -> Tensor:
     """
     last = logits.shape[-1] - 1
     position = (symlog(value.float()).clamp(-limit, limit) + limit) * (last / (2 * limit))
-    below = position.floor().clamp(max=last - 1)
+    below = position.floor().nan_to_num().clamp(max=last - 1)  # a NaN must give a NaN loss, not an index out of range
     index = torch.cat([below, below + 1], -1).long().expand(*logits.shape[:-1], 2)
     lower, upper = logits.float().log_softmax(-1).gather(-1, index).split(1, -1)
     return -torch.lerp(lower, upper, position - below)

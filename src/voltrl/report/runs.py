@@ -1,6 +1,5 @@
 """Finding and reading run folders."""
 
-import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,9 +10,10 @@ from typing import Any
 import numpy as np
 import yaml
 
-from voltrl.callbacks.loggers import read_metrics
+from voltrl.callbacks.metrics_file import read_metrics
 from voltrl.core.tree import leaves
-from voltrl.errors import require
+from voltrl.errors import UserError, require
+from voltrl.limits import MAX_STORED_NESTING, parse_json, parse_yaml
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def read_runs(folders: Sequence[Path]) -> tuple[list[Run], list[str]]:
         name = root.name if folder == root else folder.relative_to(root).as_posix()
         try:
             runs.append(_read(folder, name))
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError, UserError) as error:
             notes.append(
                 f"{name} is left out, as it cannot be read ({type(error).__name__}: {str(error).splitlines()[0]})."
             )
@@ -85,8 +85,9 @@ def _run_folders(top: Path, parents: frozenset[Path] = frozenset()) -> Iterator[
 
 
 def _read(folder: Path, name: str) -> Run:
-    config = yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8"))
+    config = parse_yaml((folder / "config.yaml").read_bytes(), "config.yaml", MAX_STORED_NESTING)
     settings = {"experiment": config["experiment"], "seed": config["seed"], **dict(leaves(config, separator="."))}
+    settings.setdefault("matmul_precision", "highest")  # earlier runs had no such setting
     result = _json(folder / "result.json")
     rows = [row for row in read_metrics(folder / "metrics.csv") if "eval/return_mean" in row]
     columns = {"updates": "step", "steps": "env_steps", "returns": "eval/return_mean"}
@@ -101,11 +102,11 @@ def _read(folder: Path, name: str) -> Run:
 
 
 def _json(path: Path) -> Any:
-    return json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
+    return parse_json(path.read_bytes(), path.name) if path.exists() else None
 
 
 def _code(folder: Path) -> str | None:
-    with suppress(ValueError, TypeError, KeyError, IndexError):
+    with suppress(UserError, ValueError, TypeError, KeyError, IndexError):
         states = [state for state in _json(folder / "provenance.json")["starts"][-1]["git"].values() if state]
         names = [
             state["commit"][:8] + (f"+{Path(state['changes']).stem}" if state["changes"] else "") for state in states

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from voltrl.core.files import write_file
 from voltrl.errors import require
+from voltrl.paths import user_path
 from voltrl.report import tables as tabulating
 from voltrl.report.comparisons import Comparison, compare
 from voltrl.report.groups import Group, group_runs
@@ -52,7 +53,7 @@ def write_report(
         ignore: Settings, such as `env_steps` or `data.*`, whose differences do not make another method.
     """
     require(weights in ("final", "best"), f"weights is final or best, not {weights}.")
-    out = Path(out).expanduser()
+    out = user_path(out)
     found, notes = read_runs(_paths(runs))
     groups, more = group_runs(found, ignore)
     comparisons, yet_more = compare(groups, weights)
@@ -78,7 +79,7 @@ def write_report(
 
 
 def _paths(given: Any) -> list[Path]:
-    return [Path(path).expanduser() for path in ([given] if isinstance(given, Path | str) else given or [])]
+    return [user_path(path) for path in ([given] if isinstance(given, Path | str) else given or [])]
 
 
 def _cautions(runs: list[Run], groups: list[Group], weights: str) -> list[str]:

@@ -16,6 +16,7 @@ from voltrl.core.tree import Tree
 from voltrl.errors import require_fraction, require_not_negative, require_positive
 from voltrl.functional.returns import lambda_return
 from voltrl.functional.schedules import warmup_cosine
+from voltrl.limits import require_sizes
 
 
 class PolicyGradient(Algorithm):
@@ -64,7 +65,8 @@ class PolicyGradient(Algorithm):
         greedy: bool = False,
     ) -> None:
         super().__init__(spec)
-        require_positive(width=width, clip=clip, lr=lr, max_grad_norm=max_grad_norm)
+        require_sizes("model", width=width)
+        require_positive(clip=clip, lr=lr, max_grad_norm=max_grad_norm)
         require_fraction(discount=discount, trace=trace)
         require_not_negative(entropy_weight=entropy_weight)
         self.discount, self.trace, self.clip, self.entropy_weight = discount, trace, clip, entropy_weight

@@ -4,15 +4,18 @@ from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
+from torch import Tensor
 
 from voltrl.algorithms.dreamer.module import Dreamer
 from voltrl.algorithms.dreamer.pictures import curves, strip, video_frames
 from voltrl.algorithms.dreamer.prediction import predict, record_clips
+from voltrl.callbacks.checkpoints import stoppable
 from voltrl.callbacks.video import log_image, log_video
 from voltrl.core import distributed
 from voltrl.core.files import replacing
 from voltrl.core.loop import data_of, log_metrics
 from voltrl.core.seeding import episode_seed, seed_generators
+from voltrl.core.tree import Tree
 from voltrl.envs.suites import action_repeat
 from voltrl.envs.vector import VectorEnv
 from voltrl.envs.video import write_mp4
@@ -45,15 +48,17 @@ class Dreams(pl.Callback):
             self._envs = VectorEnv(env)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: Any) -> None:
-        distributed.on_first_rank(lambda: self._report(trainer, pl_module))
-
-    def _report(self, trainer: pl.Trainer, module: Any) -> None:
-        if self._envs is None:
-            return
         seed, length = data_of(trainer).seed, self.context + self.horizon
-        seed_generators(seed, "dreams")
-        first_episode = episode_seed(seed, "evaluation", 0)
-        observations, actions = record_clips(module.policy(), self._envs, first_episode, length, self.clips)
+        with stoppable(trainer) as check:
+            if self._envs is not None:
+                seed_generators(seed, "dreams")
+                first_episode = episode_seed(seed, "evaluation", 0)
+                clips = record_clips(pl_module.policy(), self._envs, first_episode, length, self.clips, check)
+        distributed.on_first_rank(lambda: None if self._envs is None else self._report(trainer, pl_module, *clips))
+
+    def _report(self, trainer: pl.Trainer, module: Any, observations: Tree, actions: Tensor) -> None:
+        assert self._envs is not None
+        length = self.context + self.horizon
         context = max(1, len(actions) * self.context // length)
         predictions = predict(module.model, observations, actions, context)
         log_metrics(trainer, {"dream/horizon": len(actions) - context})

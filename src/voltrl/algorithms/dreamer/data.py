@@ -13,6 +13,7 @@ from voltrl.data import ReplayDataModule, Window
 from voltrl.data.fresh import FreshWindows
 from voltrl.data.replay import Rows
 from voltrl.errors import require, require_positive
+from voltrl.limits import require_sizes
 
 
 class DreamerDataModule(ReplayDataModule):
@@ -46,7 +47,8 @@ class DreamerDataModule(ReplayDataModule):
         replay_context: bool = True,
         **settings: Any,
     ) -> None:
-        require_positive(batch_size=batch_size, train_ratio=train_ratio)
+        require_sizes("data", batch_size=batch_size, length=length, num_envs=num_envs)
+        require_positive(train_ratio=train_ratio)
         require(length >= 2, f"data.length must be at least 2, not {length}.")
         require("updates_per_step" not in settings, "Set data.train_ratio, not data.updates_per_step.")
         if warmup_steps is None:

@@ -20,6 +20,7 @@ from voltrl.errors import require, require_fraction, require_not_negative, requi
 from voltrl.functional.percentiles import outer_percentiles
 from voltrl.functional.returns import lambda_return
 from voltrl.functional.schedules import warmup_cosine
+from voltrl.limits import require_sizes
 from voltrl.nn import LaProp, Target
 
 
@@ -49,6 +50,7 @@ class Dreamer(Algorithm):
     def build(self, parts: Parts, horizon: int, discount: float, trace: float) -> None:
         require_fraction(discount=discount, trace=trace)
         require(horizon >= 2, f"model.horizon must be at least 2, not {horizon}.")
+        require_sizes("model", horizon=horizon)
         self.horizon, self.discount, self.trace = horizon, discount, trace
         self.model = WorldModel(self.spec, parts)
         self.actor, self.critic = parts.actor(self.spec.action), parts.critic()

@@ -15,6 +15,7 @@ from voltrl.algorithms.dreamer.layers import BLOCKS, BlockGRUCore, GRUCore, glor
 from voltrl.core import Box, Discrete
 from voltrl.errors import require, require_positive
 from voltrl.functional.two_hot import symexp, symlog
+from voltrl.limits import MAX_SIZES, require_sizes
 from voltrl.nn import Float32Linear
 
 
@@ -39,6 +40,7 @@ class Parts:
 
     def __post_init__(self) -> None:
         require_positive(**{f"model.{name}": value for name, value in vars(self).items()})
+        require_sizes("model", **{name: value for name, value in vars(self).items() if name in MAX_SIZES})
 
     @property
     def feature_size(self) -> int:

@@ -1,6 +1,6 @@
 """Putting the world model to the test on an episode that it has not seen. Clips have time first: `[T, clips, ...]`."""
 
-from itertools import islice
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -36,9 +36,11 @@ class Prediction(NamedTuple):
         return {name: error.mean().item() for name, error in errors.items()}
 
 
-def record_clips(policy: Policy, envs: VectorEnv, seed: int, length: int, clips: int) -> tuple[Tree, Tensor]:
+def record_clips(
+    policy: Policy, envs: VectorEnv, seed: int, length: int, clips: int, before_step: Callable[[], None] | None = None
+) -> tuple[Tree, Tensor]:
     """An episode's observations, and the actions that led to them, cut into at most `clips` of `length` rows."""
-    ticks = list(islice(play(policy, envs, [seed], explore=False), length * clips - 1))
+    ticks = list(play(policy, envs, [seed], explore=False, max_length=length * clips - 1, before_step=before_step))
     length = min(length, len(ticks) + 1)
     clips = (len(ticks) + 1) // length
 

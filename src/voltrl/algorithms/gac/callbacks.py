@@ -8,6 +8,7 @@ import pytorch_lightning as pl
 from voltrl.algorithms.gac.measures import Steps, action_error, diagnostics, draw_rewards, learned_rewards, summary
 from voltrl.algorithms.gac.reward_file import save_reward
 from voltrl.callbacks import Evaluation
+from voltrl.callbacks.checkpoints import stoppable
 from voltrl.callbacks.video import log_image, log_video
 from voltrl.core import Policy, distributed
 from voltrl.core.loading import policy_of, read_weights
@@ -84,9 +85,11 @@ class Imitation(pl.Callback):
             episodes = data.offline.episodes
             count = min(len(episodes.lengths), _MOST_DEMONSTRATIONS)
             played = {"expert": [Steps.recorded(episodes.part(n, n + 1), model.spec) for n in range(count)], **played}
-        if self._expert is not None and self.video and trainer.is_global_zero:
-            with VectorEnv(data.env, render=True) as envs:
-                path = film(self._expert, envs, Path(trainer.default_root_dir) / "media" / "expert", data.seed)
-            for logger in trainer.loggers:
-                log_video(logger, "imitation/expert", path, trainer.global_step)
+        with stoppable(trainer) as check:
+            if self._expert is not None and self.video and trainer.is_global_zero:
+                with VectorEnv(data.env, render=True) as envs:
+                    stem = Path(trainer.default_root_dir) / "media" / "expert"
+                    path = film(self._expert, envs, stem, data.seed, before_step=check)
+                for logger in trainer.loggers:
+                    log_video(logger, "imitation/expert", path, trainer.global_step)
         return played

@@ -17,6 +17,7 @@ from voltrl.algorithms.gac.reward import Reward, encode_pairs
 from voltrl.algorithms.sac import SAC
 from voltrl.core import Optimization, Spec
 from voltrl.errors import require, require_not_negative, require_positive
+from voltrl.limits import require_sizes
 from voltrl.nn import Target
 
 
@@ -50,7 +51,8 @@ class GAC(SAC):
         **sac: Any,
     ) -> None:
         super().__init__(spec, **sac)
-        require_positive(reward_lr=reward_lr, reward_every=reward_every, q_gradient_steps=q_gradient_steps)
+        require_sizes("model", reward_width=reward_width, q_gradient_steps=q_gradient_steps)
+        require_positive(reward_lr=reward_lr, reward_every=reward_every)
         require_not_negative(reward_stop=reward_stop or 0, head_start=head_start)
         self.reward_lr, self.reward_every, self.reward_stop = reward_lr, reward_every, reward_stop
         self.q_gradient_steps, self.head_start = q_gradient_steps, head_start

@@ -20,6 +20,7 @@ from voltrl.errors import require, require_fraction, require_positive
 from voltrl.functional.bins import to_bins
 from voltrl.functional.returns import n_step_return
 from voltrl.functional.schedules import warmup_cosine
+from voltrl.limits import require_sizes
 from voltrl.nn import Standardizer, Target
 
 
@@ -63,8 +64,8 @@ class QTransformerBase(Algorithm):
         super().__init__(spec)
         action_size, bins = (1, spec.action.size) if isinstance(spec.action, Discrete) else (spec.action.size, bins)
         require(bins >= 2, f"bins must be at least 2, not {bins}.")
-        require_positive(history=history, width=width, layers=layers, heads=heads, step_embeddings=step_embeddings)
-        require_positive(rotary_base=rotary_base, lr=lr, max_grad_norm=max_grad_norm)
+        require_sizes("model", bins=bins, history=history, width=width, layers=layers, step_embeddings=step_embeddings)
+        require_positive(heads=heads, rotary_base=rotary_base, lr=lr, max_grad_norm=max_grad_norm)
         require_fraction(
             dropout=dropout, warmup_fraction=warmup_fraction, weight_decay=weight_decay, exploration=exploration
         )
@@ -154,7 +155,7 @@ class QTransformer(QTransformerBase):
     ) -> None:
         super().__init__(spec, **network_and_optimizer)
         require_fraction(discount=discount, target_rate=target_rate)
-        require_positive(n_step=n_step)
+        require_sizes("model", n_step=n_step)
         require(conservative_weight >= 0, f"conservative_weight must not be negative, and is {conservative_weight}.")
         self.discount, self.conservative_weight = discount, conservative_weight
         self.monte_carlo_floor, self.n_step, self.skip_dimensions = monte_carlo_floor, n_step, skip_dimensions

@@ -11,6 +11,7 @@ from voltrl.algorithms.sac.networks import Actor
 from voltrl.algorithms.sac.policy import SACPolicy
 from voltrl.core import Algorithm, Box, Optimization, Spec
 from voltrl.errors import require, require_fraction, require_positive
+from voltrl.limits import require_sizes
 from voltrl.nn import Critics, Target
 
 
@@ -43,8 +44,8 @@ class SAC(Algorithm):
             f"{type(self).__name__} needs continuous actions, and this task's are {spec.action}. "
             "Choose another env.id or experiment.",
         )
-        require_positive(width=width, layers=layers, lr=lr, target_every=target_every)
-        require_positive(initial_temperature=initial_temperature)
+        require_sizes("model", width=width, layers=layers)
+        require_positive(lr=lr, target_every=target_every, initial_temperature=initial_temperature)
         require_fraction(discount=discount, target_rate=target_rate)
         self.width, self.layers = width, layers
         self.lr, self.discount, self.target_every = lr, discount, target_every

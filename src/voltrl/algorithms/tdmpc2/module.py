@@ -17,6 +17,7 @@ from voltrl.errors import require, require_fraction, require_positive
 from voltrl.functional.percentiles import outer_percentiles
 from voltrl.functional.schedules import warmup_cosine
 from voltrl.functional.two_hot import two_hot_loss, two_hot_value
+from voltrl.limits import require_sizes
 from voltrl.nn import Target
 
 
@@ -85,7 +86,8 @@ class TDMPC2(Algorithm):
             isinstance(spec.action, Box),
             f"TD-MPC2 needs continuous actions, and this task's are discrete ({spec.action}). Choose another env.id.",
         )
-        require_positive(horizon=horizon, lr=lr, max_grad_norm=max_grad_norm, iterations=iterations, elites=elites)
+        require_sizes("model", horizon=horizon, samples=samples)
+        require_positive(lr=lr, max_grad_norm=max_grad_norm, iterations=iterations, elites=elites)
         require_fraction(dropout=dropout, discount=discount or 0, rho=rho or 0, target_rate=target_rate)
         require(0 <= prior_samples <= samples >= elites, "model.samples must be at least elites and prior_samples.")
         require(0 <= min_std <= max_std, "model.min_std must lie between 0 and model.max_std.")

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from voltrl.errors import require, require_positive
+from voltrl.errors import require
+from voltrl.limits import require_sizes
 
 SIMNORM_GROUP = 8
 
@@ -30,7 +31,7 @@ _ON_MT30 = {5: {"task_size": 64}, 19: {"task_size": 64, "latent_size": 512}, 48:
 def sizes_of(size: int, tasks: int, **given: int | None) -> Sizes:
     """The preset, as published for 30 tasks if there are that many, with the `given` values that are not None."""
     require(size in _PRESETS, f"model.size is one of {', '.join(map(str, _PRESETS))}, not {size}.")
-    require_positive(**given)
+    require_sizes("model", **given)
     changes = (_ON_MT30.get(size, {}) if tasks == 30 else {}) | {k: v for k, v in given.items() if v is not None}
     sizes = replace(_PRESETS[size], **changes)
     require(sizes.num_q >= 2, "model.num_q must be at least 2: targets and plans draw two Q networks.")

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from voltrl.core.memory import require_memory
 from voltrl.data.containers.damage import DamagedFileError, reporting_damage
 from voltrl.data.containers.pickles import unpickle
-from voltrl.data.memory import require_memory
 from voltrl.errors import require
+from voltrl.limits import MAX_NESTING, too_deep
 
 
 @contextmanager
@@ -30,6 +31,8 @@ def _npz(archive: zipfile.ZipFile, path: Path) -> dict[str, Any]:
     for member in archive.infolist():
         if member.filename.endswith(".npy"):
             *groups, name = member.filename.removesuffix(".npy").split("/")
+            if len(groups) >= MAX_NESTING:
+                raise too_deep(f"{path}: an array's name")
             parent = arrays
             for group in groups:
                 parent = parent.setdefault(group, {})

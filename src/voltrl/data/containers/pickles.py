@@ -14,9 +14,10 @@ from typing import IO, Any
 
 import numpy as np
 
+from voltrl.core.memory import require_memory
 from voltrl.data.containers.damage import reporting_damage
-from voltrl.data.memory import require_memory
 from voltrl.errors import UserError, require
+from voltrl.limits import refusing_depth, require_shallow
 
 UNREAD_TENSOR = object()
 
@@ -144,8 +145,10 @@ def unpickle(file: IO[bytes], path: Path, storage: Callable[[str, str], np.ndarr
                 raise pickle.UnpicklingError("it refers to data outside itself")
             return storage(key, dtype)
 
-    with reporting_damage(path, Exception):
-        return _plain(Unpickler(file, encoding="latin1").load(), {})
+    with reporting_damage(path, Exception), refusing_depth(path):
+        content = _plain(Unpickler(file, encoding="latin1").load(), {})
+    require_shallow(content, path)
+    return content
 
 
 def _plain(item: Any, done: dict[int, Any]) -> Any:

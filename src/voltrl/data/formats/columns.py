@@ -10,6 +10,7 @@ from voltrl.core.tree import leaves
 from voltrl.data.formats.source import Column, as_array
 from voltrl.data.reading import Columns
 from voltrl.errors import UserError, did_you_mean, require
+from voltrl.limits import require_few_parts
 
 
 def _next(key: str) -> tuple[str, ...]:
@@ -154,6 +155,8 @@ def _decide(
     if first:
         choice.notes.append(f"{both}. {found[0]} is read, as D4RL does; {option} changes that.")
         return found[0]
+    for key in found:
+        require_few_parts(find(arrays, key), f"{file}: {key}")
     shapes = [_shapes(find(arrays, key)) for key in found]
     if role in ("observations", "actions") and any(shape != shapes[0] for shape in shapes):
         if spec is None:

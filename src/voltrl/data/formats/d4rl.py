@@ -1,6 +1,7 @@
 """D4RL's HDF5 layout (Fu et al., 2020): flat arrays, among which `infos` and `metadata` are not read."""
 
-import io
+import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,9 @@ from typing import Any
 import h5py
 import numpy as np
 
-from voltrl.core.files import write_file
+from voltrl.core.files import replacing
 from voltrl.core.spec import Spec
-from voltrl.core.tree import leaves, map_tree
-from voltrl.data.episodes import Episodes
+from voltrl.core.tree import Tree, leaves
 from voltrl.data.formats import flat, header
 from voltrl.data.formats.columns import choose
 from voltrl.data.formats.source import Column, Source
@@ -45,32 +45,29 @@ def read(arrays: h5py.File, file: object, reading: Reading, spec: Spec | None) -
     return replace(source, spec=None if reading.columns else recorded_spec, env=env, end_flags="exact")
 
 
-def write(path: Path, episodes: Episodes, origin: dict[str, Any]) -> None:
-    """Write episodes that have final observations and a spec. The file appears whole or not at all."""
-    assert episodes.spec is not None
+def write(path: Path, chunks: Iterator[Tree], steps: int, spec: Spec, origin: dict[str, Any]) -> None:
+    """Write `steps` rows, which come as chunks of this layout's arrays. The file appears whole or not at all.
 
-    def following(observations: np.ndarray, final: np.ndarray) -> np.ndarray:
-        shifted = np.roll(observations, -1, 0)
-        shifted[episodes.last_steps] = final
-        return shifted
+    The HDF5 library does not recover from a full disk. So it only lays out the file, and the rows are written directly.
+    """
+    with replacing(path) as partial:
+        first = next(chunks)
+        with h5py.File(partial, "w", locking=False) as file:
+            file.attrs["voltrl"] = header.dump(spec, origin)
+            ends = {name: _reserve(file, name, array, steps) for name, array in leaves(first)}
+        with partial.open("r+b") as raw:
+            for chunk in itertools.chain([first], chunks):
+                for name, array in leaves(chunk):
+                    raw.seek(ends[name])
+                    ends[name] += raw.write(array.tobytes())
 
-    terminals, timeouts = episodes.flags()
-    arrays = {
-        "observations": episodes.observations,
-        "next_observations": map_tree(following, episodes.observations, episodes.final_observations),
-        "actions": episodes.actions,
-        "rewards": episodes.rewards,
-        "terminals": terminals,
-        "timeouts": timeouts,
-    }
-    if episodes.tasks is not None:
-        arrays["tasks"] = np.repeat(episodes.tasks, episodes.lengths)
-    buffer = io.BytesIO()  # the HDF5 library does not recover from a full disk
-    with h5py.File(buffer, "w") as file:
-        file.attrs["voltrl"] = header.dump(episodes.spec, origin)
-        for name, array in leaves(arrays):
-            file[name] = array
-    write_file(path, buffer.getbuffer())
+
+def _reserve(file: h5py.File, name: str, rows: np.ndarray, steps: int) -> int:
+    """Make room for an array of `steps` such rows, in one piece, and give its offset in the file."""
+    settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    array = file.create_dataset(name, (steps, *rows.shape[1:]), rows.dtype, dcpl=settings, fill_time="never")
+    return array.id.get_offset() or 0
 
 
 def _is_antmaze(arrays: h5py.File, file: object) -> bool:

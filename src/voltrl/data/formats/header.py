@@ -5,6 +5,7 @@ from typing import Any
 
 from voltrl.core.spec import EnvConfig, Spec
 from voltrl.errors import UserError, require
+from voltrl.limits import MAX_STORED_NESTING, parse_json
 
 FORMAT_VERSION = 1
 
@@ -15,7 +16,7 @@ def dump(spec: Spec, origin: dict[str, Any]) -> str:
 
 def load(text: str, file: object) -> tuple[Spec | None, EnvConfig | None]:
     try:
-        header = json.loads(text)
+        header = parse_json(text, file, MAX_STORED_NESTING)
         is_known = header.get("format", 0) <= FORMAT_VERSION
         require(is_known, f"{file} comes from a newer release. Upgrade voltrl to read it.")
         spec = Spec.from_dict(header["spec"]) if "spec" in header else None

@@ -14,14 +14,14 @@ from voltrl.core.spec import EnvConfig, Spec
 from voltrl.core.tree import Tree, map_tree
 from voltrl.data.containers import open_arrays
 from voltrl.data.containers.damage import reporting_damage
-from voltrl.data.episodes import Episodes
 from voltrl.data.formats import header
 from voltrl.data.formats.columns import open_column, unused
 from voltrl.data.formats.source import Block, Column, Source, whole_episode
 from voltrl.data.reading import Reading
-from voltrl.envs.gym import load_gym_class, make_env, spec_of
+from voltrl.envs.gym import make_env, spec_of
 from voltrl.envs.scores import reference_returns
 from voltrl.errors import UserError, require
+from voltrl.limits import MAX_STORED_NESTING, parse_json
 
 _METADATA = "metadata.json"
 
@@ -40,19 +40,8 @@ def read_env(folder: Path) -> EnvConfig | None:
     facts = _metadata(folder)
     if "voltrl" in facts:
         return header.load(facts["voltrl"], folder)[1]
-    if not (text := facts.get("eval_env_spec") or facts.get("env_spec")):
-        return None
-    with reporting_damage(folder / _METADATA, ValueError, TypeError, KeyError):
-        saved, scores = json.loads(text), (facts.get("ref_min_score"), facts.get("ref_max_score"))
-        wrappers = [{key: wrapper[key] for key in ("entry_point", "kwargs")} for wrapper in _wrappers(saved)]
-        return EnvConfig(
-            saved["id"],
-            saved.get("kwargs") or {},
-            saved.get("max_episode_steps"),
-            None if None in scores else (float(scores[0]), float(scores[1])),  # type: ignore[arg-type]
-            entry_point=saved.get("entry_point"),
-            wrappers=wrappers or None,
-        )
+    text = facts.get("eval_env_spec") or facts.get("env_spec")
+    return _env_of(text, facts, folder) if text else None
 
 
 def read(folder: Path, reading: Reading) -> Source:
@@ -96,34 +85,38 @@ def read(folder: Path, reading: Reading) -> Source:
     )
 
 
-def write(path: Path, episodes: Episodes, origin: dict[str, Any], *, dataset_id: str) -> None:
-    """Write episodes that have final observations and a spec. The folder appears whole or not at all."""
+def write(
+    path: Path, chunks: Iterator[Tree], steps: int, spec: Spec, origin: dict[str, Any], *, dataset_id: str
+) -> None:
+    """Write chunks of D4RL's arrays, an episode at a time. The folder appears whole or not at all."""
     from minari.data_collector import EpisodeBuffer
     from minari.dataset.minari_storage import MinariStorage
 
-    assert episodes.spec is not None
     config = EnvConfig(**origin["env"])
     facts = {
         "dataset_id": dataset_id,
         "minari_version": packages.version("minari"),
         "algorithm_name": origin["policy"],
         "description": f"Recorded by voltrl in {config.id}, from {origin['policy']}.",
-        "voltrl": header.dump(episodes.spec, origin),
+        "voltrl": header.dump(spec, origin),
         **dict(zip(("ref_min_score", "ref_max_score"), reference_returns(config) or (), strict=False)),
     }
     with make_env(config) as env, replacing_folder(path) as partial:
         types = _numeric(env.observation_space, "observations", [])
 
-        def buffer(episode: Episodes) -> Any:
-            seen = map_tree(_with_final, types, episode.observations, episode.final_observations)
-            terminations, truncations = episode.flags()
-            outcomes: Any = {"rewards": episode.rewards, "terminations": terminations, "truncations": truncations}
-            return EpisodeBuffer(observations=seen, actions=episode.actions.astype(env.action_space.dtype), **outcomes)
+        def buffer(episode: Tree) -> Any:
+            return EpisodeBuffer(
+                observations=map_tree(_with_final, types, episode["observations"], episode["next_observations"]),
+                actions=episode["actions"].astype(env.action_space.dtype),
+                rewards=episode["rewards"],
+                terminations=episode["terminals"],
+                truncations=episode["timeouts"],
+            )
 
         spaces = env.observation_space, env.action_space
         storage = MinariStorage.new(partial / "data", *spaces, env_spec=_by_name(env.spec), jpeg_encoding=False)
         storage.update_metadata(facts)
-        storage.update_episodes(map(buffer, episodes.parts(1)))
+        storage.update_episodes(map(buffer, _episodes(chunks)))
 
 
 def _by_name(spec: Any) -> Any:
@@ -132,21 +125,48 @@ def _by_name(spec: Any) -> Any:
     return replace(spec, entry_point=f"{made_by.__module__}:{made_by.__name__}") if callable(made_by) else spec
 
 
-def _with_final(empty: np.ndarray, observations: np.ndarray, final: np.ndarray) -> np.ndarray:
-    return np.concatenate([observations, final]).astype(empty.dtype)
+def _episodes(chunks: Iterator[Tree]) -> Iterator[Tree]:
+    """No chunk goes past the end of an episode."""
+    parts = []
+    for chunk in chunks:
+        parts.append(chunk)
+        if chunk["terminals"][-1] or chunk["timeouts"][-1]:
+            yield map_tree(lambda *arrays: np.concatenate(arrays), *parts)
+            parts = []
+
+
+def _with_final(empty: np.ndarray, observations: np.ndarray, following: np.ndarray) -> np.ndarray:
+    return np.concatenate([observations, following[-1:]]).astype(empty.dtype)
 
 
 def _metadata(folder: Path) -> dict[str, Any]:
+    path = folder / _METADATA
     try:
-        facts = json.loads((folder / _METADATA).read_text(encoding="utf-8"))
+        facts = parse_json(path.read_bytes(), path)
     except (OSError, ValueError):
         facts = None
-    require(isinstance(facts, dict), f"{folder / _METADATA} is not Minari's JSON. Delete the dataset and get it again.")
+    require(isinstance(facts, dict), f"{path} is not Minari's JSON. Delete the dataset and get it again.")
+    with reporting_damage(path, ValueError, TypeError):
+        for key in ("observation_space", "action_space", "env_spec", "eval_env_spec"):  # each is JSON within the JSON
+            parse_json(facts.get(key) or "null", f"{path}: {key}", MAX_STORED_NESTING)
     return facts
 
 
+def _env_of(env_spec: str, facts: dict[str, Any], folder: Path) -> EnvConfig:
+    with reporting_damage(folder / _METADATA, ValueError, TypeError, KeyError, AttributeError):
+        saved, scores = json.loads(env_spec), (facts.get("ref_min_score"), facts.get("ref_max_score"))
+        wrappers = [{key: w[key] for key in ("entry_point", "kwargs")} for w in saved.get("additional_wrappers") or []]
+        return EnvConfig(
+            saved["id"],
+            saved.get("kwargs") or {},
+            saved.get("max_episode_steps"),
+            None if None in scores else (float(scores[0]), float(scores[1])),  # type: ignore[arg-type]
+            entry_point=saved.get("entry_point"),
+            wrappers=wrappers or None,
+        )
+
+
 def _open(folder: Path) -> Any:
-    import gymnasium
     import minari
 
     facts = _metadata(folder)
@@ -154,19 +174,22 @@ def _open(folder: Path) -> Any:
         with open_arrays(folder / "main_data.hdf5"):  # which says what the file is, if it is not HDF5
             pass
     with reporting_damage(folder / _METADATA, Exception):
-        if not {"observation_space", "action_space"} <= facts.keys():  # Minari will call what the file names
-            saved = json.loads(facts["env_spec"])
-            load_gym_class(saved["entry_point"], gymnasium.Env)
-            for wrapper in _wrappers(saved):
-                load_gym_class(wrapper["entry_point"], gymnasium.Wrapper)
         try:
-            return minari.MinariDataset(folder)
+            has_spaces = {"observation_space", "action_space"} <= facts.keys()
+            return minari.MinariDataset(folder if has_spaces else _storage_with_spaces(folder, facts))
         except (ImportError, ValueError) as error:  # a missing back end, or a version that it does not support
             raise UserError(f"Minari cannot open {folder}: {error}") from None
 
 
-def _wrappers(saved: dict[str, Any]) -> list[dict[str, Any]]:
-    return saved.get("additional_wrappers") or []
+def _storage_with_spaces(folder: Path, facts: dict[str, Any]) -> Any:
+    """Minari would find the spaces by calling whatever the file names. `make_env` builds only an environment."""
+    from minari.dataset._storages import get_minari_storage
+    from minari.serialization import deserialize_space
+
+    with make_env(_env_of(facts["env_spec"], facts, folder)) as env:
+        keys = ("observation_space", "action_space")
+        spaces = [deserialize_space(facts[key]) if key in facts else getattr(env, key) for key in keys]
+    return get_minari_storage(facts["data_format"])(folder, *spaces, bool(facts.get("jpeg_encoding", True)))
 
 
 def _spec(dataset: Any) -> Spec | None:

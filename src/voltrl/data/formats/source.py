@@ -8,12 +8,13 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from voltrl.core.memory import require_memory
 from voltrl.core.spec import EnvConfig, Spec
 from voltrl.core.tree import Tree, leaves, map_tree
 from voltrl.data.containers.hdf5 import files_behind
 from voltrl.data.containers.pickles import UNREAD_TENSOR
-from voltrl.data.memory import require_memory
 from voltrl.errors import UserError, require
+from voltrl.limits import require_few_parts
 
 BLOCK_BYTES = 1 << 24
 
@@ -83,6 +84,7 @@ class Column:
 
     def __init__(self, arrays: Any, key: str, file: object) -> None:
         self.key, self.file = key, file
+        require_few_parts(arrays, f"{file}: {key}")
         self._arrays = self._tree(arrays, key)
         self.lengths = {name: array.shape[0] for name, array in leaves(self._arrays, key)}
         require(self.lengths, f"{file}: {key} is an empty group.")

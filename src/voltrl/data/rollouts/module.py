@@ -16,10 +16,10 @@ from voltrl.core.console import format_bytes, say
 from voltrl.core.record import unchecked
 from voltrl.core.tree import Tree, map_tree
 from voltrl.data.collecting import CollectingDataModule
-from voltrl.data.memory import check_fits, new_scratch
 from voltrl.data.rollouts.buffer import RolloutBuffer, step_bytes
 from voltrl.data.rollouts.collector import RolloutCollector
 from voltrl.data.rollouts.schedule import Schedule
+from voltrl.data.scratch import check_fits, new_scratch
 from voltrl.errors import require, require_fraction, require_positive
 
 T = TypeVar("T")
@@ -214,7 +214,7 @@ class RolloutDataModule(CollectingDataModule):
 
     def _count(self, actions: int) -> None:
         assert self._collector is not None
-        cut, self._collector.steps_cut = sum(distributed.gather(self._collector.steps_cut)), 0
+        cut, self._collector.steps_cut = distributed.total(self._collector.steps_cut), 0
         self.env_steps += actions * self._repeat - cut
 
     def _on_device(self, method: Callable[[Tree], T]) -> Callable[[Tree], T]:

@@ -9,6 +9,7 @@ import numpy as np
 from voltrl.core import distributed
 from voltrl.core.seeding import derive_seed
 from voltrl.errors import require, require_positive
+from voltrl.limits import require_sizes
 
 
 class Position(NamedTuple):
@@ -64,9 +65,9 @@ class Schedule:
         aux_batch_size: int | None = None,
         aux_length: int | None = None,
     ) -> None:
-        require_positive(num_envs=num_envs, length=length, epochs=epochs, batch_size=batch_size, aux_every=aux_every)
-        require_positive(aux_rollouts=aux_rollouts, aux_epochs=aux_epochs)
-        require_positive(aux_batch_size=aux_batch_size, aux_length=aux_length)
+        require_sizes("data", num_envs=num_envs, batch_size=batch_size, aux_batch_size=aux_batch_size)
+        require_positive(length=length, epochs=epochs, aux_every=aux_every, aux_rollouts=aux_rollouts)
+        require_positive(aux_epochs=aux_epochs, aux_length=aux_length)
         self.num_envs, self.policy = num_envs, Passes(epochs, num_envs * length, batch_size)
         rollout = f"a rollout's steps (data.num_envs × data.length = {num_envs} × {length})"
         require(self.policy.steps > 1, "Advantages cannot be standardised over one step. Raise data.length.")

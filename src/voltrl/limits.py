@@ -1,0 +1,123 @@
+"""The largest sizes and the deepest nesting that voltrl takes. `docs/limits.md` lists them.
+
+Each limit is far above real use. It turns a slip, or a hostile file, into a quick refusal that names the cause.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import yaml
+
+from voltrl.errors import UserError, require, require_positive
+
+MAX_NESTING = 32
+MAX_STORED_NESTING = 100  # voltrl's own files wrap what the user gave in further levels
+MAX_PARTS = 10_000  # arrays in one observation
+MAX_JOBS = 10_000  # in one sweep
+
+MAX_SIZES = {
+    **dict.fromkeys(["steps", "generated_steps"], 10**10),
+    **dict.fromkeys(["batch_size", "aux_batch_size"], 10**7),
+    **dict.fromkeys(["episodes", "samples", "step_embeddings"], 10**6),
+    **dict.fromkeys(["num_envs", "length", "bins"], 2**16),
+    **dict.fromkeys(["width", "encoder_width", "rssm_width", "reward_width"], 2**16),
+    **dict.fromkeys(["state_size", "latent_size", "task_size"], 2**16),
+    **dict.fromkeys(["history", "latents", "classes", "depth", "image_size", "size"], 4096),
+    **dict.fromkeys(["layers", "encoder_layers", "num_q", "horizon", "n_step", "q_gradient_steps"], 1000),
+    **dict.fromkeys(["frame_stack", "devices"], 256),
+}
+"""By the last part of a setting's key."""
+
+_CONTAINERS = (dict, list, tuple, set, frozenset, yaml.CollectionNode)
+
+
+def require_sizes(section: str, **sizes: int | None) -> None:
+    """Refuse the first of these settings of `section` that is not positive, or is above its limit."""
+    for name, size in sizes.items():
+        key, limit = f"{section}.{name}".lstrip("."), MAX_SIZES[name]
+        require_positive(**{key: size})
+        require((size or 0) <= limit, f"{key}={size} is above the limit of {limit:,}. Lower it.")
+
+
+def too_deep(name: object, limit: int = MAX_NESTING) -> UserError:
+    return UserError(f"{name} is nested more than {limit} levels deep, which is the limit. Make it flatter.")
+
+
+def require_shallow(content: Any, name: object, limit: int = MAX_NESTING) -> None:
+    """Refuse content that is nested too deeply, or that would be vast with its shared parts written out.
+
+    Pickles and YAML can refer to one part many times, so a few kilobytes can stand for 2⁴⁰ values.
+    """
+    measured: dict[int, tuple[int, int]] = {}  # of each container: its levels, and its values when written out
+    stored = 0
+
+    def measure(node: Any, depth: int) -> tuple[int, int]:
+        nonlocal stored
+        if id(node) not in measured and depth < limit:
+            children = _children(node)
+            inner = [measure(child, depth + 1) for child in children if isinstance(child, _CONTAINERS)]
+            levels = 1 + max((levels for levels, _ in inner), default=0)
+            measured[id(node)] = levels, len(children) + sum(values for _, values in inner)
+            stored += len(children)
+        if id(node) not in measured or depth + measured[id(node)][0] > limit:
+            raise too_deep(name, limit)
+        return measured[id(node)]
+
+    values = measure(content, 0)[1] if isinstance(content, _CONTAINERS) else 0
+    require(
+        values <= 100_000 + 100 * stored,
+        f"{name} has nested parts that refer to each other, so that its {stored:,} values stand for {values:,}. "
+        "The limit is 100 times as many.",
+    )
+
+
+def require_few_parts(group: Any, name: object) -> None:
+    """Refuse a group of arrays that is too deep or too large. HDF5's groups can even contain themselves."""
+    waiting, count = [(group, 0)], 0
+    while waiting:
+        node, depth = waiting.pop()
+        if isinstance(node, Mapping):
+            if depth == MAX_NESTING:
+                raise too_deep(name)
+            count += len(node)
+            require(count <= MAX_PARTS, f"{name} has more than {MAX_PARTS:,} nested parts, which is the limit.")
+            waiting += [(child, depth + 1) for child in node.values()]
+
+
+@contextmanager
+def refusing_depth(name: object, limit: int = MAX_NESTING) -> Iterator[None]:
+    """For a parser that runs out of stack before its result can be measured."""
+    try:
+        yield
+    except RecursionError:
+        raise too_deep(name, limit) from None
+
+
+def parse_json(text: str | bytes, name: object, limit: int = MAX_NESTING) -> Any:
+    return _parse(json.loads, text, name, limit)
+
+
+def parse_yaml(text: str | bytes, name: object, limit: int = MAX_NESTING) -> Any:
+    yaml_nodes(text, name, limit)
+    return yaml.safe_load(text)
+
+
+def yaml_nodes(text: str | bytes, name: object, limit: int = MAX_NESTING) -> yaml.Node | None:
+    """The document before its values are built, which is when merges of anchors would multiply."""
+    return _parse(lambda source: yaml.compose(source, yaml.SafeLoader), text, name, limit)
+
+
+def _parse(parser: Callable[[Any], Any], text: str | bytes, name: object, limit: int) -> Any:
+    with refusing_depth(name, limit):
+        content = parser(text)
+    require_shallow(content, name, limit)
+    return content
+
+
+def _children(node: Any) -> list[Any]:
+    children: Iterable[Any] = node.values() if isinstance(node, dict) else node
+    if isinstance(node, yaml.CollectionNode):
+        children = [value for _, value in node.value] if isinstance(node, yaml.MappingNode) else node.value
+    return list(children)
