@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo install test test-slow lint constraints
+.PHONY: demo install test test-slow test-gpu lint constraints
 
 demo: install
 	$(BIN)/python src/train.py experiment=qtransformer
@@ -13,6 +13,9 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest -n 2 -m slow
+
+test-gpu: install
+	$(BIN)/python benchmarks/gpu.py
 
 lint: install
 	$(BIN)/ruff check .

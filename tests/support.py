@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import h5py
@@ -177,6 +178,20 @@ class SignalAt(pl.Callback):
             os.kill(os.getpid(), signal.Signals[self.name])
 
 
+class StallAt(pl.Callback):
+    """After this update the episodes of toy_envs:Stalling-v0 never end, and one rank gets SIGTERM."""
+
+    def __init__(self, update, rank):
+        self.update, self.rank = update, rank
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == self.update:
+            trainer.strategy.barrier()
+            Path("stalling").touch()
+            if trainer.global_rank == self.rank:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+
 class FailAt(pl.Callback):
     """Raises a bug's exception on one rank."""
 
@@ -195,6 +210,55 @@ class SlowToClose(pl.Callback):
         if trainer.is_global_zero:
             time.sleep(4)
             Path("closed").touch()
+
+
+class Collectives(pl.Callback):
+    """Writes the collectives that rank 0 calls between updates 2 and 9, outside `training_step`, to `collectives`."""
+
+    def on_train_start(self, trainer, module):
+        self.is_between = False
+        for name in ("all_reduce", "all_gather_object", "broadcast", "barrier") if trainer.is_global_zero else ():
+            setattr(torch.distributed, name, partial(self.note, name, getattr(torch.distributed, name)))
+
+    def note(self, name, collective, *arguments, **options):
+        if self.is_between:
+            has_own_group = any(isinstance(each, torch.distributed.ProcessGroup) for each in arguments)
+            with open("collectives", "a") as file:
+                print(name, "between hosts" if has_own_group else "between devices", file=file)
+        return collective(*arguments, **options)
+
+    def on_train_batch_start(self, *_):
+        self.is_between = False
+
+    def on_train_batch_end(self, trainer, *_):
+        self.is_between = 2 <= trainer.global_step < 9
+
+
+class ReleasesGraphs(pl.Callback):
+    """Writes to `events` when rank 0 drops its compiled graphs, and when it leaves the other ranks."""
+
+    def on_train_start(self, trainer, module):
+        watched = ((torch.compiler, "reset"), (torch.distributed, "destroy_process_group"))
+        for owner, name in watched if trainer.is_global_zero else ():
+            setattr(owner, name, partial(self.note, name, getattr(owner, name)))
+
+    def note(self, name, function):
+        with open("events", "a") as file:
+            print(name, file=file)
+        function()
+
+
+class VisibleGPUs(pl.Callback):
+    """Writes the job's GPUs to `gpus-SEED`, and waits until `jobs` such files show that all run side by side."""
+
+    def __init__(self, jobs):
+        self.jobs = jobs
+
+    def on_train_start(self, trainer, module):
+        Path(f"gpus-{trainer.datamodule.seed}").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+        deadline = time.monotonic() + 120
+        while len(list(Path().glob("gpus-*"))) < self.jobs and time.monotonic() < deadline:
+            time.sleep(0.05)
 
 
 class Probe(pl.Callback):

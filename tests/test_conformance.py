@@ -18,6 +18,7 @@ from voltrl.cli.main import run
 from voltrl.cli.plan import settle_env, with_types
 from voltrl.cli.settings import settle_budget
 from voltrl.core.checkpoint import read_checkpoint
+from voltrl.core.metrics import Means
 
 from support import (
     ROOT,
@@ -52,6 +53,7 @@ VARIANTS = [name for name in LAPTOP if name.endswith(("_hopper", "_pendulum", "_
 VARIANTS += ["daac", "dcpg", "ppg", "ppo", "on_procgen", "dreamer_v1", "qtransformer_bc", "tdmpc2_multitask"]
 """Another case with a new task or loss. Only their `quick` test runs in CI, and the others count as slow."""
 CUDA = "trainer.accelerator=cuda"
+HALF_TYPES = (torch.bfloat16, torch.float16)
 
 
 @pytest.fixture(
@@ -168,9 +170,16 @@ def test_resume_is_exact_on_two_ranks(experiment, two_ranks):
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", pytest.param("16-mixed", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-def test_mixed_precision_runs(experiment, straight, precision, accelerator):
+def test_mixed_precision_runs_with_its_losses_in_float32(experiment, straight, precision, accelerator, monkeypatch):
+    add, narrow = Means.add, set()
+
+    def note_types(means, values):
+        narrow.update(name for name, value in values.items() if getattr(value, "dtype", None) in HALF_TYPES)
+        add(means, values)
+
+    monkeypatch.setattr(Means, "add", note_types)
     folder = train("run", *experiment, f"trainer.precision={precision}", f"trainer.accelerator={accelerator}")
-    assert last_checkpoint(folder)["run"]["layout"]["precision"] == precision
+    assert (last_checkpoint(folder)["run"]["layout"]["precision"], narrow) == (precision, set())
     assert all(math.isfinite(float(value)) for row in metrics(folder) for value in row.values())
     assert differences(learned_state(straight)["weights"], learned_state(folder)["weights"])
 

@@ -1,6 +1,8 @@
 """Environments whose right answers are known. Use them as `toy_envs:Counting-v0`."""
 
 import os
+import time
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -134,6 +136,54 @@ class Lamp(gym.Env):
         return np.full(self.shape, 10 * self.count, np.uint8)
 
 
+class Spoilt(Point):
+    """Gives `value` as its `part`, a reward or an observation, at the third step of an episode."""
+
+    def __init__(self, part, value):
+        super().__init__()
+        self.part, self.value = part, float(value)
+
+    def reset(self, *, seed=None, options=None):
+        self.count = 0
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.count += 1
+        if self.count != 3:
+            return observation, reward, *rest
+        return (observation, self.value, *rest) if self.part == "reward" else (np.full(2, self.value), reward, *rest)
+
+
+class Endless(Point):
+    """Pays 1 a step, for ever."""
+
+    def step(self, action):
+        return np.float32([action[0], 0]), 1.0, False, False, {}
+
+
+class Stalling(Point):
+    """While there is a file named `stalling`, its episodes crawl on for ever."""
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+
+    def __init__(self, render_mode=None):
+        super().__init__()
+        self.render_mode = render_mode
+
+    def step(self, action):
+        if Path("stalling").exists():
+            time.sleep(0.01)
+            return np.float32([0, 0]), 0.0, False, False, {}
+        return super().step(action)
+
+    def render(self):
+        return np.zeros((8, 8, 3), np.uint8)
+
+
+gym.register("Spoilt-v0", Spoilt, max_episode_steps=15)
+gym.register("Endless-v0", Endless)
+gym.register("Stalling-v0", Stalling)
 gym.register("Signs-v0", Signs, max_episode_steps=3)
 gym.register("Lamp-v0", Lamp, max_episode_steps=20)
 gym.register("Counting-v0", Counting, max_episode_steps=8)

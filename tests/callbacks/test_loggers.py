@@ -2,13 +2,14 @@ import struct
 from pathlib import Path
 
 import pytest
+import wandb
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
 from voltrl.callbacks import MetricsCSV, loggers
 
-from support import POINT, metrics, train, train_until
+from support import POINT, callback, metrics, train, train_until
 
 
 def test_csv_has_one_row_a_step_and_gains_columns():
@@ -54,13 +55,47 @@ def test_wandb_gets_one_run_with_the_config_and_every_evaluation():
     ]
 
 
-@pytest.mark.parametrize(("netrc", "offline"), [("", True), ("machine api.wandb.ai login user password key", False)])
-def test_wandb_is_offline_unless_there_is_a_login(monkeypatch, tmp_path, netrc, offline):
-    (tmp_path / "netrc").write_text(netrc)
-    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+@pytest.fixture
+def no_wandb_login(monkeypatch, tmp_path):
+    """wandb's server is a closed port of this machine, so nothing can leave it."""
+    for name, value in {"NETRC": tmp_path / "netrc", "WANDB_CONFIG_DIR": tmp_path, "WANDB_MODE": ""}.items():
+        monkeypatch.setenv(name, str(value))
     monkeypatch.delenv("WANDB_MODE")
-    monkeypatch.setattr(loggers, "WandbLogger", dict)
-    assert loggers.wandb_logger("run", "id")["offline"] is offline
+    Path("settings").write_text("[default]\nbase_url = http://127.0.0.1:9\n")
+    wandb.teardown()
+    yield
+    wandb.teardown()
+
+
+@pytest.mark.usefixtures("no_wandb_login")
+@pytest.mark.parametrize("is_self_hosted", [False, True])
+def test_wandb_is_online_with_the_login_that_wandb_itself_wrote(monkeypatch, is_self_hosted):
+    monkeypatch.setattr(loggers, "WandbLogger", dict)  # so no run starts, and the key is never verified
+    if not is_self_hosted:
+        Path("settings").unlink()
+    assert loggers.wandb_logger("run", "id")["offline"] is True
+    wandb.login(key="a" * 40, verify=False)
+    wandb.teardown()
+    assert loggers.wandb_logger("run", "id")["offline"] is False
+
+
+@pytest.mark.usefixtures("no_wandb_login")
+def test_without_a_login_a_run_logs_offline(capsys):
+    train("run", *POINT, "logger=wandb", "trainer.max_steps=1")
+    assert "wandb has no login" in capsys.readouterr().out
+    assert exit_codes("run") == [0]
+
+
+def test_wandb_learns_how_a_run_ended():
+    with pytest.raises(ZeroDivisionError):
+        train("crashed", *POINT, "logger=wandb", *callback("FailAt", update=2, rank=0))
+    assert exit_codes("crashed") == [1]
+    assert exit_codes(train_until(2, "stopped", *POINT, "logger=wandb")) == [143]
+
+
+def exit_codes(folder):
+    (path,) = Path(folder).glob("wandb/offline-run-*/*.wandb")
+    return [record.exit.exit_code for record in wandb_records(path) if record.HasField("exit")]
 
 
 def test_tensorboard_shows_each_evaluation_once():

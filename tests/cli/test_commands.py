@@ -3,15 +3,22 @@ import pty
 import re
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
+import pytorch_lightning as pl
 
 import voltrl
+from voltrl.algorithms.sac import SAC
 from voltrl.cli.main import main, run
-from voltrl.data import OfflineDataModule
+from voltrl.core import EnvConfig
+from voltrl.core.policy import RandomPolicy
+from voltrl.data import OfflineDataModule, recording
+from voltrl.data.recording import record_dataset
+from voltrl.envs.vector import env_spec
 from voltrl.errors import UserError
 
 from support import POINT, ROOT, callback, command, last_checkpoint, result, shell, snapshot, tiny, train, write_hdf5
@@ -109,6 +116,8 @@ def test_no_arguments_list_what_exists(arguments, capsys):
         ("train experiment=qtransformer data.dataset=nan.hdf5", "rewards has a NaN in row 0"),
         ("train experiment=qtransformer data.dataset=small.hdf5", "does not fit Hopper-v4"),
         ("eval", "ckpt_path="),
+        ("collect policy=random env.id=Pendulum-v1 steps=5 out=a.hdf5 device=gpu", "device is cpu, cuda"),
+        ("collect policy=random env.id=Pendulum-v1 steps=5 out=a.hdf5 device=cuda:99", "cuda:99 is not here"),
         ("collect policy=random env.id=Pendulum-v1", "steps=N out="),
         ("collect steps=5 out=a.hdf5", "either ckpt_path"),
         ("collect policy=random steps=5 out=a.hdf5", "Set env.id"),
@@ -126,6 +135,30 @@ def test_a_mistake_gets_a_short_message_and_leaves_nothing_behind(arguments, mes
     assert re.search(message, errors)
     assert len(errors.partition("Experiments:")[0].splitlines()) <= 3
     assert list(Path().glob("runs/*")) == []
+
+
+class WithAPath(SAC):
+    def __init__(self, spec, *, table: Path = Path(), **settings):
+        super().__init__(spec, **settings)
+
+
+class KeepsAnArray(pl.Callback):
+    def state_dict(self):
+        return {"counts": np.zeros(2)}
+
+
+def test_what_a_checkpoint_cannot_hold_is_refused_early():
+    with pytest.raises(UserError, match=r"model\.table is .*a checkpoint cannot hold that PosixPath"):
+        train(
+            "run",
+            *POINT,
+            f"model._target_={__name__}.WithAPath",
+            "+model.table=t",
+            *callback("FailAt", update=1, rank=0),
+        )
+    assert not Path("run").exists()
+    with pytest.raises(UserError, match="cannot be read back, because it holds a numpy"):
+        train("run", *POINT, f"+callbacks.own._target_={__name__}.KeepsAnArray", *callback("FailAt", update=11, rank=0))
 
 
 def test_a_bug_keeps_its_traceback():
@@ -208,3 +241,29 @@ def test_collect_writes_flags_and_final_observations_right():
     assert np.array_equal(data["terminals"], terminated)
     assert np.array_equal(data["timeouts"], ((count == 8) | (np.arange(2500) == 2499)) & ~terminated)
     assert data["actions"].max(0) == pytest.approx([10, 4], abs=0.1)
+
+
+@pytest.mark.parametrize("env", ["Pendulum-v1", "toy_envs:Endless-v0"])
+def test_collect_s_memory_does_not_grow_with_its_steps(env, monkeypatch):
+    monkeypatch.setattr(recording, "_CHUNK_BYTES", 10_000)
+    monkeypatch.setattr(recording, "_MAX_ENVS", 2)
+    peaks = []
+    for steps in (2000, 2000, 12_000):  # the first also imports
+        tracemalloc.start()
+        record_dataset(
+            Path("data.hdf5"), RandomPolicy(env_spec(env)), EnvConfig(env), steps=steps, seed=0, explore=True, origin=""
+        )
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < peaks[1] + 100_000  # the further steps' arrays alone would be 260 kB
+    assert OfflineDataModule("data.hdf5").episodes.lengths.tolist() == ([200] * 60 if "Pendulum" in env else [12_000])
+
+
+def test_a_simulator_s_lost_connection_is_not_called_a_full_disk(monkeypatch):
+    def step(*_):
+        raise ConnectionResetError
+
+    monkeypatch.setattr("toy_envs.Point.step", step)
+    with pytest.raises(RuntimeError, match="The environment or the policy failed"):
+        run(["collect", "policy=random", "env.id=toy_envs:Point-v0", "steps=5", "out=a.hdf5"])
+    assert os.listdir() == []

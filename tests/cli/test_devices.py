@@ -1,3 +1,4 @@
+import inspect
 import os
 import signal
 import socket
@@ -8,10 +9,12 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from pytorch_lightning.plugins import TorchCheckpointIO
 
 from voltrl.cli.devices import bare_trainer
 from voltrl.cli.launch import RankError
 from voltrl.cli.main import run
+from voltrl.data import OfflineDataModule
 from voltrl.errors import UserError
 
 from support import (
@@ -155,16 +158,16 @@ def test_two_nodes_under_torchrun_give_the_bits_of_two_devices(straight):
     assert_same_run(straight, folder)
 
 
-@pytest.mark.slow
-def test_tasks_started_as_srun_starts_them_give_the_same_bits(straight):
-    job = {"SLURM_JOB_ID": "5", "SLURM_JOB_NAME": "job", "SLURM_NODEID": "0", "SLURM_NODELIST": "127.0.0.1"}
-    job |= {
-        "SLURM_NTASKS": "2",
-        "SLURM_NTASKS_PER_NODE": "2",
-        "SLURM_STEP_NUM_TASKS": "2",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
-    }
+@pytest.mark.parametrize(
+    "allocation",
+    [
+        pytest.param({"SLURM_JOB_NAME": "job", "SLURM_NTASKS_PER_NODE": "2"}, id="sbatch", marks=pytest.mark.slow),
+        pytest.param({"SLURM_JOB_NAME": "interactive", "SLURM_NNODES": "4"}, id="salloc"),
+    ],
+)
+def test_tasks_started_as_srun_starts_them_give_the_same_bits(straight, allocation):
+    job = {"SLURM_JOB_ID": "5", "SLURM_NODEID": "0", "SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", **allocation}
+    job |= {"SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_STEP_NUM_NODES": "1", "MASTER_PORT": str(free_port())}
     tasks = [(command(*tiny(*TWO)), {**job, "SLURM_PROCID": task, "SLURM_LOCALID": task}) for task in "01"]
     assert run_together(*tasks) == [0, 0]
     (folder,) = Path("runs").iterdir()
@@ -182,6 +185,74 @@ def test_a_user_s_plugin_joins_ours():
     assert bare_trainer(node).precision_plugin.scaler is not None
     with pytest.raises(UserError, match="multiple values for ClusterEnvironment"):
         bare_trainer({**node, "plugins": [plugin, plugin]})
+
+
+def test_a_user_s_plugin_replaces_ours_of_its_kind(monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "1")
+    cluster = "{_target_:pytorch_lightning.plugins.environments.LightningEnvironment}"
+    precision = "{_target_:pytorch_lightning.plugins.MixedPrecision,precision:bf16-mixed,device:cpu}"
+    plugins = f"+trainer.plugins=[{cluster},{precision}]"
+    folder = train("run", *POINT, "trainer.max_steps=1", plugins)
+    assert last_checkpoint(folder)["run"]["layout"]["precision"] == "bf16-mixed"
+    with pytest.raises(UserError, match="16-mixed disagrees with the plugin's bf16-mixed"):
+        train("other", *POINT, "trainer.precision=16-mixed", plugins)
+
+
+def test_a_user_s_checkpoint_plugin_writes_the_user_s_checkpoints(monkeypatch, capsys):
+    written = []
+    monkeypatch.setattr(
+        TorchCheckpointIO, "save_checkpoint", lambda _, __, path, *___, **____: written.append(Path(path).name)
+    )
+    theirs = "+callbacks.theirs={_target_:pytorch_lightning.callbacks.ModelCheckpoint,filename:mine}"
+    plugin = "+trainer.plugins=[{_target_:pytorch_lightning.plugins.AsyncCheckpointIO}]"
+    assert result(train("run", *POINT, "trainer.max_steps=1", theirs, plugin))["updates"] == 1
+    assert written == ["mine.ckpt"]
+    assert "AsyncCheckpointIO is not used for last.ckpt" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [({"SLURM_STEP_NUM_NODES": "2"}, "2 tasks on 2 nodes"), ({"SLURM_STEP_TASKS_PER_NODE": "3,1"}, "3,1 tasks")],
+)
+def test_srun_s_tasks_must_lie_as_the_config_says(monkeypatch, step, message):
+    for name, value in {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", **step}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("SLURM_NODEID", "0")
+    with pytest.raises(UserError, match=message):
+        train("run", *TWO)
+
+
+def test_between_updates_ranks_exchange_only_counts_and_only_on_the_host():
+    train(
+        "run",
+        *TWO,
+        "env.action_repeat=2",
+        "trainer.log_every_n_steps=10",
+        *callback("Collectives"),
+        "callbacks.checkpoints.every_seconds=null",
+    )
+    assert set(Path("collectives").read_text().splitlines()) == {"all_reduce between hosts"}
+
+
+def test_a_dataset_for_the_replay_is_prepared_where_ranks_wait_without_a_time_limit(monkeypatch):
+    callers, prepare = [], OfflineDataModule.prepare_data
+    monkeypatch.setattr(
+        OfflineDataModule,
+        "prepare_data",
+        lambda data: (callers.extend(f.function for f in inspect.stack()), prepare(data)),
+    )
+    run(["collect", "policy=random", "env.id=toy_envs:Point-v0", "steps=30", "out=p.hdf5"])
+    train_until(3, "run", *POINT, "+data.dataset=p.hdf5")
+    assert "_call_lightning_datamodule_hook" in callers
+    assert not {"on_first_rank", "train_dataloader"} & set(callers)
+    callers.clear()
+    train("run", *POINT, "+data.dataset=p.hdf5")
+    assert callers == []
+
+
+def test_compiled_graphs_are_released_before_the_ranks_part():
+    train("run", *TWO, "trainer.max_steps=2", "compile=eager", *callback("ReleasesGraphs"))
+    assert Path("events").read_text().split() == ["reset", "destroy_process_group"]
 
 
 def test_a_launcher_that_disagrees_with_the_config_is_refused(monkeypatch):

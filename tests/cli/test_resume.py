@@ -167,11 +167,16 @@ def test_a_live_run_holds_its_folder_and_sigkill_frees_it():
     assert_same_run(train("straight", *long, budget), train("run", *long, budget))
 
 
-def test_slurm_s_signal_saves_then_requeues_and_the_job_finds_its_folder_again(straight, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("array", "job"), [({}, "77"), ({"SLURM_ARRAY_JOB_ID": "77", "SLURM_ARRAY_TASK_ID": "3"}, "77_3")]
+)
+def test_slurm_s_signal_saves_then_requeues_and_the_job_finds_its_folder_again(
+    straight, tmp_path, monkeypatch, array, job
+):
     Path("scontrol").write_text('#!/bin/sh\necho "$@" $(ls runs/*/checkpoints/last.ckpt) > requeued\n')
     Path("scontrol").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    for name, value in {"SLURM_JOB_ID": "77", "SLURM_NTASKS": "1", "SLURM_JOB_NAME": "job"}.items():
+    for name, value in {"SLURM_JOB_ID": "77", "SLURM_NTASKS": "1", "SLURM_JOB_NAME": "job", **array}.items():
         monkeypatch.setenv(name, value)
     signal_once = ["_target_=support.SignalAt", "update=13", "name=SIGUSR1", "ranks=all"]
     same_command = tiny(*ONLINE, *[f"+callbacks.stop.{setting}" for setting in signal_once])
@@ -179,7 +184,7 @@ def test_slurm_s_signal_saves_then_requeues_and_the_job_finds_its_folder_again(s
         run(same_command)
     (folder,) = Path("runs").iterdir()
     assert stop.value.code == 128 + signal.SIGUSR1
-    assert Path("requeued").read_text() == f"requeue 77 {folder}/checkpoints/last.ckpt\n"
+    assert Path("requeued").read_text() == f"requeue {job} {folder}/checkpoints/last.ckpt\n"
     run(same_command)
     assert_same_run(straight, folder)
 

@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 from voltrl.cli import sweep
+from voltrl.cli.launch import take_gpus
 from voltrl.cli.main import run
 from voltrl.errors import UserError
 
-from support import POINT, assert_same_run, callback, last_checkpoint, result, snapshot, tiny, train
+from support import POINT, assert_same_run, callback, command, last_checkpoint, result, shell, snapshot, tiny, train
 
 SHORT = (*POINT, "trainer.max_steps=6")
 
@@ -43,6 +44,49 @@ def test_a_job_that_is_killed_or_refused_stops_no_other():
     with pytest.raises(UserError, match=r"(?s)3 jobs failed.*lr must be greater.*SIGKILL"):
         run([*tiny(*SHORT, "seed=0,1", "model.lr=-1,1e-3", *killing), "-m"])
     assert [result(path.parent)["seed"] for path in Path("runs").glob("*/result.json")] == [1]
+
+
+def test_a_job_whose_config_does_not_resolve_stops_no_other():
+    with pytest.raises(UserError, match=r"(?s)1 job failed.*seed: Interpolation key 'nothing' not found"):
+        run([*tiny(*SHORT, "seed=${nothing},1"), "-m"])
+    assert [result(folder)["seed"] for folder in folders("runs")] == [1]
+
+
+def test_jobs_keep_their_released_names_and_spelling_out_a_default_finds_them():
+    run([*tiny(*SHORT, "seed=0,1", "model.lr=1e-3", "run_dir=sweep"), "-m"])
+    stem = "sweep/sac-debug_tiny-id_toy_envs_Point-v0-lr_0.001-seed_"
+    assert folders("sweep") == [Path(f"{stem}0-b9aa91"), Path(f"{stem}1-0bd347")]
+    before = snapshot("sweep")
+    for words in (
+        ["seed=0,1"],
+        [],
+        ["seed=1,0", "+data.burst=1", "model=sac", "trainer.precision=32", "model.layers=2"],
+    ):
+        run([*tiny(*SHORT, *words, "run_dir=sweep"), "-m"])
+    assert snapshot("sweep") == before
+    run([*tiny(*SHORT, "model.layers=1,2", "+data.burst=1,2", "run_dir=sweep"), "-m"])
+    assert len(folders("sweep")) == 5
+
+
+def test_a_sweep_does_not_take_a_single_run_for_one_of_its_jobs():
+    run(tiny(*SHORT))
+    run([*tiny(*SHORT, "seed=0"), "-m"])
+    assert len(folders("runs")) == 2
+
+
+def test_jobs_side_by_side_take_different_gpus():
+    words = tiny(
+        *SHORT, "seed=0,1", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", *callback("VisibleGPUs", jobs=2)
+    )
+    assert shell(command(*words, "-m"), env={**os.environ, "CUDA_VISIBLE_DEVICES": "4,6,7"}).returncode == 0
+    assert {path.read_text() for path in Path().glob("gpus-*")} == {"4", "6"}
+
+
+@pytest.mark.parametrize(("slot", "count", "gpus"), [(1, 2, "2,3"), (2, 2, "0,1"), (5, 1, "1"), (1, 5, "0,1,2,3")])
+def test_a_slot_s_gpus(monkeypatch, slot, count, gpus):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
+    take_gpus(slot, count)
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == gpus
 
 
 def test_folders_that_the_user_names_are_kept_if_they_tell_the_jobs_apart():

@@ -5,9 +5,10 @@ from hypothesis import strategies as st
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 from voltrl.functional.bins import from_bins, to_bins
-from voltrl.functional.distributions import squashed_normal
+from voltrl.functional.distributions import Categorical, squashed_normal
 from voltrl.functional.returns import n_step_return, returns_to_go
 from voltrl.functional.schedules import warmup_cosine
+from voltrl.functional.two_hot import two_hot_loss
 
 
 def test_bins_worked_values():
@@ -55,3 +56,14 @@ def test_squashed_normal_is_finite_where_tanh_saturates():
     action, log_prob = squashed_normal(torch.tensor([[40.0]]), torch.zeros(1, 1), torch.zeros(1, 1))
     assert action.item() == 1
     assert log_prob.item() == pytest.approx(80 - 1.38629 - 0.91894, abs=1e-3)
+
+
+def test_entropy_and_kl_stay_in_float32_under_autocast():
+    p, q = Categorical(torch.tensor([[0.3, 0.7]]).log()), Categorical(torch.tensor([[0.31, 0.69]]).log())
+    with torch.autocast("cpu", torch.bfloat16):
+        assert p.entropy().item() == pytest.approx(0.610864, abs=1e-6)
+        assert p.kl(q).item() == pytest.approx(2.3517e-4, abs=2e-7)
+
+
+def test_a_nan_target_gives_a_nan_loss():
+    assert two_hot_loss(torch.zeros(1, 5), torch.tensor([[torch.nan]])).isnan().all()

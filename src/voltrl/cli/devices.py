@@ -17,7 +17,7 @@ from pytorch_lightning.plugins.environments import ClusterEnvironment
 from voltrl.cli.build import build, with_objects
 from voltrl.cli.compose import Config
 from voltrl.cli.launch import is_started_by_srun, started_ranks
-from voltrl.cli.slurm import slurm_plugins
+from voltrl.cli.slurm import SrunEnvironment, slurm_plugins
 from voltrl.core.checking import convert
 from voltrl.errors import UserError, require
 
@@ -80,6 +80,8 @@ def join_ranks(node: Config) -> None:
         f"The launcher started {started} processes, but trainer.devices × trainer.num_nodes is "
         f"{trainer.num_devices} × {trainer.num_nodes}. Set them to the processes on each machine, and the machines.",
     )
+    if isinstance(cluster := getattr(trainer.strategy, "cluster_environment", None), SrunEnvironment):
+        cluster.validate_settings(trainer.num_devices, trainer.num_nodes)  # Lightning does so after the ranks have met
     if trainer.num_devices > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(_threads_per_rank(trainer.num_devices))
     trainer.strategy.setup_environment()

@@ -84,9 +84,12 @@ def _train(plan: Plan, command: str) -> None:
     for change in plan.changes:
         say(f"Changed: {change}")
     keep_freed_memory()
-    exit_code = 1
+    trainer.ckpt_path, exit_code = (
+        found.checkpoint,
+        1,
+    )  # unlike `fit`'s argument, this shows in `prepare_data` and `setup`
     try:
-        trainer.fit(model, data, ckpt_path=found.checkpoint, weights_only=True)
+        trainer.fit(model, data, weights_only=True)
         exit_code = 0
     except SIGTERMException:  # before our handler was in place; Lightning would exit with status 0
         raise Interrupted(signal.SIGTERM) from None

@@ -16,7 +16,8 @@ from voltrl.paths import user_path
 def job_folder(config: Config, given: Given, swept: set[str]) -> Path:
     """The folder that is named after the job, or that of an earlier job that differs only in spelling out defaults."""
     root = user_path(str(config["run_dir"] or "runs"))
-    if config["run_dir"] is not None and _tells_jobs_apart(given.run_dir, swept):
+    joins_a_sweep = not swept and not (root / "config.yaml").exists() and any(root.glob("*/config.yaml"))
+    if config["run_dir"] is not None and _tells_jobs_apart(given.run_dir, swept) and not joins_a_sweep:
         return root
     require(not (root / "config.yaml").exists(), f"{root} holds one run. A sweep needs a folder for its runs.")
     named = root / job_name(str(config["experiment"]), given.values, swept)

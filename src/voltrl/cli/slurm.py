@@ -5,6 +5,7 @@ import os
 from pytorch_lightning.plugins.environments import ClusterEnvironment, LightningEnvironment, SLURMEnvironment
 
 from voltrl.cli.launch import is_started_by_srun
+from voltrl.errors import UserError
 
 
 def slurm_plugins() -> list[ClusterEnvironment]:
@@ -40,7 +41,7 @@ class SrunEnvironment(SLURMEnvironment):
         nodes = int(os.environ.get("SLURM_STEP_NUM_NODES") or num_nodes)
         spread = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")  # such as 4(x2), or 3,1
         if nodes != num_nodes or "," in spread:
-            raise ValueError(
+            raise UserError(
                 f"srun started {spread or self.world_size()} tasks on {nodes} nodes. Each of trainer.num_nodes="
                 f"{num_nodes} needs trainer.devices={num_devices}: give srun --nodes and --ntasks-per-node."
             )

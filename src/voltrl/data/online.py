@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
@@ -25,7 +26,7 @@ from voltrl.data.replay import Replay, Rows, row_bytes
 from voltrl.data.sampler import Window
 from voltrl.data.scratch import check_fits, new_scratch
 from voltrl.data.shards import Shards
-from voltrl.errors import require, require_not_negative, require_positive
+from voltrl.errors import UserError, require, require_not_negative, require_positive
 from voltrl.limits import require_sizes
 
 
@@ -122,7 +123,8 @@ class ReplayDataModule(CollectingDataModule):
     def prepare_data(self) -> None:
         """Lightning lets the other ranks wait for this without a time limit, which a download may need."""
         if self.offline is not None and self.trainer.ckpt_path is None:  # a resumed replay holds the dataset already
-            self.offline.prepare_data()
+            with suppress(UserError):  # `fit(ckpt_path=…)` does not show yet. If the data is needed, this raises again.
+                self.offline.prepare_data()
 
     def steps_in_batch(self) -> int:
         return self.batch_size * (self.window() or Window()).steps
