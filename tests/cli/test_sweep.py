@@ -56,14 +56,14 @@ def test_jobs_keep_their_released_names_and_spelling_out_a_default_finds_them():
     run([*tiny(*SHORT, "seed=0,1", "model.lr=1e-3", "run_dir=sweep"), "-m"])
     stem = "sweep/sac-debug_tiny-id_toy_envs_Point-v0-lr_0.001-seed_"
     assert folders("sweep") == [Path(f"{stem}0-b9aa91"), Path(f"{stem}1-0bd347")]
-    before = snapshot("sweep")
+    before = [*map(snapshot, folders("sweep"))]
     for words in (
         ["seed=0,1"],
         [],
         ["seed=1,0", "+data.burst=1", "model=sac", "trainer.precision=32", "model.layers=2"],
     ):
         run([*tiny(*SHORT, *words, "run_dir=sweep"), "-m"])
-    assert snapshot("sweep") == before
+    assert [*map(snapshot, folders("sweep"))] == before
     run([*tiny(*SHORT, "model.layers=1,2", "+data.burst=1,2", "run_dir=sweep"), "-m"])
     assert len(folders("sweep")) == 5
 
