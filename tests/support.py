@@ -178,6 +178,17 @@ class SignalAt(pl.Callback):
             os.kill(os.getpid(), signal.Signals[self.name])
 
 
+class SignalAtEnd(pl.Callback):
+    """Sends SIGTERM to a sweep's process after a job's last evaluation."""
+
+    def __init__(self, process):
+        self.process = process
+
+    def on_train_epoch_end(self, *_):
+        os.kill(self.process, signal.SIGTERM)
+        time.sleep(1)  # until the sweep has passed it on
+
+
 class StallAt(pl.Callback):
     """After this update the episodes of toy_envs:Stalling-v0 never end, and one rank gets SIGTERM."""
 

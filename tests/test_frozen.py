@@ -1,13 +1,16 @@
 """What earlier releases stored must still open, whole."""
 
 import json
+import pkgutil
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import voltrl
+from voltrl.core.checking import defaults_of
 from voltrl.core.checkpoint import FORMAT_VERSION
 from voltrl.data import OfflineDataModule
 
@@ -49,3 +52,10 @@ def test_rewards_give_what_they_gave(expected):
 def test_datasets_keep_their_environment_and_steps(expected):
     data = OfflineDataModule("point.hdf5")
     assert (data.env.id, data.episodes.steps) == ("toy_envs:Point-v0", 60)
+
+
+def test_defaults_are_what_they_were(expected):
+    """A run stores only the arguments that its YAML lists. For the others it relies on the constructors' defaults."""
+    for name, defaults in json.loads(Path("defaults.json").read_text()).items():
+        now = defaults_of(pkgutil.resolve_name(name))
+        assert {key: now[key] for key in defaults} == defaults, name

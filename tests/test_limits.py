@@ -31,7 +31,11 @@ RANDOM = "collect policy=random env.id=Pendulum-v1 out=a.hdf5"
         ("sac", "model.layers=1e9"),
         ("sac", "data.num_envs=1e6"),
         ("sac", "callbacks.evaluation.episodes=1e10"),
-        ("sac", "callbacks.evaluation.num_envs=1e10"),
+        ("sac callbacks.evaluation.episodes=1e6", "callbacks.evaluation.num_envs=1e10"),
+        ("sac", "env.action_repeat=1e12"),
+        ("sac", "data.warmup_steps=1e12"),
+        ("sac", "+data.burst=1e12"),
+        ("tdmpc2", "model.iterations=1e9"),
         ("sac", "trainer.devices=100000"),
         ("sac video=true", "callbacks.video.size=1e6"),
         ("sac env.obs=pixels", "env.image_size=1e6"),
@@ -52,7 +56,7 @@ RANDOM = "collect policy=random env.id=Pendulum-v1 out=a.hdf5"
     ],
 )
 def test_a_size_above_its_limit_is_refused(words, setting):
-    with pytest.raises(UserError, match=f"{setting.partition('=')[0]}=.* is above the limit"):
+    with pytest.raises(UserError, match=f"{setting.partition('=')[0].lstrip('+')}=.* is above the limit"):
         train("run", *f"experiment={words}".split(), setting)
     assert not Path("run").exists()
 
@@ -63,6 +67,8 @@ def test_a_size_above_its_limit_is_refused(words, setting):
         (f"{RANDOM} steps=1e12", "steps=1000000000000 is above the limit"),
         (f"{RANDOM} steps=1e10 env.obs=pixels", r"steps=10000000000 needs .* of disk"),
         ("train -m experiment=sac seed=range(0,1000000000000)", "seed makes more than 10,000 jobs"),
+        ("eval -m ckpt_path=a seed=range(0,1000000000000)", "seed makes more than 10,000 jobs"),
+        ("train experiment=sac data.updates_per_step=1e-7", "between 1e-5 and 1e6"),
         ("train -m experiment=sac seed=range(200) model.width=range(200)", "more than 10,000 jobs"),
         (f"train experiment=sac +env.kwargs.a={'[' * 5000}{']' * 5000}", "env.kwargs.a is nested more than 32"),
         (f"train experiment=sac +env.kwargs{'.a' * 5000}=1", "is nested more than 32"),
@@ -164,6 +170,8 @@ def write_minari(**facts):
         lambda: write_pickle(doubled(15, np.zeros((2, 1)))),
         lambda: write_pickle(doubled(30, 0.0, lambda x: [x, x])),
         lambda: torch.save({"observations": doubled(30, torch.zeros(2, 1))}, "data"),
+        lambda: write_pickle(doubled(15, np.zeros(100_000), lambda x: [x, x])),
+        lambda: write_pickle({doubled(22, 1, lambda x: (x, x)): np.zeros((2, 1))}),
         write_deep_pickle,
         write_npz,
         lambda: write_linked_hdf5(1),

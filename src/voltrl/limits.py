@@ -19,13 +19,14 @@ MAX_JOBS = 10_000  # in one sweep
 
 MAX_SIZES = {
     **dict.fromkeys(["steps", "generated_steps"], 10**10),
+    "warmup_steps": 10**9,
     **dict.fromkeys(["batch_size", "aux_batch_size"], 10**7),
-    **dict.fromkeys(["episodes", "samples", "step_embeddings"], 10**6),
+    **dict.fromkeys(["episodes", "samples", "step_embeddings", "burst"], 10**6),
     **dict.fromkeys(["num_envs", "length", "bins"], 2**16),
     **dict.fromkeys(["width", "encoder_width", "rssm_width", "reward_width"], 2**16),
     **dict.fromkeys(["state_size", "latent_size", "task_size"], 2**16),
-    **dict.fromkeys(["history", "latents", "classes", "depth", "image_size", "size"], 4096),
-    **dict.fromkeys(["layers", "encoder_layers", "num_q", "horizon", "n_step", "q_gradient_steps"], 1000),
+    **dict.fromkeys(["history", "latents", "classes", "depth", "image_size", "action_repeat", "size"], 4096),
+    **dict.fromkeys(["layers", "encoder_layers", "num_q", "horizon", "n_step", "q_gradient_steps", "iterations"], 1000),
     **dict.fromkeys(["frame_stack", "devices"], 256),
 }
 """By the last part of a setting's key."""
@@ -51,6 +52,7 @@ def require_shallow(content: Any, name: object, limit: int = MAX_NESTING) -> Non
     Pickles and YAML can refer to one part many times, so a few kilobytes can stand for 2⁴⁰ values.
     """
     measured: dict[int, tuple[int, int]] = {}  # of each container: its levels, and its values when written out
+    arrays: set[int] = set()  # each counts as one value for every 4 kB
     stored = 0
 
     def measure(node: Any, depth: int) -> tuple[int, int]:
@@ -59,8 +61,11 @@ def require_shallow(content: Any, name: object, limit: int = MAX_NESTING) -> Non
             children = _children(node)
             inner = [measure(child, depth + 1) for child in children if isinstance(child, _CONTAINERS)]
             levels = 1 + max((levels for levels, _ in inner), default=0)
-            measured[id(node)] = levels, len(children) + sum(values for _, values in inner)
-            stored += len(children)
+            large = {id(child): child.nbytes // 4096 for child in children if hasattr(child, "nbytes")}
+            in_arrays = sum(large.get(id(child), 0) for child in children) if large else 0
+            measured[id(node)] = levels, len(children) + in_arrays + sum(values for _, values in inner)
+            stored += len(children) + sum(size for key, size in large.items() if key not in arrays)
+            arrays.update(large)
         if id(node) not in measured or depth + measured[id(node)][0] > limit:
             raise too_deep(name, limit)
         return measured[id(node)]
@@ -68,8 +73,8 @@ def require_shallow(content: Any, name: object, limit: int = MAX_NESTING) -> Non
     values = measure(content, 0)[1] if isinstance(content, _CONTAINERS) else 0
     require(
         values <= 100_000 + 100 * stored,
-        f"{name} has nested parts that refer to each other, so that its {stored:,} values stand for {values:,}. "
-        "The limit is 100 times as many.",
+        f"{name} has nested parts that refer to each other, and stands for {values // max(stored, 1):,} times its own "
+        "size. The limit is 100 times.",
     )
 
 

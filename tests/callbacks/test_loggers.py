@@ -1,4 +1,5 @@
 import struct
+import time
 from pathlib import Path
 
 import pytest
@@ -6,8 +7,10 @@ import wandb
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
+from wandb.sdk.lib.wbauth import write_netrc_auth
 
 from voltrl.callbacks import MetricsCSV, loggers
+from voltrl.errors import UserError
 
 from support import POINT, callback, metrics, train, train_until
 
@@ -74,8 +77,8 @@ def test_wandb_is_online_with_the_login_that_wandb_itself_wrote(monkeypatch, is_
     if not is_self_hosted:
         Path("settings").unlink()
     assert loggers.wandb_logger("run", "id")["offline"] is True
-    wandb.login(key="a" * 40, verify=False)
-    wandb.teardown()
+    host = "http://127.0.0.1:9" if is_self_hosted else wandb.Settings().base_url
+    write_netrc_auth(host=host, api_key="a" * 40)  # what `wandb login` does once the server has accepted the key
     assert loggers.wandb_logger("run", "id")["offline"] is False
 
 
@@ -84,6 +87,17 @@ def test_without_a_login_a_run_logs_offline(capsys):
     train("run", *POINT, "logger=wandb", "trainer.max_steps=1")
     assert "wandb has no login" in capsys.readouterr().out
     assert exit_codes("run") == [0]
+
+
+@pytest.mark.parametrize("mistake", ["logger.project=team/project", "+logger.nope=1"])
+def test_a_mistake_in_wandb_s_settings_is_explained(mistake):
+    with pytest.raises(UserError, match="wandb cannot start the run"):
+        train("run", *POINT, "logger=wandb", mistake)
+
+
+def test_tensorboard_takes_any_text_in_the_config():
+    folder = train("run", *POINT, "logger=tensorboard", "trainer.max_steps=1", r"run_id='\${a'")
+    assert yaml.safe_load((folder / "tensorboard/hparams.yaml").read_text())["run_id"] == "${a"
 
 
 def test_wandb_learns_how_a_run_ended():
@@ -99,7 +113,9 @@ def exit_codes(folder):
 
 
 def test_tensorboard_shows_each_evaluation_once():
-    train(train_until(13, "run", *POINT, "logger=tensorboard"), *POINT, "logger=tensorboard")
+    train_until(13, "run", *POINT, "logger=tensorboard")
+    time.sleep(1)  # TensorBoard reads its files in the order of their names, which count whole seconds
+    train("run", *POINT, "logger=tensorboard")
     events = EventAccumulator("run/tensorboard").Reload().Scalars("eval/return_mean")
     assert [event.step for event in events] == [10, 20, 30]
     assert events[-1].value == pytest.approx(float(metrics("run")[-1]["eval/return_mean"]))

@@ -103,6 +103,17 @@ def test_no_arguments_list_what_exists(arguments, capsys):
         ("train experiment=sac trainer.num_nodes=2", "torchrun or srun"),
         ("train experiment=sac +trainer.max_time=00:00:01:00", "max_time does not apply.*SIGTERM"),
         ("train experiment=sac +trainer.gradient_clip_val=1", "max_grad_norm"),
+        ("train experiment=sac ~seed", "seed cannot be deleted"),
+        ("train experiment=sac ~trainer.max_steps", "trainer.max_steps cannot be deleted"),
+        (
+            "train experiment=sac +trainer.plugins={_target_:pytorch_lightning.plugins.DoublePrecision}",
+            "64-true is not",
+        ),
+        (
+            "train experiment=sac "
+            "env.wrappers=[{entry_point:gymnasium.wrappers.FrameStackObservation,kwargs:{stack_size:0}}]",
+            "Cannot apply the wrapper",
+        ),
         ("train experiment=sac trainer=null", "string or a list"),
         ("train experiment=sac trainer.precision=64", "bf16-mixed"),
         ("train experiment=sac ckpt_path=missing.ckpt", "no checkpoint at missing.ckpt"),

@@ -69,6 +69,20 @@ def test_metrics_that_cannot_be_read_for_sure_are_named_and_kept(straight, stopp
     assert metrics("run") == metrics(straight)[-2:]
 
 
+def test_a_run_ends_well_without_a_column_that_was_deleted(stopped):
+    path = Path(shutil.copytree(stopped, "run"), "metrics.csv")
+    path.write_text(path.read_text().replace("eval/return_std", "mine"))
+    assert result(train("run", *POINT))["updates"] == 30
+
+
+def test_the_advice_also_works_for_a_run_that_began_with_init_from(straight):
+    words = [*POINT, f"init_from={straight}/checkpoints/last.ckpt"]
+    cut(train_until(24, "run", *words) / "checkpoints/last.ckpt")
+    assert_same_run(train("run", *words, "ckpt_path=run/checkpoints/best.ckpt"), train("whole", *words))
+    with pytest.raises(UserError, match="not both"):
+        train("other", *words, f"ckpt_path={straight}/checkpoints/last.ckpt")
+
+
 def test_a_number_that_a_kill_cut_off_is_no_damage():
     Path("metrics.csv").write_text("step,a/x\n4,2\n8,1e-")
     assert read_metrics(Path("metrics.csv")) == [{"step": "4", "a/x": "2"}]

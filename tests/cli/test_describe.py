@@ -53,3 +53,8 @@ def test_an_environment_is_checked_against_only_if_it_is_named(path, capsys):
 def test_mistakes_are_named(arguments, message):
     with pytest.raises(UserError, match=message):
         run(["describe", *arguments])
+
+
+def test_equal_returns_too_large_for_a_margin_of_a_half(capsys):
+    facts = described(capsys, write_hdf5("large.hdf5", rewards=np.full(8, 1e16)))
+    assert facts["return_histogram"]["counts"] == [1]

@@ -12,7 +12,7 @@ import pytest
 from pytorch_lightning.plugins import TorchCheckpointIO
 
 from voltrl.cli.devices import bare_trainer
-from voltrl.cli.launch import RankError
+from voltrl.cli.launch import RankError, started_ranks
 from voltrl.cli.main import run
 from voltrl.data import OfflineDataModule
 from voltrl.errors import UserError
@@ -220,6 +220,15 @@ def test_srun_s_tasks_must_lie_as_the_config_says(monkeypatch, step, message):
     monkeypatch.setenv("SLURM_NODEID", "0")
     with pytest.raises(UserError, match=message):
         train("run", *TWO)
+
+
+def test_a_command_in_srun_s_shell_starts_its_own_ranks(monkeypatch):
+    for name, value in {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PTY_PORT": "1", "SLURM_TASK_PID": "1"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(os, "isatty", lambda _: True)
+    assert started_ranks() is None
+    monkeypatch.setattr(os, "isatty", lambda _: False)  # the tasks of a further srun inherit the variable
+    assert started_ranks() == 2
 
 
 def test_between_updates_ranks_exchange_only_counts_and_only_on_the_host():

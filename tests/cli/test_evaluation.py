@@ -44,6 +44,21 @@ def test_a_value_that_float32_cannot_hold_reaches_no_file(checkpoint, part, valu
     ]
 
 
+def test_a_nan_is_not_cast_to_a_whole_number(monkeypatch):
+    monkeypatch.setattr("toy_envs.Counting.step", lambda *_: (math.nan, 0.0, False, False, {}))
+    with pytest.raises(UserError, match="non-finite observation at step 1"):
+        run(
+            [
+                "collect",
+                "policy=random",
+                "env.id=toy_envs:Counting-v0",
+                "+env.kwargs.observations=discrete",
+                "steps=5",
+                "out=a.h5",
+            ]
+        )
+
+
 class InfiniteAtFirst(pl.Callback):
     def on_train_epoch_end(self, trainer, module):
         module.log("eval/mine", math.inf if trainer.global_step == 10 else -float(trainer.global_step))

@@ -12,7 +12,7 @@ from voltrl.cli.main import run
 
 from support import POINT, described, result, tiny, train
 
-NAMES = ["1.10", "1e-3", "true", "20240101_1", "007", "NULL", "inf", "it's", 'say "a"', "a,b", "[1]", "{a}", "f(2)"]
+NAMES = ["1.10", "1e-3", "true", "20240101_1", "007", "inf", "it's", 'say "a"', "a,b", "[1]", "{a}", "f(2)"]
 NAMES += ["a=b", "a:b", "a::b", "-x", "~draft", "$a$", "%d", "*", "é ü", "a\\b"]
 
 
@@ -37,7 +37,15 @@ def test_every_path_and_name_arrives_as_typed(name):
 
 @pytest.mark.parametrize(
     ("typed", "value"),
-    [("null", None), ("'1.10'", "1.10"), ("'null'", "null"), (r"a\=b", "a=b"), ("r${seed}", "r0"), ("é${seed}", "é0")],
+    [
+        ("null", None),
+        ("NULL", None),
+        ("'1.10'", "1.10"),
+        ("'null'", "null"),
+        (r"a\=b", "a=b"),
+        ("r${seed}", "r0"),
+        ("é${seed}", "é0"),
+    ],
 )
 def test_hydra_s_own_spellings_keep_their_meaning(typed, value):
     assert composed("train", "experiment=sac", f"run_dir={typed}")[0]["run_dir"] == value
@@ -47,6 +55,14 @@ def test_hydra_s_own_spellings_keep_their_meaning(typed, value):
 def test_a_sweep_over_paths(values):
     configs = composed("train", "-m", "experiment=sac", f"run_dir={values}")
     assert [config["run_dir"] for config in configs] == ["1.10", "1.1", "it's", "a,b"]
+
+
+def test_a_sweep_over_paths_in_a_yaml_file_of_an_experiment_named_like_a_number():
+    Path("mine/experiment").mkdir(parents=True)
+    recipe = "defaults: [sac, _self_]\nhydra: {sweeper: {params: {run_dir: '7.10,7.1', seed: 3}}}\n"
+    Path("mine/experiment/2024.yaml").write_text(f"# @package _global_\n{recipe}")
+    configs = composed("train", "-m", "--config-dir=mine", "experiment=2024")
+    assert [(config["run_dir"], config["seed"]) for config in configs] == [("7.10", 3), ("7.1", 3)]
 
 
 def test_paths_in_a_yaml_file():

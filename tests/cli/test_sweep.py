@@ -68,6 +68,18 @@ def test_jobs_keep_their_released_names_and_spelling_out_a_default_finds_them():
     assert len(folders("sweep")) == 5
 
 
+def test_a_sweep_over_budgets_does_not_take_a_run_that_has_been_extended():
+    for budgets in ("2", "6", "2,6"):
+        run([*tiny(*POINT, "seed=range(1,2)", f"trainer.max_steps={budgets}"), "-m"])
+    assert {result(folder)["updates"] for folder in folders("runs")} == {2, 6}
+
+
+def test_a_signal_that_comes_as_a_job_finishes_ends_the_sweep():
+    with pytest.raises(SystemExit) as stop:
+        run([*tiny(*SHORT, "seed=0,1", *callback("SignalAtEnd", process=os.getpid())), "-m"])
+    assert (stop.value.code, [result(folder)["seed"] for folder in folders("runs")]) == (143, [0])
+
+
 def test_a_sweep_does_not_take_a_single_run_for_one_of_its_jobs():
     run(tiny(*SHORT))
     run([*tiny(*SHORT, "seed=0"), "-m"])

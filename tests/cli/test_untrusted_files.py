@@ -1,6 +1,7 @@
 """What a checkpoint or a dataset holds is data. It calls nothing, runs no program and reads no variable."""
 
 import copy
+import functools
 import json
 import shutil
 import sys
@@ -13,6 +14,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import voltrl
+from voltrl.cli import eval as eval_command
+from voltrl.cli import train as train_command
+from voltrl.cli.compose import run_with_config
 from voltrl.cli.main import run
 from voltrl.errors import UserError
 
@@ -31,10 +35,18 @@ PAYLOADS = {
 }
 FINETUNE = ("experiment=qtransformer_finetune", "trainer.max_steps=3", "callbacks.evaluation.episodes=1")
 COMMANDS = {
-    "resume": lambda: run(tiny(*FINETUNE, "ckpt_path=source/checkpoints/x.ckpt", "run_dir=new")),
-    "init_from": lambda: run(tiny(*FINETUNE, "init_from=source/checkpoints/x.ckpt", "run_dir=new")),
-    "eval": lambda: run(["eval", "ckpt_path=source/checkpoints/x.ckpt", "run_dir=new"]),
+    "resume": tiny(*FINETUNE, "ckpt_path=source/checkpoints/x.ckpt", "run_dir=new"),
+    "init_from": tiny(*FINETUNE, "init_from=source/checkpoints/x.ckpt", "run_dir=new"),
+    "eval": ["eval", "ckpt_path=source/checkpoints/x.ckpt", "run_dir=new"],
 }
+
+
+@functools.cache
+def composed(use):
+    """Hydra takes longer than the command itself, and has not seen the checkpoint yet."""
+    found = []
+    run_with_config(COMMANDS[use][0], COMMANDS[use][1:], lambda *config_and_given: found.append(config_and_given))
+    return found[0]
 
 
 @pytest.fixture(autouse=True)
@@ -44,8 +56,10 @@ def traps(monkeypatch, tmp_path):
     Path("program/__main__.py").write_text("import os\nos.makedirs('marker')\n")
     monkeypatch.setenv("VOLTRL_SECRET", SECRET)
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("voltrl.cli.fit.draw_curve", lambda *_: None)
     yield
-    sys.modules.pop("program", None)
+    for name in ("program", "source", "down-v0", "down-v0.data"):
+        sys.modules.pop(name, None)
     assert not Path("marker").exists()
 
 
@@ -55,6 +69,11 @@ def source(tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
     run(["collect", "policy=random", "env.id=toy_envs:Point-v0", "steps=60", f"out={folder}/p.hdf5"])
     return train(folder / "run", *FINETUNE, f"data.dataset={folder}/p.hdf5", "trainer.max_steps=2")
+
+
+@functools.cache
+def fields_of(source):
+    return list(fields(last_checkpoint(source)))
 
 
 def fields(node, path=()):
@@ -87,8 +106,9 @@ def assert_harmless(source, path, payload, use, capsys):
     )
     plant(source, {**inherited, path: PAYLOADS[payload]})
     shutil.rmtree("new", ignore_errors=True)
+    run_command = (eval_command if use == "eval" else train_command).run
     try:
-        COMMANDS[use]()
+        run_command(*copy.deepcopy(composed(use)))
     except Exception as error:
         print(error)
     written = b"".join(file.read_bytes() for file in Path("new").rglob("*") if file.is_file())
@@ -100,14 +120,14 @@ def assert_harmless(source, path, payload, use, capsys):
 @pytest.mark.parametrize("use", COMMANDS)
 def test_the_commands_work_on_the_checkpoint_as_it_is(source, use):
     plant(source, {})
-    COMMANDS[use]()
+    run(COMMANDS[use])
     assert result("new")["episodes"] == 1
 
 
 @settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data(), payload=st.sampled_from(list(PAYLOADS)), use=st.sampled_from(list(COMMANDS)))
 def test_no_field_of_a_checkpoint_runs_code_or_reads_a_variable(source, capsys, data, payload, use):
-    path = data.draw(st.sampled_from(list(fields(last_checkpoint(source)))))
+    path = data.draw(st.sampled_from(fields_of(source)))
     assert_harmless(source, path, payload, use, capsys)
 
 
@@ -115,7 +135,7 @@ def test_no_field_of_a_checkpoint_runs_code_or_reads_a_variable(source, capsys, 
 @pytest.mark.parametrize("use", COMMANDS)
 @pytest.mark.parametrize("payload", PAYLOADS)
 def test_the_same_for_every_field(source, capsys, payload, use):
-    for path in fields(last_checkpoint(source)):
+    for path in fields_of(source):
         assert_harmless(source, path, payload, use, capsys)
 
 
@@ -130,13 +150,13 @@ def test_the_same_for_every_field(source, capsys, payload, use):
 def test_a_planted_setting_is_refused_by_name(source, use, path, payload, message):
     plant(source, {("run", "config", "inherited"): ["model.discount"], path: PAYLOADS[payload]})
     with pytest.raises(UserError, match=message):
-        COMMANDS[use]()
+        run(COMMANDS[use])
 
 
 def test_a_stored_class_must_be_of_its_kind(source):
     plant(source, {("run", "config", "data"): CALL})
     with pytest.raises(UserError, match=r"os.makedirs is not a voltrl.DataModule"):
-        COMMANDS["resume"]()
+        run(COMMANDS["resume"])
 
 
 def test_the_user_s_own_nested_targets_are_still_built():
@@ -160,7 +180,7 @@ def test_the_user_s_own_nested_targets_are_still_built():
 def test_an_environment_that_is_a_program_is_refused(source, env):
     plant(source, {("run", "env", key): value for key, value in env.items()})
     with pytest.raises(UserError, match="is a program"):
-        COMMANDS["eval"]()
+        run(COMMANDS["eval"])
 
 
 @pytest.mark.parametrize("key", ["id", "entry_point"])
@@ -183,6 +203,18 @@ def test_python_s_own_modules_that_act_on_import_are_refused(source, name, capsy
     with pytest.raises(UserError, match=r"part of Python itself|Cannot import test"):
         voltrl.load_policy("source/checkpoints/x.ckpt")
     assert "Zen" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("is_package", [False, True])
+def test_a_module_that_came_inside_a_run_or_a_dataset_is_refused(source, is_package):
+    plant(source, {("voltrl", "algorithm"): "source.helper.Name"})
+    shutil.copy("program/__main__.py", "source/__init__.py" if is_package else "source/helper.py")
+    with pytest.raises(UserError, match="came inside the run or dataset"):
+        run(COMMANDS["eval"])
+    run(["collect", "policy=random", "env.id=Pendulum-v1", "steps=5", "format=minari", "out=./down-v0"])
+    shutil.copy("program/__main__.py", "down-v0/data/helper.py")
+    with pytest.raises(UserError, match="came inside the run or dataset"):
+        train("run", "experiment=sac", "env.id=down-v0.data.helper:X-v0")
 
 
 def test_a_module_in_the_working_folder_is_imported_and_named(source):

@@ -31,7 +31,7 @@ class Evaluation(pl.Callback):
     """
 
     def __init__(self, episodes: int = 10, num_envs: int = 10, max_length: int | None = None) -> None:
-        require_sizes("callbacks.evaluation", episodes=episodes, num_envs=num_envs)
+        require_sizes("callbacks.evaluation", episodes=episodes, num_envs=min(num_envs, episodes))
         require_positive(max_length=max_length)
         self.episodes, self.num_envs, self.max_length = episodes, num_envs, max_length
         self.latest: dict[str, Any] = {}

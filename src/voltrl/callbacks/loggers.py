@@ -4,10 +4,12 @@ import csv
 import io
 import os
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import yaml
 from pytorch_lightning.loggers import Logger, TensorBoardLogger, WandbLogger
 from pytorch_lightning.utilities import rank_zero_only
 
@@ -97,20 +99,34 @@ def wandb_logger(
 
 
 def _wandb_can_start() -> bool:
-    """Whether wandb has a login for its server, or has been told what to do. Asking it needs no network."""
+    """Whether wandb has a login for its server, or has been told what to do. `wandb.login` would contact the server."""
     import wandb
+    from wandb.sdk import wandb_setup
+    from wandb.sdk.lib.wbauth import authenticate_session
 
     if "WANDB_MODE" in os.environ or wandb.run is not None:
         return True
     wandb.teardown()  # it reads its settings once, and an earlier run of this process may have been offline
-    try:
-        can_start = wandb.login(prompt=False, verify=False) or wandb.setup().settings.mode != "online"
-    except wandb.errors.Error as error:
-        fix = "Run `wandb login`, or set logger.offline=true."
-        raise UserError(f"wandb cannot use its login: {error}\n{fix}") from None
-    if not can_start:
+    settings = wandb_setup.singleton().settings
+    login = authenticate_session(host=settings.base_url, source="voltrl", prompt=False, update_session=False)
+    if login is None and settings.mode == "online":
         wandb.teardown()  # or it would miss the variable by which Lightning makes it go offline
-    return can_start
+        return False
+    return True
+
+
+@contextmanager
+def explaining_wandb() -> Iterator[None]:
+    """For starting a run. wandb checks its login and its settings only then."""
+    try:
+        yield
+    except Exception as error:
+        is_unknown_setting = isinstance(error, TypeError) and "init() got an unexpected keyword" in str(error)
+        if not (is_unknown_setting or type(error).__module__.startswith("wandb.")):
+            raise
+        raise UserError(
+            f"wandb cannot start the run: {error}\nCheck logger.*, run `wandb login`, or set logger.offline=true."
+        ) from None
 
 
 def finish_wandb(loggers: Iterable[Logger], exit_code: int) -> None:
@@ -120,10 +136,18 @@ def finish_wandb(loggers: Iterable[Logger], exit_code: int) -> None:
             logger.experiment.finish(exit_code=exit_code)
 
 
+class _TensorBoardLogger(TensorBoardLogger):
+    @rank_zero_only
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """Lightning would write `hparams.yaml` through OmegaConf, which refuses some text that has a `${` in it."""
+        super().log_hyperparams(params, *args, **kwargs)
+        write_file(Path(self.log_dir, self.NAME_HPARAMS_FILE), yaml.safe_dump(params, allow_unicode=True).encode())
+
+
 def tensorboard_logger(save_dir: str, resume_after: int = 0) -> TensorBoardLogger:
     """Lightning's TensorBoard logger, writing to `tensorboard/`, and hiding what a stopped run logged too late."""
     try:
-        return TensorBoardLogger(
+        return _TensorBoardLogger(
             save_dir, name="tensorboard", version="", default_hp_metric=False, purge_step=resume_after + 1
         )
     except ModuleNotFoundError:

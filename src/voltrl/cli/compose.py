@@ -20,12 +20,13 @@ from omegaconf.errors import OmegaConfBaseException
 
 from voltrl.cli.overrides import split_arguments, typed_values
 from voltrl.cli.yaml_files import check_top_level, read_text
-from voltrl.errors import UserError, did_you_mean
+from voltrl.errors import UserError, did_you_mean, require
 
 Config = dict[str, Any]
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
+_NEEDED = ("env.id", *(f"trainer.{key}" for key in ("accelerator", "devices", "num_nodes", "precision", "max_steps")))
 
 # `${for_env:ID,VALUE}` is a recipe's value for its own task, and null if the user chooses another. ID may hold a `*`.
 OmegaConf.register_new_resolver(
@@ -75,8 +76,11 @@ def run_with_config(
         given, unresolved = _given(command, flags), cast(Config, OmegaConf.to_container(composed))
         given.run_dir = str(unresolved.get("run_dir"))
         _allow_imports(flags)
-        known = [*yaml.safe_load(read_text(CONFIGS / f"{command}.yaml")), *_groups(), *given, "mpc"]
+        own = [key for key in yaml.safe_load(read_text(CONFIGS / f"{command}.yaml")) if key != "defaults"]
+        known = [*own, *_groups(), *given, "mpc"]
         try:
+            needed = [key for key in (*own, *_NEEDED) if key in given and not _has(unresolved, key)]
+            require(not needed, f"{', '.join(needed)} cannot be deleted. Leave it out, or give it a value.")
             check_top_level(map(str, composed), known, str(unresolved))
             function(_resolve(composed), given)
         except Exception as error:
@@ -128,6 +132,11 @@ def _given(command: str, flags: Sequence[str]) -> Given:
         ["voltrl", command, *(flag for flag in flags if flag not in ("-m", "--multirun")), *words]
     )
     return given
+
+
+def _has(config: Config, key: str) -> bool:
+    section, _, name = key.partition(".")
+    return section in config and (not name or name in config[section])
 
 
 def _config_dirs(flags: Sequence[str]) -> list[Path]:

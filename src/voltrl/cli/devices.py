@@ -56,6 +56,10 @@ def _plugins(node: Config) -> list[Any]:
     plugins: list[Any] = own if isinstance(own, list) else [own]
     if theirs := next((plugin for plugin in plugins if isinstance(plugin, Precision)), None):
         require(
+            theirs.precision in _PRECISIONS,
+            f"The plugin's precision {theirs.precision} is not supported. Choose 32, bf16-mixed or 16-mixed.",
+        )
+        require(
             precision.startswith("32") or precision.partition("-")[0] == theirs.precision.partition("-")[0],
             f"trainer.precision={precision} disagrees with the plugin's {theirs.precision}. Leave one of them out.",
         )

@@ -3,6 +3,8 @@
 import time
 from pathlib import Path
 
+from pydantic import PositiveInt
+
 from voltrl.callbacks import Evaluation
 from voltrl.cli import devices
 from voltrl.cli.acting import matmul_precision_of, model_settings, open_policy
@@ -10,6 +12,7 @@ from voltrl.cli.build import call, quieten_libraries
 from voltrl.cli.compose import Config, Given
 from voltrl.cli.result import show_result, write_result
 from voltrl.cli.run_folder import new_folder
+from voltrl.core.checking import convert
 from voltrl.core.console import say
 from voltrl.envs.evaluation import evaluate, splits_of, summarize_splits
 from voltrl.envs.vector import VectorEnv
@@ -53,7 +56,10 @@ def _evaluate(
     usual = call(Evaluation, playing, prefix=f"{ckpt_path}: ")
     seed = trained.get("seed", 0) if seed is None else seed
     # A matrix product's last bits depend on its batch, so the episodes are grouped as the run's ranks grouped them.
-    ranks, tasks = trained.get("layout", {}).get("devices", 1), policy.spec.task_count
+    ranks, tasks = (
+        convert(f"{ckpt_path}: devices", trained.get("layout", {}).get("devices", 1), PositiveInt),
+        policy.spec.task_count,
+    )
     total, splits, results = usual.episodes * tasks, splits_of(chosen), []
     with devices.matmul_precision(matmul_precision or matmul_precision_of(checkpoint)):
         for split in splits:

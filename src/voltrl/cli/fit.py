@@ -11,7 +11,7 @@ import torch.distributed as dist
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from voltrl.callbacks import MetricsCSV
-from voltrl.callbacks.loggers import finish_wandb
+from voltrl.callbacks.loggers import explaining_wandb, finish_wandb
 from voltrl.cli.allocator import keep_freed_memory
 from voltrl.cli.build import build, build_env, quieten_libraries
 from voltrl.cli.compose import Config, Given
@@ -24,6 +24,7 @@ from voltrl.cli.run_folder import find_run
 from voltrl.core import Algorithm, DataModule, distributed
 from voltrl.core.checkpoint import read_checkpoint
 from voltrl.core.console import format_duration, say
+from voltrl.core.files import set_aside
 from voltrl.core.loading import load_weights
 from voltrl.core.memory import weights_within_memory
 from voltrl.core.seeding import seed_generators
@@ -114,8 +115,9 @@ class _Begin(pl.Callback):
         config, found = self.plan.config, self.plan.found
         if config["logger"]:
             place: dict[str, Any] = {"save_dir": config["run_dir"], "id": config["run_id"]}
-            logger = build("logger", config["logger"], **place, resume_after=found.updates)
-            logger.log_hyperparams(config)
+            with explaining_wandb():
+                logger = build("logger", config["logger"], **place, resume_after=found.updates)
+                logger.log_hyperparams(config)
             trainer.loggers = [*trainer.loggers, logger]
         begin_run(self.plan)
         record_start(found.folder, self.command, found.updates)
@@ -125,6 +127,8 @@ def _report(plan: Plan) -> None:
     """All of this comes from the folder, so a run that was killed after its last update still gets its result."""
     folder, source = plan.found.folder, plan.found.checkpoint
     if not (result := stored_result(folder)):
+        if (path := folder / "result.json").exists():
+            say(f"{path} is damaged, so it is written again. The old one is kept as {set_aside(path).name}.")
         checkpoint = read_checkpoint(source if plan.finished and source else folder / "checkpoints" / "last.ckpt")
         env, run = build_env(plan.config["env"]), checkpoint["run"]
         title = f"{plan.config['experiment']}{f' on {env.id}' if env else ''}, seed {run['seed']}"

@@ -53,14 +53,15 @@ def _is_same_job(folder: Path, config: Config, given: Given, swept: set[str]) ->
     ours, theirs = _defining(given.values, swept), _defining(theirs, swept)
     if any(ours[key] != theirs[key] for key in ours.keys() & theirs.keys()):
         return False
-    # With init_from or a dataset, a file may yet decide a value that this command leaves out.
-    undecided = ("env", "model", "data") if config["init_from"] else ("env",) if "data.dataset" in given else ()
-    if any(key.partition(".")[0] in undecided for key in theirs.keys() - ours.keys()):
-        return False
     if not (stored := stored_config(folder)):
         return False
+    # init_from or a dataset may yet decide a value that this command leaves out.
+    undecided = [*stored.get("inherited", []), *["env"] * ("data.dataset" in given)]
+    if any(f"{key}.".startswith(f"{other}.") for key in theirs.keys() - ours.keys() for other in undecided):
+        return False
     stored = {"matmul_precision": "highest", **stored}  # earlier runs had no such setting
-    return all(_has_same_value(key, stored, config) for key in ours.keys() ^ theirs.keys())
+    changeable = {key for key in ours if is_incidental(key) and key != "ckpt_path"}  # its budget may have grown since
+    return all(_has_same_value(key, stored, config) for key in (ours.keys() ^ theirs.keys()) | changeable)
 
 
 def _has_same_value(key: str, stored: Config, config: Config) -> bool:

@@ -42,7 +42,13 @@ def started_ranks() -> int | None:
     if "LOCAL_RANK" in os.environ:
         return int(os.environ.get("WORLD_SIZE", 1))
     tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
-    return tasks if tasks > 1 else None
+    return tasks if tasks > 1 and not _is_typed_in_srun_s_shell() else None
+
+
+def _is_typed_in_srun_s_shell() -> bool:
+    """`srun -n 4 --pty bash` counts four tasks, but only one has the shell, and so only one runs this command."""
+    is_the_task = os.environ.get("SLURM_TASK_PID") == str(os.getpid())
+    return "SLURM_PTY_PORT" in os.environ and not is_the_task and any(map(os.isatty, range(3)))
 
 
 def is_started_by_srun() -> bool:
@@ -61,8 +67,11 @@ def take_gpus(slot: int, count: int) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[(slot * count + n) % len(gpus)] for n in range(count))
 
 
-def launch(function: Callable[..., None], arguments: tuple[Any, ...], processes: int, nodes: int = 1) -> None:
-    """Call `function(*arguments)` in each of `processes` new ranks. Raises the error of the first one that fails."""
+def launch(function: Callable[..., None], arguments: tuple[Any, ...], processes: int, nodes: int = 1) -> int:
+    """Call `function(*arguments)` in each of `processes` new ranks. Raises the error of the first one that fails.
+
+    Returns the number of a signal that came too late to stop them, or 0.
+    """
     if (
         multiprocessing.get_start_method(allow_none=True) == "loky"
     ):  # in joblib's worker; a new process would not know it
@@ -71,7 +80,7 @@ def launch(function: Callable[..., None], arguments: tuple[Any, ...], processes:
     environment = {**os.environ, **_rendezvous(processes, nodes)}
     workers: list[BaseProcess] = []
     reports: list[Connection] = []
-    with _forwarding_signals(workers):
+    with _forwarding_signals(workers) as forwarded:
         try:
             for rank in range(processes):
                 receiver, sender = context.Pipe(duplex=False)
@@ -88,6 +97,7 @@ def launch(function: Callable[..., None], arguments: tuple[Any, ...], processes:
                 started.join()
     if failures:
         raise min(failures, key=lambda failure: failure.time).error
+    return forwarded[0] if forwarded else 0
 
 
 def _rendezvous(processes: int, nodes: int) -> dict[str, str]:
@@ -105,8 +115,11 @@ def _rendezvous(processes: int, nodes: int) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _forwarding_signals(workers: list[BaseProcess]) -> Iterator[None]:
+def _forwarding_signals(workers: list[BaseProcess]) -> Iterator[list[int]]:
+    forwarded: list[int] = []
+
     def forward(number: int, _: Any) -> None:
+        forwarded.append(number)
         if not workers:
             raise SystemExit(128 + number)
         for worker in workers:
@@ -116,7 +129,7 @@ def _forwarding_signals(workers: list[BaseProcess]) -> Iterator[None]:
     is_main = threading.current_thread() is threading.main_thread()
     earlier = {number: signal.signal(number, forward) for number in _FORWARDED if is_main}
     try:
-        yield
+        yield forwarded
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)

@@ -16,13 +16,14 @@ from voltrl.errors import require
 from voltrl.limits import MAX_JOBS, MAX_NESTING, too_deep
 
 _OUTPUTS = ("run_dir", "out", "run_id", "logger.project", "logger.entity", "logger.name", "logger.group")
-_INPUTS = ("ckpt_path", "init_from", "env.id", "callbacks.imitation.expert")
+_OUTPUTS_OF_LIBRARIES = ("hydra.sweep.dir", "callbacks.*.dirpath", "callbacks.*.filename", "trainer.*.dirpath")
+_INPUTS = ("experiment", "ckpt_path", "init_from", "env.id", "callbacks.imitation.expert")
 _LISTS_OF_INPUTS = ("runs", "published", "dataset", "data.dataset", "data.columns.*")
 
 
 def is_text_key(key: str) -> bool:
     """Whether this setting is a path or a name. Hydra and YAML would read `1.10` as 1.1, and `true` as a flag."""
-    return _among(key, (*_OUTPUTS, *_INPUTS, *_LISTS_OF_INPUTS))
+    return _among(key, (*_OUTPUTS, *_OUTPUTS_OF_LIBRARIES, *_INPUTS, *_LISTS_OF_INPUTS))
 
 
 def is_sweep(arguments: Sequence[str]) -> bool:
@@ -34,7 +35,16 @@ def split_arguments(command: str, arguments: Sequence[str]) -> tuple[list[str], 
     flags = [word for word in arguments if word.startswith("-") or not re.match(r"[^=/]*=|~\w|[\w/@.]+=", word)]
     off = ("logger=null", "debug=null")  # the defaults, in a spelling that Hydra refuses
     words = [word for word in arguments if word not in flags and word not in off]
-    return flags, [_prepared(word, command, is_sweep(arguments)) for word in words]
+    overrides = [_prepared(word, command, is_sweep(arguments)) for word in words]
+    _require_few_jobs(overrides)
+    return flags, overrides
+
+
+def swept_in_file(params: dict[str, str]) -> dict[str, str]:
+    """The `hydra.sweeper.params` of a config file, which Hydra reads as overrides."""
+    overrides = [_prepared(f"{key}={value}", "train", True) for key, value in params.items()]
+    _require_few_jobs(overrides)
+    return {key: override.partition("=")[2] for key, override in zip(params, overrides, strict=True)}
 
 
 def typed_values(overrides: Iterable[str]) -> dict[str, str]:
@@ -42,7 +52,7 @@ def typed_values(overrides: Iterable[str]) -> dict[str, str]:
     return {key.lstrip("+~"): value.strip("'\"") for key, _, value in (word.partition("=") for word in overrides)}
 
 
-def require_few_jobs(overrides: Iterable[str]) -> None:
+def _require_few_jobs(overrides: Iterable[str]) -> None:
     """Hydra lists every combination before it starts the first."""
     sweeps = {word: parsed for word in overrides if (parsed := parse(word)) and parsed.is_discrete_sweep()}
     counts = [len(list(itertools.islice(parsed.sweep_iterator(), MAX_JOBS + 1))) for parsed in sweeps.values()]
@@ -75,8 +85,8 @@ def _prepared(override: str, command: str, sweeping: bool) -> str:
     if not is_text_key(key):  # Hydra's grammar refuses accents and apostrophes outside quotes
         return override if value.startswith(("[", "{", "'", '"')) or parse(override) else f"{left}={quoted(value)}"
     takes_list = _among(key, _LISTS_OF_INPUTS) or (command, key) == ("collect", "ckpt_path")
-    if sweeping and (call := re.fullmatch(r"(choice|range)\((.*)\)", value)):
-        return override if call[1] == "range" else f"{left}={_each_as_text(call[2], takes_list)}"
+    if sweeping and (call := re.fullmatch(r"(choice|range|glob|sort|shuffle|tag)\((.*)\)", value)):
+        return override if call[1] != "choice" else f"{left}={_each_as_text(call[2], takes_list)}"
     has_choices = sweeping or not (key in _OUTPUTS or os.path.exists(value))  # Hydra explains a comma without -m
     return f"{left}={_each_as_text(value, takes_list) if has_choices else _as_text(value, takes_list)}"
 
@@ -94,12 +104,12 @@ def _each_as_text(values: str, takes_list: bool) -> str:
 
 
 def _as_text(value: str, takes_list: bool) -> str:
-    if takes_list and value.startswith("[") and value.endswith("]"):
+    if takes_list and value.startswith("[") and value.endswith("]") and not os.path.exists(value):
         return f"[{_each_as_text(value[1:-1], False)}]"
     parsed = parse(f"key={value}")
     read = parsed.value() if parsed and not parsed.is_sweep_override() else None
     is_escaped = isinstance(read, str) and (value.startswith(("'", '"')) or "\\" in value)
-    return value if value in ("null", read) or is_escaped else quoted(value)
+    return value if value == read or value.lower() == "null" or is_escaped else quoted(value)
 
 
 def _among(key: str, patterns: Iterable[str]) -> bool:

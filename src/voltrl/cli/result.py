@@ -96,7 +96,8 @@ def draw_curve(folder: Path, title: str, data_return: float | None) -> None:
 
     figure = Figure(figsize=(6.4, 3.8), dpi=130)
     axes = figure.subplots(gridspec_kw={"left": 0.125, "right": 0.97, "bottom": 0.13, "top": 0.92})
-    (x, mean), (_, std) = series("eval/return_mean"), series("eval/return_std")
+    x, mean = series("eval/return_mean")
+    std = [float(row.get("eval/return_std", 0)) for row in rows if "eval/return_mean" in row]
     if x:
         axes.plot(x, mean, marker="o", markersize=3, label="evaluation, ± one deviation")
         low, high = ([m + sign * s for m, s in zip(mean, std, strict=True)] for sign in (-1, 1))

@@ -57,9 +57,6 @@ class FoundRun:
 def find_run(config: Config, given: Given, cleanup: ExitStack) -> FoundRun:
     """Lock the run's folder until `cleanup` closes, and work out where the run stands. Changes nothing in it."""
     chosen = None if config["ckpt_path"] is None else user_path(config["ckpt_path"])
-    require(
-        not (chosen and config["init_from"]), "Give ckpt_path to resume a run, or init_from to start one; not both."
-    )
     require(chosen is None or chosen.exists(), f"There is no checkpoint at {chosen}. Check ckpt_path.")
     folder = _choose_folder(config, given, chosen)
     _lock(folder, cleanup)
@@ -84,6 +81,10 @@ def find_run(config: Config, given: Given, cleanup: ExitStack) -> FoundRun:
     if checkpoint:
         found.updates, found.run = checkpoint["global_step"], checkpoint["run"]
         found.own = own or (found.stored if found.is_own_checkpoint else {})
+    require(
+        not (chosen and config["init_from"]) or found.stored.get("init_from"),  # the command that began it may have one
+        "Give ckpt_path to resume a run, or init_from to start one; not both.",
+    )
     found.run_id = str(found.own.get("run_id") or config["run_id"] or uuid.uuid4().hex[:12])
     return found
 
@@ -161,7 +162,8 @@ def _read_last(last: Path, chosen: Path | None) -> Checkpoint | None:
     with suppress(UserError):
         best = last.with_name("best.ckpt")
         words = shlex.join([f"ckpt_path={best}", f"run_dir={last.parents[1]}"])
-        fix = f"Copy it again, or continue from update {_read_resumable(best)['global_step']:,} by adding: {words}"
+        updates = _read_resumable(best)["global_step"]
+        fix = f"Copy it again, or continue from update {updates:,}, without -m, by adding: {words}"
     raise UserError(f"{last} is damaged or cut off.\n{fix}")
 
 

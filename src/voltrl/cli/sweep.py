@@ -20,7 +20,7 @@ from filelock import FileLock, Timeout
 from voltrl.cli.compose import Config, Given, run_with_config
 from voltrl.cli.job_folders import job_folder, job_name
 from voltrl.cli.launch import RankError, started_ranks
-from voltrl.cli.overrides import parse, quoted, require_few_jobs, split_arguments
+from voltrl.cli.overrides import parse, quoted, split_arguments
 from voltrl.errors import UserError, require
 from voltrl.paths import user_path
 
@@ -28,7 +28,6 @@ from voltrl.paths import user_path
 def run_sweep(arguments: Sequence[str], train: Callable[[Config, Given], None]) -> None:
     """Jobs may run on other machines, so each leaves its failure in a file, and they are reported together."""
     overrides = {word.partition("=")[0].lstrip("+~"): word for word in split_arguments("train", arguments)[1]}
-    require_few_jobs(overrides.values())
     swept = {key for key, word in overrides.items() if parse(word) and parse(word).is_sweep_override()}
     folder = parse(overrides.get("run_dir", "run_dir=null"))
     is_plain = folder and not folder.is_sweep_override() and folder.value() and "${" not in str(folder.value())

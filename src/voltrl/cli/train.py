@@ -3,7 +3,7 @@
 from voltrl.cli.compose import Config, Given
 from voltrl.cli.launch import launch, started_ranks, take_gpus
 from voltrl.cli.settings import settle_budget
-from voltrl.errors import explaining_memory
+from voltrl.errors import Interrupted, explaining_memory
 from voltrl.limits import require_sizes
 
 
@@ -19,8 +19,11 @@ def run(config: Config, given: Given, *, apart: bool = False) -> None:
         processes = bare_trainer(config["trainer"]).num_devices
     require_sizes("trainer", devices=processes)
     if apart or processes * nodes > 1:
-        return launch(_run_rank, (config, given), processes, nodes)
-    return _run_rank(config, given)
+        late_signal = launch(_run_rank, (config, given), processes, nodes)
+        if late_signal and apart:  # this job has finished, and the sweep must not start the next
+            raise Interrupted(late_signal)
+    else:
+        _run_rank(config, given)
 
 
 @explaining_memory()

@@ -15,7 +15,7 @@ from hydra._internal.sources_registry import SourcesRegistry
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult
 from omegaconf import OmegaConf
 
-from voltrl.cli.overrides import is_text_key
+from voltrl.cli.overrides import is_text_key, swept_in_file
 from voltrl.errors import UserError, did_you_mean, require
 from voltrl.limits import yaml_nodes
 
@@ -49,6 +49,9 @@ def _parse(text: str, path: Path, package: str) -> Any:
 
 def _with_text(value: Any, node: yaml.Node | None, key: str) -> Any:
     """The value at `key`, with each path and name in it as it is written in the file."""
+    if isinstance(node, yaml.MappingNode) and key == "hydra.sweeper.params":
+        texts = {name.value: child.value for name, child in node.value if isinstance(child, yaml.ScalarNode)}
+        return value | swept_in_file({name: text for name, text in texts.items() if name in value})
     if isinstance(node, yaml.MappingNode):
         nodes = {name.value: child for name, child in node.value if isinstance(name, yaml.ScalarNode)}
         return {name: _with_text(part, nodes.get(name), f"{key}.{name}".lstrip(".")) for name, part in value.items()}

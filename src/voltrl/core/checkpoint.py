@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from voltrl.core.files import replacing
+from voltrl.core.spec import Spec
 from voltrl.errors import UserError, is_out_of_memory, require
 from voltrl.limits import MAX_STORED_NESTING, require_shallow
 from voltrl.paths import user_path
@@ -110,6 +111,10 @@ def as_checkpoint(checkpoint: Any, path: PathLike) -> Checkpoint:
         values = checkpoint[part] if isinstance(checkpoint[part], dict) else {}
         wrong = [name for name, kind in _TYPES[part].items() if not isinstance(values.get(name), kind)]
         require(not wrong, f"{path} is damaged: its {part} entry has no usable {', '.join(wrong)}.")
+    try:
+        Spec.from_dict(header["spec"])
+    except (KeyError, TypeError, AttributeError):
+        raise UserError(f"{path} is damaged: its voltrl entry has no usable spec.") from None
     return checkpoint
 
 

@@ -19,7 +19,8 @@ def import_named(name: str) -> ModuleType:
     """Import a module that a checkpoint or a dataset may have named, and print which file that runs.
 
     Importing runs a module's code. So this refuses programs (`package.__main__`), and the standard library, which has
-    modules that act when they are imported and none that defines an environment or a model.
+    modules that act when they are imported and none that defines an environment or a model. It also
+    refuses a module that lies inside a run's or a dataset's folder, where only a download would have put it.
     """
     parts = name.split(".")
     require(all(re.fullmatch(r"[\w-]+", part) for part in parts), f"{name!r} is not the name of a module.")
@@ -33,6 +34,11 @@ def import_named(name: str) -> ModuleType:
                 not _is_standard_library(found.origin),
                 f"{name} is a part of Python itself. It defines no environment or model, so it is not imported.",
             )
+            if download := _download_around(Path(found.origin), module):
+                raise UserError(
+                    f"{found.origin} came inside the run or dataset {download}, so it is not imported.\n"
+                    "If you trust it, move it out of that folder."
+                )
             say(f"Importing {module} from {found.origin}")
         importlib.import_module(module)
     return sys.modules[name]
@@ -53,6 +59,16 @@ def load_class(name: str, base: type, fix: str) -> Any:
         f"{name} is not a {base.__module__.partition('.')[0]}.{base.__name__} class, and is not called.\n{fix}",
     )
     return found
+
+
+def _download_around(file: Path, module: str) -> Path | None:
+    """The run or Minari dataset that the import would enter on its way to `file`."""
+    for folder in file.parents[: module.count(".") + (file.stem == "__init__")]:
+        is_run = any((folder / "checkpoints" / name).exists() for name in ("last.ckpt", "best.ckpt"))
+        has_episodes = any((folder / "data" / name).exists() for name in ("main_data.hdf5", "0"))
+        if is_run or (has_episodes and (folder / "data" / "metadata.json").exists()):
+            return folder
+    return None
 
 
 def _is_standard_library(origin: str) -> bool:

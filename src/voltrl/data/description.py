@@ -15,7 +15,9 @@ _QUANTILES = {"min": 0, "10%": 0.1, "25%": 0.25, "median": 0.5, "75%": 0.75, "90
 def describe(episodes: Episodes, env: EnvConfig | None) -> dict[str, Any]:
     """Only primitives. The keys are part of `voltrl describe json=true`."""
     returns, tasks = episodes.returns, episodes.tasks
-    counts, edges = np.histogram(returns, min(10, len(np.unique(returns.astype(np.float32)))))
+    bins, low, high = min(10, len(np.unique(returns.astype(np.float32)))), returns.min(), returns.max()
+    margin = max(0.5, abs(high) * 1e-9) * (low == high)  # NumPy's own ±0.5 is lost in a large return
+    counts, edges = np.histogram(returns, bins, (low - margin, high + margin))
     terminals = [] if episodes.terminals is None else chunks(episodes.terminals)
     return {
         "env": env and env.id,

@@ -79,9 +79,14 @@ class ReplayDataModule(CollectingDataModule):
         generated_steps: int | None = None,
     ) -> None:
         super().__init__(env, batch_size=batch_size, eval_every=eval_every, seed=seed)
-        require_sizes("data", num_envs=num_envs)
-        require_positive(env_steps=env_steps, updates_per_step=updates_per_step, capacity=capacity, burst=burst)
+        require_positive(env_steps=env_steps, updates_per_step=updates_per_step, capacity=capacity)
         require_not_negative(warmup_steps=warmup_steps, warmup_updates=warmup_updates)
+        require_sizes("data", num_envs=num_envs, burst=burst, warmup_steps=warmup_steps or None)
+        require(
+            1e-5 <= updates_per_step <= 1e6,
+            f"data.updates_per_step must be between 1e-5 and 1e6, not {updates_per_step:g}. Dreamer derives it from "
+            "data.train_ratio.",
+        )
         self.budget = None if env_steps is None else env_steps // self._repeat  # in actions, as all counts here
         self.num_envs, self.warmup_steps, self.warmup_updates = num_envs, warmup_steps, warmup_updates
         self.updates_per_step = Fraction(updates_per_step).limit_denominator(100_000)

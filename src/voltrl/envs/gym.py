@@ -20,8 +20,10 @@ def make_env(config: EnvConfig, *, render: bool = False) -> Any:
     """With its time limit, the user's wrappers, action repeat and pixels, in that order from the inside."""
     from voltrl.envs.wrappers import ActionRepeat, Pixels
 
-    require_positive(**{f"env.{key}": getattr(config, key) for key in ("max_episode_steps", "action_repeat")})
-    require_sizes("env", image_size=config.image_size, frame_stack=config.frame_stack)
+    require_positive(**{"env.max_episode_steps": config.max_episode_steps})
+    require_sizes(
+        "env", action_repeat=config.action_repeat, image_size=config.image_size, frame_stack=config.frame_stack
+    )
     require(config.obs in (None, "state", "pixels", "both"), f"env.obs is state, pixels or both, not {config.obs}.")
     for key in ("num_levels", "start_level", "difficulty"):
         require(getattr(config, key) is None, f"env.{key} is for Procgen, and not for {config.id}. Set it to null.")
@@ -104,9 +106,12 @@ def _wrap(env: Any, wrapper: dict[str, Any]) -> Any:
     import gymnasium
 
     require("entry_point" in wrapper, f"Each of env.wrappers needs an entry_point, and one is {wrapper}.")
+    kind = _load_gym_class(wrapper["entry_point"], gymnasium.Wrapper)
     try:
-        return _load_gym_class(wrapper["entry_point"], gymnasium.Wrapper)(env, **(wrapper.get("kwargs") or {}))
-    except TypeError as error:
+        return kind(env, **(wrapper.get("kwargs") or {}))
+    except Exception as error:
+        if not (isinstance(error, TypeError) or kind.__module__.startswith("gymnasium.")):
+            raise  # a bug in the user's own wrapper keeps its traceback
         raise UserError(f"Cannot apply the wrapper {wrapper['entry_point']}: {error}\nCheck env.wrappers.") from None
 
 

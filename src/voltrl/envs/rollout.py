@@ -71,10 +71,10 @@ class Rollout:
         if not _is_finite(actions):  # the environment would pass it on, and get the blame
             raise DivergedError("The policy gave an action that is not finite, so its weights have diverged.")
         outcome = self.envs.step(indices, actions)
-        self._remember(indices, outcome.observation)
         self.step_count[indices] += 1
         self._require_finite(indices, outcome.reward, "reward")
         self._require_finite(indices, outcome.observation, "observation")
+        self._remember(indices, outcome.observation)
         return outcome
 
     def _require_finite(self, indices: np.ndarray, values: Tree, name: str) -> None:

@@ -102,7 +102,13 @@ class VectorEnv:
         self.close()
 
     def _stack(self, observations: Sequence[Tree]) -> Tree:
-        return map_tree(lambda space, *values: space.encode(np.array(values)), self.spec.observation, *observations)
+        return map_tree(lambda space, *values: _encode(space, np.array(values)), self.spec.observation, *observations)
+
+
+def _encode(space: Any, values: np.ndarray) -> np.ndarray:
+    """A cast to whole numbers would hide a NaN from the check that comes after it."""
+    becomes_whole = values.dtype.kind == "f" and getattr(space, "dtype", None) != "float32"
+    return values if becomes_whole and not np.isfinite(values).all() else space.encode(values)
 
 
 def _copies(make: Callable[[], Any], count: int, name: str) -> list[Any]:

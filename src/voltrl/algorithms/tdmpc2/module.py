@@ -86,8 +86,8 @@ class TDMPC2(Algorithm):
             isinstance(spec.action, Box),
             f"TD-MPC2 needs continuous actions, and this task's are discrete ({spec.action}). Choose another env.id.",
         )
-        require_sizes("model", horizon=horizon, samples=samples)
-        require_positive(lr=lr, max_grad_norm=max_grad_norm, iterations=iterations, elites=elites)
+        require_sizes("model", horizon=horizon, samples=samples, iterations=iterations)
+        require_positive(lr=lr, max_grad_norm=max_grad_norm, elites=elites)
         require_fraction(dropout=dropout, discount=discount or 0, rho=rho or 0, target_rate=target_rate)
         require(0 <= prior_samples <= samples >= elites, "model.samples must be at least elites and prior_samples.")
         require(0 <= min_std <= max_std, "model.min_std must lie between 0 and model.max_std.")

@@ -146,20 +146,22 @@ def unpickle(file: IO[bytes], path: Path, storage: Callable[[str, str], np.ndarr
             return storage(key, dtype)
 
     with reporting_damage(path, Exception), refusing_depth(path):
-        content = _plain(Unpickler(file, encoding="latin1").load(), {})
+        content = _plain(Unpickler(file, encoding="latin1").load(), {}, path)
     require_shallow(content, path)
     return content
 
 
-def _plain(item: Any, done: dict[int, Any]) -> Any:
+def _plain(item: Any, done: dict[int, Any], path: Path) -> Any:
     """`item` without stand-ins. What is referred to many times is converted once."""
     if not isinstance(item, _Holder | dict | list | tuple):
         return item
     if id(item) not in done:
         if isinstance(item, _Holder):
-            done[id(item)] = _plain(item.value(), done)
+            done[id(item)] = _plain(item.value(), done, path)
         elif isinstance(item, dict):
-            done[id(item)] = {str(key): _plain(value, done) for key, value in item.items()}
+            for key in (key for key in item if not isinstance(key, str)):
+                require_shallow(key, f"{path}: a key")
+            done[id(item)] = {str(key): _plain(value, done, path) for key, value in item.items()}
         else:
-            done[id(item)] = [_plain(value, done) for value in item]
+            done[id(item)] = [_plain(value, done, path) for value in item]
     return done[id(item)]
