@@ -19,6 +19,7 @@ SAVED_AGAIN = {
     "semicolons and decimal commas": lambda text: text.replace(",", ";").replace(".", ","),
     "tabs": lambda text: text.replace(",", "\t"),
     "quotes": lambda text: re.sub(r"[^,\n]+", r'"\g<0>"', text),
+    "columns in another order": lambda text: re.sub(r"(?m)^([^,]+),(.*)$", r"\2,\1", text),
     "no last line end": str.rstrip,
     "counts as floats": lambda text: re.sub(r"(?m)^\d+", r"\g<0>.0", text),
     "a title and empty rows": lambda text: f"My run,,\n,,\n{text},,,\n\n",

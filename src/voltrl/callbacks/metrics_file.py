@@ -23,9 +23,9 @@ def read_metrics(path: Path) -> list[dict[str, str]]:
         raise UnreadableMetricsError(f"{path} is not in UTF-8. Save it with that encoding.") from None
     if not text.strip():
         return []
-    if not (header := re.search(r'^ *"?step"? *([,;\t]|$)', text, re.MULTILINE)):
-        raise UnreadableMetricsError(f"{path} has no line of column names that starts with step.")
-    delimiter, skipped = header[1] or ",", text.count("\n", 0, header.start())
+    if not (header := re.search(r'^(?:.*([,;\t]))? *"?step"? *(?:([,;\t])|$)', text, re.MULTILINE)):
+        raise UnreadableMetricsError(f"{path} has no line of column names, of which one must be step.")
+    delimiter, skipped = header[1] or header[2] or ",", text.count("\n", 0, header.start())
     try:
         names, *lines = csv.reader(io.StringIO(text[header.start() :]), delimiter=delimiter, skipinitialspace=True)
     except csv.Error as error:
