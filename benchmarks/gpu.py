@@ -2,8 +2,8 @@
 
     python benchmarks/gpu.py [--accelerator cpu] [--backend NAME] [--minutes 9.5] [NAME ...]
 
-First the families run side by side. Each is stopped and resumed, and then fills the compiler's cache. Then they are
-timed one after another, at their recipes' sizes, on tasks that need no simulator. Any failure gives exit status 1.
+Each family is stopped and resumed, and timed eagerly. Then they all compile side by side, and are timed one after
+another. The tasks need no simulator, and the networks are those of the laptop recipes. Any failure gives exit status 1.
 """
 
 import argparse
@@ -31,13 +31,21 @@ from voltrl.errors import Interrupted
 
 PENDULUM = ["data.dataset=pendulum-random-local", "data.generated_steps=2000"]
 FAMILIES = {
-    "sac": ["data.warmup_steps=300"],
-    "gac": ["data.warmup_steps=300", "model.head_start=1", "model.reward_every=5", "callbacks.imitation=null"],
+    "sac": [],
+    "gac": ["callbacks.imitation=null"],
     "qtransformer": PENDULUM,
-    "qtransformer_finetune": [*PENDULUM, "data.warmup_steps=320"],
-    "tdmpc2": ["env.id=Pendulum-v1", "data.warmup_steps=300", "data.warmup_updates=0"],
+    "qtransformer_finetune": PENDULUM,
+    "tdmpc2": ["env.id=Pendulum-v1"],
     "dreamer": ["callbacks.dreams=null"],
-    "ddcpg": ["env.id=CartPole-v1", "data.num_envs=4", "data.aux_every=1", "data.aux_batch_size=128", "data.epochs=1"],
+    "ddcpg": ["env.id=CartPole-v1"],
+}
+TIMED = {  # short warm-ups, every phase within the first updates, and graphs that compile in a minute or two
+    "sac": ["data.warmup_steps=300"],
+    "gac": ["data.warmup_steps=300", "model.head_start=1", "model.reward_every=5"],
+    "qtransformer_finetune": ["data.warmup_steps=320"],
+    "tdmpc2": ["data.warmup_steps=300", "data.warmup_updates=0", "model.iterations=2"],
+    "dreamer": ["data.length=4", "model.horizon=3"],
+    "ddcpg": ["data.num_envs=4", "data.aux_every=1", "data.aux_batch_size=128", "data.epochs=1"],
 }
 SHORT = ["callbacks.evaluation.episodes=1", "callbacks.evaluation.max_length=10", "callbacks.progress=null"]
 COLUMNS = ("resume", "fp32", "bf16", "compiled")
@@ -93,14 +101,15 @@ def work(options: argparse.Namespace) -> None:
     for cell in options.cells:
         name, column = cell.split("/")
         words = ["train", f"experiment={name}", f"trainer.accelerator={options.accelerator}", *FAMILIES[name], *SHORT]
-        words += {"bf16": ["trainer.precision=bf16-mixed"]}.get(column, [])
+        words += TIMED.get(name, []) * (column != "resume") + ["trainer.precision=bf16-mixed"] * (column == "bf16")
         words += [f"compile={options.backend}"] * (column in ("cache", "compiled"))
-        folder = options.folder / f"{name}-{column}"
+        folder, started = options.folder / f"{name}-{column}", time.monotonic()
         try:
             seconds = 0 if column == "cache" else options.seconds
             outcome = {"cell": check_resume(words, folder) if column == "resume" else measure(words, folder, seconds)}
         except Exception:
             outcome = {"cell": "FAILED", "error": traceback.format_exc()}
+        print(f"{cell}: {outcome['cell']}, after {time.monotonic() - started:.0f} s", file=sys.stderr)
         folder.with_suffix(".json").write_text(json.dumps(outcome))
 
 
@@ -129,9 +138,10 @@ def main() -> None:
         parser.error("torch finds no GPU. --accelerator cpu runs the same checks without one.")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
+        start([f"{name}/{column}" for column in COLUMNS[:-1] for name in names], folder, deadline)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(lambda name: start([f"{name}/resume", f"{name}/cache"], folder, deadline), names))
-        start([f"{name}/{column}" for column in COLUMNS[1:] for name in names], folder, deadline)
+            list(pool.map(lambda name: start([f"{name}/cache"], folder, deadline), names))
+        start([f"{name}/compiled" for name in names], folder, deadline)
         outcomes = {path.stem: json.loads(path.read_text()) for path in folder.glob("*.json")}
     for cell, outcome in outcomes.items():
         print(f"{cell}:\n{outcome['error']}" if "error" in outcome else "", end="", file=sys.stderr)

@@ -133,7 +133,7 @@ def test_no_field_of_a_checkpoint_runs_code_or_reads_a_variable(source, capsys, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("use", COMMANDS)
-@pytest.mark.parametrize("payload", PAYLOADS)
+@pytest.mark.parametrize("payload", ["call", "variable", "program"])
 def test_the_same_for_every_field(source, capsys, payload, use):
     for path in fields_of(source):
         assert_harmless(source, path, payload, use, capsys)
