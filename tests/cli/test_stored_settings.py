@@ -11,6 +11,7 @@ from voltrl.cli.main import run
 from voltrl.errors import UserError
 
 from support import POINT, ROOT, assert_same_run, callback, last_checkpoint, result, snapshot, tiny, train, train_until
+from toy_envs import Point
 
 MINE = ("--config-dir=configs", "experiment=mine", "trainer.accelerator=cpu")
 RECIPE = {
@@ -135,11 +136,26 @@ def test_a_requeued_job_finds_its_folder_after_its_recipe_has_changed(monkeypatc
     assert last_checkpoint(folder)["voltrl"]["arguments"]["width"] == 8
 
 
-def test_matmul_precision_holds_for_the_run_and_its_evaluation_and_may_change(capsys):
+def test_matmul_precision_holds_for_the_run_and_its_evaluation_and_may_change(capsys, monkeypatch):
     train_until(5, "run", *POINT, "matmul_precision=high")
     assert last_checkpoint("run")["run"]["layout"]["matmul_precision"] == "high"
-    assert torch.get_float32_matmul_precision() == "highest"
+    seen, step = set(), Point.step
+    monkeypatch.setattr(Point, "step", lambda *args: (seen.add(torch.get_float32_matmul_precision()), step(*args))[1])
+    run(["eval", "ckpt_path=run/checkpoints/last.ckpt"])
+    assert (seen, torch.get_float32_matmul_precision()) == ({"high"}, "highest")
     train("run", *POINT, "matmul_precision=highest")
     assert "matmul_precision high → highest. The run is no longer bit-identical" in capsys.readouterr().out
     with pytest.raises(UserError, match=r"matmul_precision=tf32 is not valid.*'high'"):
         run(tiny(*POINT, "matmul_precision=tf32"))
+
+
+def test_the_default_matmul_precision_yields_to_the_user_s_own_script():
+    torch.set_float32_matmul_precision("high")
+    try:
+        folders = [
+            train(name, *POINT, "trainer.max_steps=1", *words)
+            for name, words in (("a", []), ("b", ["matmul_precision=highest"]))
+        ]
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert [last_checkpoint(folder)["run"]["layout"]["matmul_precision"] for folder in folders] == ["high", "highest"]

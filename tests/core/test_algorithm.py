@@ -126,3 +126,10 @@ def test_lightning_s_monitoring_callbacks_see_the_evaluation():
     fit_sac(callbacks=[Evaluation(episodes=1), stop, Checkpoints()])
     assert (last_checkpoint(".")["global_step"], last_checkpoint(".")["run"]["finished"]) == (10, True)
     assert Path("checkpoints/best.ckpt").exists()
+
+
+def test_an_argument_that_lightning_would_drop_from_the_checkpoint_is_refused():
+    model = Regression(poison=lambda: None)
+    with pytest.raises(UserError, match=r"model\.poison is .*cannot hold that function"):
+        quiet_trainer(max_steps=1, callbacks=[Checkpoints()], enable_checkpointing=True).fit(model, FixedData())
+    assert model.steps == []

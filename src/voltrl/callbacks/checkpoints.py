@@ -50,7 +50,7 @@ class Checkpoints(pl.callbacks.Checkpoint):
         self.directory = Path(trainer.default_root_dir) / "checkpoints"
         trainer.strategy.checkpoint_io = SafeCheckpointIO(self.directory, trainer.strategy.checkpoint_io)
         env = data_of(trainer).env
-        require_storable(pl_module.hparams, "model")
+        require_storable({**pl_module.hparams_initial, **pl_module.hparams}, "model")  # Lightning drops a lambda
         require_storable(vars(env) if env else {}, "env")
         require_storable({"config": self.config}, "Checkpoints")
 

@@ -1,11 +1,13 @@
 """What `eval` and `collect` share: a checkpoint's policy, and an environment that it fits."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
 
 from voltrl.cli.build import build_env, overlay_env
 from voltrl.cli.compose import Config
+from voltrl.cli.devices import matmul_precision
 from voltrl.core import EnvConfig, Policy
 from voltrl.core.checkpoint import Checkpoint
 from voltrl.core.loading import policy_of, read_weights
@@ -29,8 +31,10 @@ def model_settings(model: Config, mpc: bool | None) -> Config:
     return model if mpc is None else {**model, "mpc": mpc}
 
 
-def matmul_precision_of(checkpoint: Checkpoint) -> str:
-    return checkpoint.get("run", {}).get("layout", {}).get("matmul_precision", "highest")
+def acting_precision(typed: str | None, checkpoint: Checkpoint) -> AbstractContextManager[None]:
+    """The matrix precision that the user gave, or else that of training."""
+    trained = checkpoint.get("run", {}).get("layout", {}).get("matmul_precision", "highest")
+    return matmul_precision(typed or trained, is_typed=typed is not None)
 
 
 def open_policy(

@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from voltrl.cli import devices
-from voltrl.cli.acting import choose_env, matmul_precision_of, model_settings, open_policy
+from voltrl.cli.acting import acting_precision, choose_env, model_settings, open_policy
 from voltrl.cli.build import call, quieten_libraries
 from voltrl.cli.compose import Config, Given
+from voltrl.cli.devices import acting_device
 from voltrl.core.checkpoint import Checkpoint
 from voltrl.core.console import say
 from voltrl.core.policy import Policy, RandomPolicy
@@ -47,7 +47,7 @@ def _collect(
     require((policy == "random") == (ckpt_path is None), "Give either ckpt_path=FILE, or policy=random env.id=ID.")
     path, write = _minari_target(out) if format == "minari" else _hdf5_target(out)
     require(overwrite or not path.exists(), f"{path} exists. Choose another name, or add overwrite=true.")
-    settings, place = model_settings(model, mpc), devices.acting_device(device)
+    settings, place = model_settings(model, mpc), acting_device(device)
     checkpoint: Checkpoint = {}
     actor: Policy | list[Policy]
     if ckpt_path is None:
@@ -67,7 +67,7 @@ def _collect(
         actor, chosen, checkpoint = open_policy(ckpt_path, env, settings, place)
         origin = f"{checkpoint['voltrl']['algorithm']} from {ckpt_path}"
     require(format == "hdf5" or not tasks_of(chosen), "Minari holds one environment. Write a task set as FILE.hdf5.")
-    with devices.matmul_precision(matmul_precision or matmul_precision_of(checkpoint)):
+    with acting_precision(matmul_precision, checkpoint):
         episodes, mean_return = record_dataset(
             path, actor, chosen, steps=steps, seed=seed, explore=explore, origin=origin, write=write
         )

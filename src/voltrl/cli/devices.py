@@ -103,10 +103,14 @@ def acting_device(name: str) -> torch.device:
 
 
 @contextmanager
-def matmul_precision(precision: str) -> Iterator[None]:
-    """Lets a GPU compute float32 matrix products in TF32 (`high`) or bf16 (`medium`), within the block."""
+def matmul_precision(precision: str, *, is_typed: bool) -> Iterator[None]:
+    """Lets a GPU compute float32 matrix products in TF32 (`high`) or bf16 (`medium`), within the block.
+
+    The default, `highest`, is torch's too. Unless it was typed, it yields to what the user's own script has set.
+    """
     earlier = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision(convert("matmul_precision", precision, Literal["highest", "high", "medium"]))
+    if convert("matmul_precision", precision, Literal["highest", "high", "medium"]) != "highest" or is_typed:
+        torch.set_float32_matmul_precision(precision)
     try:
         yield
     finally:

@@ -6,10 +6,10 @@ from pathlib import Path
 from pydantic import PositiveInt
 
 from voltrl.callbacks import Evaluation
-from voltrl.cli import devices
-from voltrl.cli.acting import matmul_precision_of, model_settings, open_policy
+from voltrl.cli.acting import acting_precision, model_settings, open_policy
 from voltrl.cli.build import call, quieten_libraries
 from voltrl.cli.compose import Config, Given
+from voltrl.cli.devices import acting_device
 from voltrl.cli.result import show_result, write_result
 from voltrl.cli.run_folder import new_folder
 from voltrl.core.checking import convert
@@ -49,19 +49,17 @@ def _evaluate(
         run_dir is None or not (user_path(run_dir) / "config.yaml").exists(),
         f"{run_dir} holds a training run, whose result.json this would replace. Give another run_dir.",
     )
-    policy, chosen, checkpoint = open_policy(ckpt_path, env, model_settings(model, mpc), devices.acting_device(device))
+    policy, chosen, checkpoint = open_policy(ckpt_path, env, model_settings(model, mpc), acting_device(device))
     trained, logged = checkpoint.get("run", {}), checkpoint.get("callbacks", {}).get("Evaluation", {})
     playing = {key: logged[key] for key in ("episodes", "num_envs", "max_length") if key in logged}
     playing |= {key: value for key, value in {"episodes": episodes, "max_length": max_length}.items() if value}
     usual = call(Evaluation, playing, prefix=f"{ckpt_path}: ")
     seed = trained.get("seed", 0) if seed is None else seed
     # A matrix product's last bits depend on its batch, so the episodes are grouped as the run's ranks grouped them.
-    ranks, tasks = (
-        convert(f"{ckpt_path}: devices", trained.get("layout", {}).get("devices", 1), PositiveInt),
-        policy.spec.task_count,
-    )
+    ranks = convert(f"{ckpt_path}: devices", trained.get("layout", {}).get("devices", 1), PositiveInt)
+    tasks = policy.spec.task_count
     total, splits, results = usual.episodes * tasks, splits_of(chosen), []
-    with devices.matmul_precision(matmul_precision or matmul_precision_of(checkpoint)):
+    with acting_precision(matmul_precision, checkpoint):
         for split in splits:
             with VectorEnv(split, min(total, usual.num_envs)) as envs:
                 shares = [range(rank, total, ranks) for rank in range(min(ranks, total))]

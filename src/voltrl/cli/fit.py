@@ -45,7 +45,7 @@ def fit(config: Config, given: Given) -> None:
             say(f"The run in {found.folder} has finished, at update {found.updates:,}. A larger budget extends it.")
             distributed.on_first_rank(lambda: repair_folder(found))
         else:
-            with matmul_precision(plan.config["matmul_precision"]):
+            with matmul_precision(plan.config["matmul_precision"], is_typed="matmul_precision" in given):
                 _train(plan, given.command)
         if distributed.rank() == 0:
             _report(plan)
