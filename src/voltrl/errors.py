@@ -57,7 +57,7 @@ def did_you_mean(name: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch reports a failed allocation as a RuntimeError, in other words on each kind of device."""
+    """torch reports a failed allocation as a RuntimeError, whose wording depends on the device."""
     phrases = ("can't allocate memory", "out of memory", "std::bad_alloc", "Storage size calculation overflowed")
     return (
         isinstance(error, MemoryError)

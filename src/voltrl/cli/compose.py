@@ -79,7 +79,7 @@ def run_with_config(
         own = [key for key in yaml.safe_load(read_text(CONFIGS / f"{command}.yaml")) if key != "defaults"]
         known = [*own, *_groups(), *given, "mpc"]
         try:
-            needed = [key for key in (*own, *_NEEDED) if key in given and not _has(unresolved, key)]
+            needed = [key for key in (*own, *_NEEDED) if key in given and not found_at(unresolved, key.split("."))]
             require(not needed, f"{', '.join(needed)} cannot be deleted. Leave it out, or give it a value.")
             check_top_level(map(str, composed), known, str(unresolved))
             function(_resolve(composed), given)
@@ -114,6 +114,13 @@ def flatten(config: Config, prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def found_at(node: Any, path: list[str]) -> list[Any]:
+    """A list of the value at this path of names, which is empty if there is none."""
+    if not path:
+        return [node]
+    return found_at(node[path[0]], path[1:]) if isinstance(node, dict) and path[0] in node else []
+
+
 def experiment_list(flags: Sequence[str] = ()) -> str:
     """Each experiment, bundled or in a `--config-dir`, with the comment on the second line of its file."""
     files = [path for folder in (CONFIGS, *_config_dirs(flags)) for path in folder.glob("experiment/*.yaml")]
@@ -132,11 +139,6 @@ def _given(command: str, flags: Sequence[str]) -> Given:
         ["voltrl", command, *(flag for flag in flags if flag not in ("-m", "--multirun")), *words]
     )
     return given
-
-
-def _has(config: Config, key: str) -> bool:
-    section, _, name = key.partition(".")
-    return section in config and (not name or name in config[section])
 
 
 def _config_dirs(flags: Sequence[str]) -> list[Path]:

@@ -16,7 +16,7 @@ from voltrl.cli.allocator import keep_freed_memory
 from voltrl.cli.build import build, build_env, quieten_libraries
 from voltrl.cli.compose import Config, Given
 from voltrl.cli.devices import build_trainer, join_ranks, matmul_precision
-from voltrl.cli.plan import Plan, begin_run, plan_run, repair_folder
+from voltrl.cli.plan import Plan, begin_run, plan_run, repair_folder, with_types
 from voltrl.cli.provenance import record_start
 from voltrl.cli.records import stored_result
 from voltrl.cli.result import draw_curve, show_result, write_result
@@ -33,8 +33,7 @@ from voltrl.errors import Interrupted, require
 
 def fit(config: Config, given: Given) -> None:
     quieten_libraries()
-    config = {**config, "ckpt_path": config["ckpt_path"] and str(config["ckpt_path"])}
-    config["run_dir"] = None if config["run_dir"] is None else str(config["run_dir"])
+    config = with_types(config)
     with ExitStack() as cleanup:
         join_ranks(config["trainer"])
         found = distributed.on_first_rank(lambda: find_run(config, given, cleanup))
@@ -85,10 +84,8 @@ def _train(plan: Plan, command: str) -> None:
     for change in plan.changes:
         say(f"Changed: {change}")
     keep_freed_memory()
-    trainer.ckpt_path, exit_code = (
-        found.checkpoint,
-        1,
-    )  # unlike `fit`'s argument, this shows in `prepare_data` and `setup`
+    trainer.ckpt_path = found.checkpoint  # unlike `fit`'s argument, this shows in `prepare_data` and `setup`
+    exit_code = 1
     try:
         trainer.fit(model, data, weights_only=True)
         exit_code = 0

@@ -4,9 +4,8 @@ import hashlib
 import json
 import re
 from pathlib import Path
-from typing import Any
 
-from voltrl.cli.compose import Config, Given
+from voltrl.cli.compose import Config, Given, found_at
 from voltrl.cli.records import stored_config, typed_at_starts
 from voltrl.cli.settings import is_incidental, is_same
 from voltrl.errors import require
@@ -73,11 +72,4 @@ def _has_same_value(key: str, stored: Config, config: Config) -> bool:
         from voltrl.cli.build import default_settings  # only now, as it imports torch
 
         values = [default_settings(section, config[section]) | node for node in values]
-    return is_same(*(_value_at(node, path) for node in values))
-
-
-def _value_at(node: Any, path: list[str]) -> Any:
-    """A list of the value, which is empty if there is none."""
-    if not path:
-        return [node]
-    return _value_at(node[path[0]], path[1:]) if isinstance(node, dict) and path[0] in node else []
+    return is_same(*(found_at(node, path) for node in values))

@@ -10,7 +10,7 @@ from voltrl.cli.build import build_env, overlay_env
 from voltrl.cli.compose import Config, Given
 from voltrl.cli.inherit import inherit
 from voltrl.cli.records import stored_config
-from voltrl.cli.run_folder import FoundRun
+from voltrl.cli.run_folder import FoundRun, run_of
 from voltrl.cli.settings import BUDGET, budget, is_incidental
 from voltrl.cli.stored_settings import StoredSettings, check_changes, differences
 from voltrl.core.checking import convert
@@ -36,10 +36,10 @@ class Plan:
 
 def plan_run(config: Config, given: Given, found: FoundRun) -> Plan:
     """Every rank calls this by itself, as finding a dataset's environment may wait for a download."""
-    config, source = with_types(config), found.checkpoint
+    source = found.checkpoint
     is_branch = source is not None and not found.is_own_checkpoint
     origin = str(source.resolve()) if source and is_branch else found.own.get("ckpt_path")
-    config |= {"run_dir": str(found.folder), "run_id": found.run_id, "ckpt_path": origin}
+    config = {**config, "run_dir": str(found.folder), "run_id": found.run_id, "ckpt_path": origin}
     if not found.stored:
         plan = Plan(settle_env(inherit(config, given), given), found)
     else:
@@ -85,7 +85,7 @@ def begin_run(plan: Plan) -> None:
     """Make the folder this run's, now that every check has passed."""
     folder, source = plan.found.folder, plan.found.checkpoint
     for name in _HISTORY if source else ():
-        history = source and source.resolve().parent.parent / name
+        history = source and run_of(source) / name
         if history and history.is_file() and not (folder / name).exists():
             write_file(folder / name, history.read_bytes())
     repair_folder(plan.found)

@@ -51,7 +51,7 @@ class FoundRun:
 
     @property
     def is_own_checkpoint(self) -> bool:
-        return self.checkpoint is not None and _run_of(self.checkpoint) == self.folder.resolve()
+        return self.checkpoint is not None and run_of(self.checkpoint) == self.folder.resolve()
 
 
 def find_run(config: Config, given: Given, cleanup: ExitStack) -> FoundRun:
@@ -63,7 +63,7 @@ def find_run(config: Config, given: Given, cleanup: ExitStack) -> FoundRun:
     last = folder / "checkpoints" / "last.ckpt"
     latest = _read_last(last, chosen) if last.exists() else None
     own = (latest and latest["run"]["config"]) or stored_config(folder)
-    if not (own or (folder / "provenance.json").exists() or (chosen and _run_of(chosen) == folder.resolve())):
+    if not (own or (folder / "provenance.json").exists() or (chosen and run_of(chosen) == folder.resolve())):
         names = ", ".join(name for name in _OUTPUTS if (folder / name).exists())
         require(not names, f"{folder} has {names}, which no `voltrl train` wrote. Give another run_dir.")
     if latest:
@@ -74,7 +74,7 @@ def find_run(config: Config, given: Given, cleanup: ExitStack) -> FoundRun:
         )
     source = last if latest else _without_last(folder, chosen, own)
     checkpoint = latest or (source and _read_resumable(source))
-    starts = typed_at_starts(folder) or (typed_at_starts(_run_of(source)) if source else [])
+    starts = typed_at_starts(folder) or (typed_at_starts(run_of(source)) if source else [])
     found = FoundRun(
         folder, "", own, starts[-1] if starts else None, source, replaces_last=last.exists() and not latest
     )
@@ -103,7 +103,7 @@ def new_folder(name: str) -> Path:
     return folder
 
 
-def _run_of(checkpoint: Path) -> Path:
+def run_of(checkpoint: Path) -> Path:
     return checkpoint.resolve().parent.parent
 
 
@@ -111,7 +111,7 @@ def _choose_folder(config: Config, given: Given, chosen: Path | None) -> Path:
     if config["run_dir"] is not None:
         return user_path(config["run_dir"])
     if chosen is not None and chosen.resolve().match("checkpoints/last.ckpt"):
-        own = chosen.parents[1] if len(chosen.parents) > 2 else _run_of(chosen)
+        own = chosen.parents[1] if len(chosen.parents) > 2 else run_of(chosen)
         if (own / "config.yaml").exists():
             return own
     if job := os.environ.get("SLURM_JOB_ID"):

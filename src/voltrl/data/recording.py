@@ -81,7 +81,7 @@ def _play_steps(
         while remaining > 0:
             wave = next(waves)
             seeds = [episode_seed(seed, "recording", wave, index) for index in range(width)]
-            ticks = itertools.islice(play(actor, envs, seeds, explore=explore, tasks=[task] * width), remaining)
+            ticks = play(actor, envs, seeds, explore=explore, tasks=[task] * width, max_length=remaining)
             for chunk in _by_episode(_apart_from_writing(ticks), width, remaining, folder):
                 remaining -= len(chunk["action"])
                 chunk["truncated"][-1] |= remaining == 0
