@@ -1,16 +1,20 @@
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
+import torch
 
 from voltrl.cli.main import run
-from voltrl.cli.run import sweep
+from voltrl.cli.run import job_server, sweep
 from voltrl.cli.run.launch import take_gpus
 from voltrl.errors import UserError
+from voltrl.system.temporary import environment
 
 from support import POINT, assert_same_run, callback, command, last_checkpoint, result, shell, snapshot, tiny, train
 
@@ -78,6 +82,65 @@ def test_a_signal_that_comes_as_a_job_finishes_ends_the_sweep():
     with pytest.raises(SystemExit) as stop:
         run([*tiny(*SHORT, "seed=0,1", *callback("SignalAtEnd", process=os.getpid())), "-m"])
     assert (stop.value.code, [result(folder)["seed"] for folder in folders("runs")]) == (143, [0])
+
+
+USER_S_MODULE = """
+import atexit, os, signal
+import numpy, pytorch_lightning, torch
+
+print("imported")
+atexit.register(print, "exited")
+notes = open("notes.txt", "a")
+
+class Note(pytorch_lightning.Callback):
+    def on_train_start(self, *_):
+        print(os.getppid(), torch.get_num_threads(), UNSEEDED, file=notes)
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.datamodule.seed == 2:
+            os.killpg(0, signal.SIGINT)
+
+UNSEEDED = numpy.random.rand()
+"""
+needs_fork = pytest.mark.skipif(not job_server.CAN_FORK, reason="jobs share their imports only on Linux")
+
+
+@needs_fork
+def test_jobs_that_share_their_imports_run_as_they_would_alone_and_ctrl_c_stops_them():
+    Path("mine.py").write_text(USER_S_MODULE)
+    words = command(*tiny(*SHORT, "seed=0,1,2,3", "+callbacks.note._target_=mine.Note"), "-m")
+    sweeping = shell(words, env={**os.environ, "OMP_NUM_THREADS": "2"}, start_new_session=True)
+    assert (sweeping.returncode, "Traceback" in sweeping.stderr) == (130, False)
+    assert re.findall("(?m)^(imported|exited)$", sweeping.stdout) == ["imported", "exited"] * 3
+    servers, threads, draws = map(set, zip(*map(str.split, Path("notes.txt").read_text().splitlines()), strict=True))
+    assert (len(servers), threads, len(draws)) == (1, {str(min(2, psutil.cpu_count(logical=False)))}, 3)
+    assert not psutil.pid_exists(int(*servers))
+    _, second, stopped = folders("runs")
+    assert last_checkpoint(stopped)["global_step"] == 1
+    try:
+        torch.set_num_threads(int(*threads))
+        assert_same_run(second, train("alone", *SHORT, "seed=1"))
+    finally:
+        torch.set_num_threads(1)
+
+
+@needs_fork
+def test_a_job_gets_a_new_server_if_its_variables_differ_or_the_old_one_has_died():
+    def server_of_a_job():
+        job_server.launch_job("sweep", exec, ("import os; open('pid', 'w').write(str(os.getppid()))",), 1, 1)
+        return Path("pid").read_text()
+
+    try:
+        first = server_of_a_job()
+        assert server_of_a_job() == first
+        with environment(A_VARIABLE="1"):
+            second = server_of_a_job()
+            assert second != first
+            with pytest.raises(UserError, match="starts the jobs was killed by SIGKILL"):
+                job_server.launch_job("sweep", exec, (f"import os, time; os.kill({second}, 9); time.sleep(99)",), 1, 1)
+            assert server_of_a_job() != second
+    finally:
+        job_server.stop_server()
 
 
 def test_a_sweep_does_not_take_a_single_run_for_one_of_its_jobs():

@@ -1,7 +1,13 @@
 """`voltrl train` starts the ranks. This file imports no torch, so that their parent process stays small and quick."""
 
+import sys
+from contextlib import nullcontext
+from functools import partial
+
 from voltrl.cli.config.compose import Config, Given
 from voltrl.cli.config.rules import settle_budget
+from voltrl.cli.run.allocator import lasting_imports
+from voltrl.cli.run.job_server import launch_job
 from voltrl.cli.run.launch import launch, started_ranks, take_gpus
 from voltrl.errors import Interrupted, explaining_memory
 from voltrl.limits import require_sizes
@@ -19,7 +25,8 @@ def run(config: Config, given: Given, *, apart: bool = False) -> None:
         processes = bare_trainer(config["trainer"]).num_devices
     require_sizes("trainer", devices=processes)
     if apart or processes * nodes > 1:
-        late_signal = launch(_run_rank, (config, given), processes, nodes)
+        start = partial(launch_job, given.sweep) if given.sweep else launch
+        late_signal = start(_run_rank, (config, given), processes, nodes)
         if late_signal and apart:  # this job has finished, and the sweep must not start the next
             raise Interrupted(late_signal)
     else:
@@ -30,6 +37,7 @@ def run(config: Config, given: Given, *, apart: bool = False) -> None:
 def _run_rank(config: Config, given: Given) -> None:
     if given.slot is not None and isinstance(count := config["trainer"]["devices"], int) and count > 0:
         take_gpus(given.slot, count)
-    from voltrl.cli.run.fit import fit
+    with nullcontext() if "pytorch_lightning" in sys.modules else lasting_imports():
+        from voltrl.cli.run.fit import fit
 
     fit(config, given)

@@ -47,7 +47,8 @@ class Given(set[str]):
         command: A command line that runs only this job.
         run_dir: The `run_dir` as it was written, with any `${…}` unresolved.
         folder: The folder that the sweep chose for this job.
-        is_parallel: Whether other jobs of its sweep run on this machine at the same time.
+        launcher: The name of Hydra's launcher.
+        sweep: The identity of the job's sweep, if its jobs share their imports.
         slot: The job's number among those that are running on this machine.
     """
 
@@ -56,8 +57,14 @@ class Given(set[str]):
     command: str
     run_dir: str
     folder: str | None = None
-    is_parallel: bool
+    launcher: str
+    sweep: str | None = None
     slot: int | None = None
+
+    @property
+    def is_parallel(self) -> bool:
+        """Whether other jobs of its sweep run on this machine at the same time."""
+        return self.launcher in ("joblib", "submitit_local")
 
 
 class _JobError(BaseException):
@@ -140,7 +147,7 @@ def _given(command: str, flags: Sequence[str]) -> Given:
     hydra_config = HydraConfig.get()
     words = cast(list[str], OmegaConf.to_container(hydra_config.overrides.task))  # as typed, with any ${…} left in
     given = Given(values := typed_values(words))
-    given.is_parallel = hydra_config.runtime.choices["hydra/launcher"] in ("joblib", "submitit_local")
+    given.launcher = hydra_config.runtime.choices["hydra/launcher"]
     given.values, given.swept = values, {key.lstrip("+") for key in hydra_config.sweeper.get("params") or ()}
     given.command = shlex.join(
         ["voltrl", command, *(flag for flag in flags if flag not in ("-m", "--multirun")), *words]

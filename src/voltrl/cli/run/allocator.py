@@ -1,8 +1,11 @@
-"""This file tunes the C library's allocator for training."""
+"""This file tunes the C library's allocator and Python's garbage collector for training."""
 
 import ctypes
+import gc
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # the numbers of mallopt's parameters
 
@@ -17,3 +20,20 @@ def keep_freed_memory() -> None:
     mallopt = ctypes.CDLL(None).mallopt
     if mallopt(_MMAP_THRESHOLD, 1 << 29) or mallopt(_MMAP_THRESHOLD, 1 << 25):  # the limit of older versions
         mallopt(_TRIM_THRESHOLD, 1 << 30)
+
+
+@contextmanager
+def lasting_imports() -> Iterator[None]:
+    """Keep the garbage collector away from the objects that the block makes, and from all earlier ones.
+
+    The libraries make half a million objects that last as long as the process. The collector would go through them many
+    times during the imports, in each full collection afterwards, and at the exit.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if was_enabled:
+            gc.enable()

@@ -67,17 +67,22 @@ def take_gpus(slot: int, count: int) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[(slot * count + n) % len(gpus)] for n in range(count))
 
 
-def launch(function: Callable[..., None], arguments: tuple[Any, ...], processes: int, nodes: int = 1) -> int:
+def launch(
+    function: Callable[..., None],
+    arguments: tuple[Any, ...],
+    processes: int,
+    nodes: int = 1,
+    start_method: str | None = None,
+) -> int:
     """Call `function(*arguments)` in each of `processes` new ranks, and raise the error of the first one that fails.
 
     Return the number of a signal that came too late to stop the ranks, or 0.
     """
-    leave_joblib_s_start_method()
-    context: Any = multiprocessing.get_context(START_METHOD)
+    context = process_context(start_method)
     environment = {**os.environ, **_rendezvous(processes, nodes)}
     workers: list[BaseProcess] = []
     reports: list[Connection] = []
-    with _forwarding_signals(workers) as forwarded:
+    with forwarding_signals(workers) as forwarded:
         try:
             for rank in range(processes):
                 receiver, sender = context.Pipe(duplex=False)
@@ -97,6 +102,11 @@ def launch(function: Callable[..., None], arguments: tuple[Any, ...], processes:
     return forwarded[0] if forwarded else 0
 
 
+def process_context(start_method: str | None = None) -> Any:
+    leave_joblib_s_start_method()
+    return multiprocessing.get_context(start_method or START_METHOD)
+
+
 def _rendezvous(processes: int, nodes: int) -> dict[str, str]:
     sizes = {"WORLD_SIZE": str(processes * nodes), "LOCAL_WORLD_SIZE": str(processes)}
     if nodes > 1:
@@ -112,7 +122,8 @@ def _rendezvous(processes: int, nodes: int) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _forwarding_signals(workers: list[BaseProcess]) -> Iterator[list[int]]:
+def forwarding_signals(workers: list[BaseProcess]) -> Iterator[list[int]]:
+    """Pass each signal that stops a run on to the processes that are in `workers` by then, and yield those signals."""
     forwarded: list[int] = []
 
     def forward(number: int, _: Any) -> None:
@@ -141,7 +152,7 @@ def _wait_for_failures(workers: list[BaseProcess], reports: list[Connection]) ->
                 failure = running.pop(rank).recv()
             except EOFError:
                 workers[rank].join()
-                failure = _Failure(0, _death(rank, workers[rank].exitcode or 0))  # time 0 sorts this failure first
+                failure = _Failure(0, death(f"Rank {rank}", workers[rank].exitcode or 0))  # time 0 sorts it first
             if failure is not None:
                 failures.append(failure)
                 deadline = min(deadline or math.inf, time.monotonic() + failure.grace)
@@ -150,18 +161,26 @@ def _wait_for_failures(workers: list[BaseProcess], reports: list[Connection]) ->
     return failures
 
 
-def _death(rank: int, exit_code: int) -> BaseException:
+def death(name: str, exit_code: int) -> BaseException:
     if -exit_code in STOP_SIGNALS:
         return SystemExit(128 - exit_code)
-    return UserError(f"Rank {rank} {how_it_ended(exit_code)}\nThe run can be resumed from its last checkpoint.")
+    return UserError(f"{name} {how_it_ended(exit_code)}\nThe run can be resumed from its last checkpoint.")
+
+
+def begin_child(variables: dict[str, str]) -> None:
+    """Give a new process this environment and the usual signal handlers, and let it end when its parent does."""
+    for number in STOP_SIGNALS:
+        if callable(signal.getsignal(number)):  # a fork has its parent's handlers
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+    os.environ.clear()
+    os.environ.update(variables)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
 
 
 def _work(
     function: Callable[..., None], arguments: tuple[Any, ...], variables: dict[str, str], report: Connection
 ) -> None:
-    os.environ.clear()
-    os.environ.update(variables)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    begin_child(variables)
     try:
         function(*arguments)
         report.send(None)

@@ -20,6 +20,7 @@ from filelock import FileLock, Timeout
 from voltrl.cli.config.compose import Config, Given, run_with_config
 from voltrl.cli.config.overrides import parse, quoted, split_arguments
 from voltrl.cli.run.job_folders import job_folder, job_name
+from voltrl.cli.run.job_server import CAN_FORK, stop_server
 from voltrl.cli.run.launch import RankError, started_ranks
 from voltrl.errors import UserError, require
 from voltrl.paths import user_path
@@ -38,6 +39,7 @@ def run_sweep(arguments: Sequence[str], train: Callable[[Config, Given], None]) 
         run_with_config("train", [*arguments, *hydra_folder], job, job.fail)
         failures = [path.read_text(encoding="utf-8") for path in sorted(job.scratch.glob("*.failure"))]
     finally:
+        stop_server()
         shutil.rmtree(job.scratch, ignore_errors=True)
     count = f"{len(failures)} job{'s' * (len(failures) > 1)} failed"
     require(not failures, "\n".join([f"{count}, and any others finished. The same command tries again.", *failures]))
@@ -57,6 +59,8 @@ class _Job:
             os.chdir(self.working_folder)
         config["run_dir"] = given.folder = str(job_folder(config, given, self.swept | given.swept))
         given.command += " " + shlex.quote(f"run_dir={config['run_dir']}")
+        if CAN_FORK and given.launcher in ("basic", "joblib"):  # submitit starts a new process for each job
+            given.sweep = self.scratch.name
         print(f"Job {config['run_dir']}", flush=True)
         with _saving_before_a_requeue(), self._slot(given):
             self.train(config, given)
