@@ -11,12 +11,9 @@ import numpy as np
 import yaml
 
 from voltrl.callbacks.metrics_file import read_metrics
-from voltrl.checkpoint.format import read_checkpoint
 from voltrl.compat.aliases import RENAMED
 from voltrl.compat.old_arguments import upgraded
-from voltrl.core import EnvConfig
 from voltrl.errors import UserError, require
-from voltrl.evaluation.result import result_of
 from voltrl.limits import MAX_STORED_NESTING, parse_json, parse_yaml
 from voltrl.system.tree import leaves
 
@@ -94,6 +91,10 @@ def _config_and_result(folder: Path) -> tuple[dict[str, Any], dict[str, Any] | N
     """A script writes neither `config.yaml` nor `result.json`, but its last checkpoint holds what they would."""
     if (path := folder / "config.yaml").is_file():
         return parse_yaml(path.read_bytes(), path.name, MAX_STORED_NESTING), _json(folder / "result.json")
+    from voltrl.checkpoint.format import read_checkpoint  # these import torch, which other runs' reports do without
+    from voltrl.core import EnvConfig
+    from voltrl.evaluation.result import result_of
+
     checkpoint = read_checkpoint(folder / _LAST)
     header, run = checkpoint["voltrl"], checkpoint["run"]
     known = {"experiment": header["algorithm"].rpartition(".")[2], "seed": run["seed"], "model": header["arguments"]}

@@ -1,17 +1,25 @@
 """These functions show messages to the person who runs the job."""
 
+import sys
+
 import rich
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-
-from voltrl.system import distributed
 
 already_said: set[str] = set()
 
 
 def say(message: str, style: str | None = None, *, every_rank: bool = False) -> None:
     """Print on rank 0, above any live progress bar. Set `every_rank` for a message about one rank's own work."""
-    if every_rank or distributed.rank() == 0:
+    if every_rank or _is_first_rank():
         rich.get_console().print(message, style=style, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def _is_first_rank() -> bool:
+    if "torch" not in sys.modules:  # then there are no ranks, and a message need not wait for the import
+        return True
+    from voltrl.system import distributed
+
+    return distributed.rank() == 0
 
 
 def say_once(message: str) -> None:

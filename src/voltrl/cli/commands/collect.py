@@ -8,7 +8,8 @@ from typing import Literal
 
 from voltrl.checkpoint.format import Checkpoint
 from voltrl.cli.commands.acting import acting_precision, choose_env, model_settings, open_policy
-from voltrl.cli.config.build import call, quieten_libraries
+from voltrl.cli.config.build import quieten_libraries
+from voltrl.cli.config.calling import call
 from voltrl.cli.config.compose import Config, Given
 from voltrl.cli.run.devices import acting_device
 from voltrl.core.policy import Policy, RandomPolicy

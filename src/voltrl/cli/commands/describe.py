@@ -3,7 +3,8 @@
 import json as jsonlib
 from typing import Any
 
-from voltrl.cli.config.build import build_env, call, overlay_env, quieten_libraries
+from voltrl.cli.config.build import build_env, overlay_env, quieten_libraries
+from voltrl.cli.config.calling import call
 from voltrl.cli.config.compose import Config, Given
 from voltrl.data.generated import find_or_generate
 from voltrl.data.offline import AUTO

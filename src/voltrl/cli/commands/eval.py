@@ -8,7 +8,8 @@ from pydantic import PositiveInt
 
 from voltrl.callbacks import Evaluation
 from voltrl.cli.commands.acting import acting_precision, model_settings, open_policy
-from voltrl.cli.config.build import call, quieten_libraries
+from voltrl.cli.config.build import quieten_libraries
+from voltrl.cli.config.calling import call
 from voltrl.cli.config.compose import Config, Given
 from voltrl.cli.run.devices import acting_device
 from voltrl.cli.run.folder import new_folder

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from voltrl.cli.commands.acting import choose_env, model_settings
-from voltrl.cli.config.build import call, quieten_libraries
+from voltrl.cli.config.build import quieten_libraries
+from voltrl.cli.config.calling import call
 from voltrl.cli.config.compose import Config, Given
 from voltrl.envs import env_spec
 from voltrl.errors import require

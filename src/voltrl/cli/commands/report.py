@@ -1,6 +1,9 @@
 """`voltrl report` compares runs."""
 
-from voltrl.cli.config.build import call, quieten_libraries
+import logging
+import sys
+
+from voltrl.cli.config.calling import call
 from voltrl.cli.config.compose import Config, Given
 from voltrl.errors import require
 from voltrl.report import write_report
@@ -8,7 +11,8 @@ from voltrl.system.console import say
 
 
 def run(config: Config, given: Given) -> None:
-    quieten_libraries()
+    if not sys.warnoptions:
+        logging.getLogger("matplotlib").setLevel(logging.ERROR)
     require(config["runs"] and config["out"], "Say which runs to report on, and where: runs=DIR out=DIR.")
     lists = {
         key: [*map(str, value if isinstance(value, list) else [value])]

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
+from voltrl.cli.config.calling import call
 from voltrl.cli.config.compose import Config
-from voltrl.compat.old_arguments import spelled_for
 from voltrl.core import EnvConfig
 from voltrl.envs.task_sets import with_tasks
 from voltrl.errors import UserError, require
-from voltrl.system.arguments import checked, defaults_of, parameters_of
+from voltrl.system.arguments import defaults_of
 from voltrl.system.console import already_said
 
 T = TypeVar("T")
@@ -80,17 +80,6 @@ def _explained(key: str) -> Iterator[None]:
         raise UserError(f"Cannot build {key}. {cause}\nCheck {key}._target_.") from None
 
 
-def call(function: Callable[..., T], values: Config, prefix: str = "", **extra: Any) -> T:
-    """Call `function` with `values`, converted to the annotated types. Those of `extra` that it takes are added."""
-    annotations, takes_any = parameters_of(function)
-    values = spelled_for(function, annotations, values)
-    known = dict.fromkeys(values if takes_any else (), Any) | annotations
-    return function(
-        **checked(values, known, function.__name__, prefix),
-        **{name: value for name, value in extra.items() if name in annotations},
-    )
-
-
 def build_env(node: Config) -> EnvConfig | None:
     return None if node["id"] is None else with_tasks(call(EnvConfig, node, prefix="env."))
 
@@ -108,11 +97,14 @@ def quieten_libraries() -> None:
     already_said.clear()  # a new command begins
     if sys.warnoptions:
         return
-    import torchrl  # noqa: F401 (each of these sets its own log level when it is first imported)
-
-    for name in ("pytorch_lightning", "lightning_fabric", "torchrl", "tensordict"):
+    for name in ("pytorch_lightning", "lightning_fabric", "tensordict"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    logging.getLogger("torchrl").addFilter(_is_a_warning)  # it may be imported later, and would then set its own level
     logging.getLogger("pytorch_lightning.profilers").setLevel(logging.INFO)  # a profiler reports through its log
     for hint in ("GPU available but not used", "The `srun` command is available"):  # the run prints its devices
         warnings.filterwarnings("ignore", hint)
     logging.getLogger("matplotlib").setLevel(logging.ERROR)
+
+
+def _is_a_warning(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.WARNING

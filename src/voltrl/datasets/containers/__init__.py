@@ -7,8 +7,6 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import h5py
-
 from voltrl.datasets.containers.archives import open_archive
 from voltrl.datasets.containers.hdf5 import open_hdf5
 from voltrl.datasets.containers.pickles import load_pickle
@@ -27,6 +25,8 @@ _WRONG_FILE_TYPES = {
 
 def open_arrays(path: Path) -> AbstractContextManager[Any]:
     """Open the file as the type that its first bytes show. Reading from a damaged file raises a `UserError`."""
+    import h5py
+
     start = _first_bytes(path)
     if problem := _wrong_file_type(start):
         raise UserError(f"{path} {problem}")

@@ -1,18 +1,24 @@
 """HDF5 files need no wrapper, because h5py's groups are already mappings and its datasets are arrays."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-
-import h5py
+from typing import TYPE_CHECKING
 
 from voltrl.datasets.containers.damage import reporting_damage
 from voltrl.errors import require
 
+if TYPE_CHECKING:
+    import h5py  # a run without a dataset does not load it
+
 
 @contextmanager
 def open_hdf5(path: Path) -> Iterator[h5py.File]:
+    import h5py
+
     with suppress(ImportError):
         import hdf5plugin  # noqa: F401 (importing it registers more compression filters)
     with reporting_damage(path, OSError, RuntimeError, KeyError), h5py.File(path, "r", locking=False) as file:
@@ -26,6 +32,8 @@ def open_hdf5(path: Path) -> Iterator[h5py.File]:
 
 def files_behind(array: object) -> list[Path]:
     """Return the files that hold an HDF5 dataset's values. A link or a virtual dataset can point to other files."""
+    import h5py
+
     if not isinstance(array, h5py.Dataset):
         return []
     own = Path(array.file.filename)

@@ -1,12 +1,13 @@
 """This module reads and writes D4RL's flat HDF5 arrays (Fu et al., 2020). It does not read `infos` or `metadata`."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import h5py
 import numpy as np
 
 from voltrl.core.spec import Spec
@@ -17,11 +18,16 @@ from voltrl.datasets.settings import Columns, Reading
 from voltrl.system.files import replacing
 from voltrl.system.tree import Tree, leaves
 
+if TYPE_CHECKING:
+    import h5py  # a run without a dataset does not load it
+
 _KEYS = ("observations", "actions", "rewards", "terminals")
 _ANTMAZE_SHAPES = (29,), (8,)
 
 
 def recognizes(arrays: Any) -> bool:
+    import h5py
+
     return isinstance(arrays, h5py.File) and all(key in arrays for key in _KEYS)
 
 
@@ -49,6 +55,8 @@ def write(path: Path, chunks: Iterator[Tree], steps: int, spec: Spec, origin: di
 
     The HDF5 library does not recover from a full disk. So it only lays out the file, and the rows are written directly.
     """
+    import h5py
+
     with replacing(path) as partial:
         first = next(chunks)
         with h5py.File(partial, "w", locking=False) as file:
@@ -63,6 +71,8 @@ def write(path: Path, chunks: Iterator[Tree], steps: int, spec: Spec, origin: di
 
 def _reserve(file: h5py.File, name: str, rows: np.ndarray, steps: int) -> int:
     """Allocate a contiguous array of `steps` rows like `rows`, and return its offset in the file."""
+    import h5py
+
     settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
     array = file.create_dataset(name, (steps, *rows.shape[1:]), rows.dtype, dcpl=settings, fill_time="never")
