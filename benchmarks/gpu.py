@@ -102,7 +102,7 @@ def work(options: argparse.Namespace) -> None:
         name, column = cell.split("/")
         words = ["train", f"experiment={name}", f"trainer.accelerator={options.accelerator}", *FAMILIES[name], *SHORT]
         words += TIMED.get(name, []) * (column != "resume") + ["trainer.precision=bf16-mixed"] * (column == "bf16")
-        words += [f"compile={options.backend}"] * (column in ("cache", "compiled"))
+        words += [f"compile={options.backend if column in ('cache', 'compiled') else 'false'}"]
         folder, started = options.folder / f"{name}-{column}", time.monotonic()
         try:
             seconds = 0 if column == "cache" else options.seconds

@@ -17,25 +17,25 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from speed import startup
-from speed.rows import CUDA_ROWS, MATRIX_RATE, ROWS, Row, Side
+from speed import startup, sweep
+from speed.rows import CUDA_ROWS, MATRIX_RATE, ROWS, SBX, Row, Side
 
 FOLDER = Path(__file__).resolve().parent
-PEERS = ("stable-baselines3==2.9.2", "sheeprl==0.8.4")
+PEERS = ("stable-baselines3==2.9.2", "sheeprl==0.8.4", "sbx-rl==0.28.0")
 
 
 class Worker:
     """One side, in a process of its own. `speed/laps.py` is the other end."""
 
-    def __init__(self, side: Side, options: argparse.Namespace) -> None:
-        python = peer_python(options.peers) if side.module in ("sb3", "sheep") else sys.executable
+    def __init__(self, side: Side, options: argparse.Namespace, *, counts_flops: bool = False) -> None:
+        python = peer_python(options.peers) if side.module in ("sb3", "sbx", "sheep") else sys.executable
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log.txt"
-        variables = {"OMP_NUM_THREADS": str(options.threads), "PYTHONPATH": str(FOLDER), "WANDB_MODE": "offline"}
+        task = {**side._asdict(), "device": options.device, "counts_flops": counts_flops}
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [python, "-m", "speed.laps", json.dumps({**side._asdict(), "device": options.device})],
-                env={**os.environ, **variables, "VOLTRL_DATA_DIR": self._folder.name},
+                [python, "-m", "speed.laps", json.dumps(task)],
+                env={**variables(options), "VOLTRL_DATA_DIR": self._folder.name},
                 cwd=self._folder.name,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -58,11 +58,36 @@ class Worker:
         self._folder.cleanup()
 
 
+class MatrixRate:
+    """Times large matrix products with each library. `rates` has the FLOP/s of all their laps."""
+
+    def __init__(self, options: argparse.Namespace, stack: ExitStack) -> None:
+        self._workers = {
+            library: stack.enter_context(closing(Worker(side, options)))
+            for library, side in MATRIX_RATE.sides(options.device).items()
+        }
+        self.rates: dict[str, list[float]] = {library: [] for library in self._workers}
+        for worker in self._workers.values():
+            worker.ask()
+
+    def lap(self) -> float:
+        """Return the rate of the fastest library."""
+        for library, worker in self._workers.items():
+            self.rates[library].append(MATRIX_RATE.flops / worker.ask("lap")["seconds"])
+        return max(rates[-1] for rates in self.rates.values())
+
+
+def variables(options: argparse.Namespace) -> dict[str, str]:
+    """Return a side's environment. The peers need our source for the allocator's settings."""
+    folders = os.pathsep.join(map(str, (FOLDER, FOLDER.parent / "src")))
+    return {**os.environ, "OMP_NUM_THREADS": str(options.threads), "PYTHONPATH": folders, "WANDB_MODE": "offline"}
+
+
 def peer_python(folder: Path) -> str:
     """An environment for the peers, made on first use. It sees ours, so both sides have one torch and simulator."""
     python, stamp = folder.resolve() / "bin" / "python", folder / "installed"
     if not stamp.exists() or stamp.read_text() != " ".join(PEERS):
-        print(f"Installing {' and '.join(PEERS)} in {folder}, once.", file=sys.stderr)
+        print(f"Installing {', '.join(PEERS)} in {folder}, once.", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         packages = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
         (packages / "voltrl.pth").write_text(sysconfig.get_path("purelib"))
@@ -71,16 +96,25 @@ def peer_python(folder: Path) -> str:
     return str(python)
 
 
-def measure(row: Row, options: argparse.Namespace, matrix: Worker) -> dict[str, Any]:
+def count_flops(row: Row, options: argparse.Namespace) -> float:
+    """Count our operations for one unit of work, in a process that runs eagerly."""
+    with closing(Worker(row.ours, options, counts_flops=True)) as worker:
+        worker.ask()
+        return worker.ask("lap")["flops"] / row.units
+
+
+def measure(row: Row, options: argparse.Namespace, matrix: MatrixRate) -> dict[str, Any]:
     """Rates are per second. A ratio compares two laps that ran one after the other, and the result is their median."""
+    flops = count_flops(row, options) if row.counts_flops else None
+    rounds, peaks = [], []
     with ExitStack() as stack:
         workers = [stack.enter_context(closing(Worker(side, options))) for side in (row.ours, row.peer) if side]
         for worker in workers:
             worker.ask()
-        rounds = [[worker.ask("lap") for worker in (*workers, matrix)] for _ in range(options.laps or row.laps)]
-        flops = workers[0].ask("count")["flops"] / row.units if row.counts_flops else None
-    rates = [[row.units / lap["seconds"] for lap in laps] for laps in list(zip(*rounds, strict=True))[:-1]]
-    peaks = [MATRIX_RATE.flops / laps[-1]["seconds"] for laps in rounds]
+        for _ in range(options.laps or row.laps):
+            rounds.append([worker.ask("lap") for worker in workers])
+            peaks.append(matrix.lap())
+    rates = [[row.units / lap["seconds"] for lap in laps] for laps in zip(*rounds, strict=True)]
     shares = [flops * rate / peak for rate, peak in zip(rates[0], peaks, strict=True)] if flops else None
     ratios = [ours / theirs for ours, theirs in zip(*rates, strict=True)] if row.peer else shares
     return {
@@ -88,10 +122,19 @@ def measure(row: Row, options: argparse.Namespace, matrix: Worker) -> dict[str, 
         "ratio": statistics.median(ratios),
         "ratios": ratios,
         "rates": [statistics.median(side) for side in rates],
-        "peak_bytes": [lap["peak_bytes"] for lap in rounds[-1][:-1]],
+        "peak_bytes": [lap["peak_bytes"] for lap in rounds[-1]],
         "matrix_share": shares and statistics.median(shares),
         "matrix_flops": statistics.median(peaks),
     }
+
+
+def measure_named(name: str, options: argparse.Namespace, matrix: MatrixRate) -> dict[str, Any]:
+    if name == sweep.NAME:
+        python = peer_python(options.peers)
+        return sweep.measure(python, variables(options), options.threads, options.laps or 1, *options.sweep_size)
+    if name in startup.ROWS:
+        return startup.measure(name, options.laps or 3)
+    return measure((ROWS | CUDA_ROWS)[name], options, matrix)
 
 
 def line(result: dict[str, Any]) -> str:
@@ -109,34 +152,41 @@ def line(result: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    names = [*ROWS, *startup.ROWS, *CUDA_ROWS]
+    names = [*ROWS, sweep.NAME, *startup.ROWS, *CUDA_ROWS]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(names)}")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda adds compiled and bf16 rows")
-    parser.add_argument("--threads", type=int, default=min(2, os.cpu_count() or 1), help="of each side")
+    parser.add_argument(
+        "--threads", type=int, default=min(2, os.cpu_count() or 1), help="of each side; in a sweep, its jobs"
+    )
     parser.add_argument("--laps", type=int, help="replaces each row's own number")
     parser.add_argument("--peers", type=Path, default=FOLDER.parent / ".venv-peers", help="the peers' environment")
+    parser.add_argument("--sweep-size", type=int, nargs=2, default=(), help=argparse.SUPPRESS)  # seeds and steps
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in names]:
         parser.error(f"there is no row {unknown[0]}. The rows are {', '.join(names)}.")
+    cpu_rows = [sweep.NAME, *(name for name, row in ROWS.items() if row.against == SBX)]
+    if options.device == "cuda" and (refused := [name for name in options.names if name in cpu_rows]):
+        parser.error(f"the row {refused[0]} runs only on the CPU.")
     if options.device == "cuda" and subprocess.call(
         [sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]
     ):
         parser.error("--device cuda needs a GPU, and torch finds none.")
-    chosen = options.names or [name for name in names if name not in CUDA_ROWS or options.device == "cuda"]
+    chosen = options.names or [
+        name for name in names if name not in (cpu_rows if options.device == "cuda" else CUDA_ROWS)
+    ]
     print("| Row | Against | Ours / theirs | Ratio (range) | Target | Peak MB | Of matrix rate |\n" + "|---" * 7 + "|")
     results = []
-    with closing(Worker(MATRIX_RATE.side, options)) as matrix:
-        matrix.ask()
+    with ExitStack() as stack:
+        matrix = MatrixRate(options, stack)
         for name in chosen:
-            row = (ROWS | CUDA_ROWS).get(name)
-            results.append(measure(row, options, matrix) if row else startup.measure(name, options.laps or 3))
+            results.append(measure_named(name, options, matrix))
             print(line(results[-1]), flush=True)
             if options.json:
                 options.json.write_text(json.dumps(results, indent=2) + "\n")
-    if rates := [result["matrix_flops"] for result in results if "matrix_flops" in result]:
-        print(f"\nMatrix products: {statistics.median(rates) / 1e9:,.0f} GFLOP/s on {options.threads} threads.")
+    if rates := [f"{name} {statistics.median(laps) / 1e9:,.0f}" for name, laps in matrix.rates.items() if laps]:
+        print(f"\nMatrix products on {options.threads} threads, in GFLOP/s: {', '.join(rates)}.")
 
 
 if __name__ == "__main__":

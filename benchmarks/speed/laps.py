@@ -10,14 +10,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+
+from voltrl.cli.run.allocator import keep_freed_memory
 
 
 class Laps:
-    """The work calls `tick` after each of its steps. That returns at once within a lap, and otherwise waits."""
+    """The work calls `tick` after each of its steps. That returns at once within a lap, and otherwise waits.
 
-    def __init__(self, ticks: int, warmup: int, device: str) -> None:
-        self.ticks, self.left, self.device = ticks, warmup, device
+    With `counts_flops`, the work must run eagerly, because the counter cannot see into a compiled graph.
+    """
+
+    def __init__(self, ticks: int, warmup: int, device: str, counts_flops: bool) -> None:
+        self.ticks, self.left, self.device, self.counts_flops = ticks, warmup, device, counts_flops
         self._answers = os.fdopen(os.dup(1), "w", buffering=1)
         os.dup2(2, 1)  # whatever the work prints goes to the log
         self._started, self._counter = time.perf_counter(), None
@@ -32,11 +36,10 @@ class Laps:
         if self._counter is not None:
             answer["flops"] = self._counter.get_total_flops()
         print(json.dumps(answer), file=self._answers)
-        command = sys.stdin.readline().strip()
-        if not command:
+        if not sys.stdin.readline():
             os._exit(0)
-        if command == "count":  # this slows the work, so it is the last lap
-            self._counter = FlopCounterMode(display=False).__enter__()
+        if self.counts_flops:
+            self._counter = flop_counter().__enter__()
         self.left, self._started = self.ticks, time.perf_counter()
 
     def repeat(self, step: Callable[[], Any]) -> None:
@@ -50,7 +53,20 @@ class Laps:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def flop_counter() -> Any:
+    """Return torch's counter, which here also knows oneDNN's linear layer."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    def linear(inputs: torch.Size, *_: Any, out_shape: torch.Size, **__: Any) -> int:
+        return 2 * inputs[-1] * out_shape.numel()
+
+    known = {torch.ops.mkldnn._linear_pointwise: linear} if torch.backends.mkldnn.is_available() else {}
+    return FlopCounterMode(display=False, custom_mapping=known)
+
+
 if __name__ == "__main__":
     side = json.loads(sys.argv[1])
-    laps = Laps(side["ticks"], side["warmup"], side["device"])
-    getattr(importlib.import_module(f"speed.{side['module']}"), side["function"])(laps, *side["arguments"])
+    laps = Laps(side["ticks"], side["warmup"], side["device"], side["counts_flops"])
+    work = getattr(importlib.import_module(f"speed.{side['module']}"), side["function"])
+    keep_freed_memory()  # every side gets the allocator's settings of `voltrl train`
+    work(laps, *side["arguments"])

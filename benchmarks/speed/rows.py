@@ -29,15 +29,22 @@ class Row(NamedTuple):
 
 class MATRIX_RATE:
     SIZE, PRODUCTS = 2048, 3
-    side, flops = Side("ours", "matrix_product", PRODUCTS, PRODUCTS, (str(SIZE),)), PRODUCTS * 2 * SIZE**3
+    flops = PRODUCTS * 2 * SIZE**3
+
+    @classmethod
+    def sides(cls, device: str) -> dict[str, Side]:
+        libraries = ("torch.mm", "oneDNN", "NumPy") if device == "cpu" else ("torch.mm",)
+        return {
+            name: Side("matrix", "product", cls.PRODUCTS, cls.PRODUCTS, (name, str(cls.SIZE))) for name in libraries
+        }
 
 
-def fit(ticks: int, warmup: int, *settings: str, function: str = "fit") -> Side:
-    """Updates of `voltrl train`, with its default callbacks and no evaluation within a lap."""
-    return Side("ours", function, ticks, warmup, tuple(" ".join(settings).split()))
+def fit(ticks: int, warmup: int, *settings: str) -> Side:
+    """Updates of `voltrl train`, with its default callbacks and compilation, and no evaluation within a lap."""
+    return Side("ours", "fit", ticks, warmup, tuple(" ".join(settings).split()))
 
 
-SB3, SHEEPRL, TORCHRL = "Stable-Baselines3", "SheepRL", "TorchRL"
+SB3, SBX, SHEEPRL, TORCHRL = "Stable-Baselines3", "SBX", "SheepRL", "TorchRL"
 VECTORS, IMAGES = "env.id=speed.tasks:Vectors-v0", "env.id=speed.tasks:Images-v0"
 SAC = "experiment=sac env.id=Hopper-v4 model.width=256 model.lr=3e-4"
 PPO = (  # Stable-Baselines3's defaults
@@ -48,63 +55,23 @@ IMPALA = "experiment=ppo_paper data.num_envs=32 data.length=32 data.batch_size=5
 DREAMER = "experiment=dreamer_paper model.size=1m data.num_envs=1 data.train_ratio=1024 data.capacity=10000"
 TDMPC2 = f"experiment=tdmpc2_paper {VECTORS} model.episodic=false data.warmup_steps=1000 data.warmup_updates=1000000"
 QTRANSFORMER = "experiment=qtransformer_paper data.dataset=random.hdf5"
-GAC = f"experiment=gac_paper {VECTORS} data.dataset=random.hdf5 data.capacity=10000 model.head_start=0"
 
+_SAC, _PPO, _PPO_HOPPER = fit(300, 200, SAC), fit(320, 320, PPO), fit(320, 160, "experiment=ppo_hopper")
 _ROWS = [
-    Row("sac", 1.5, SB3, "steps/s", 300, fit(300, 200, SAC), Side("sb3", "sac", 300, 1200)),
-    Row("ppo", 2, SB3, "steps/s", 2048, fit(320, 320, PPO), Side("sb3", "ppo_cartpole", 1, 2)),
-    Row("ppo_hopper", 2, SB3, "steps/s", 4096, fit(320, 160, "experiment=ppo_hopper"), Side("sb3", "ppo_hopper", 2, 2)),
+    Row("sac", 2, SB3, "steps/s", 300, _SAC, Side("sb3", "sac", 300, 1200)),
+    Row("sac_sbx", 1, SBX, "steps/s", 300, _SAC, Side("sbx", "sac", 300, 1200)),
+    Row("ppo", 4, SB3, "steps/s", 2048, _PPO, Side("sb3", "ppo_cartpole", 1, 2)),
+    Row("ppo_sbx", 2, SBX, "steps/s", 2048, _PPO, Side("sbx", "ppo_cartpole", 1, 3)),
+    Row("ppo_hopper", 1.7, SB3, "steps/s", 4096, _PPO_HOPPER, Side("sb3", "ppo_hopper", 2, 2)),
+    Row("ppo_hopper_sbx", 1.2, SBX, "steps/s", 4096, _PPO_HOPPER, Side("sbx", "ppo_hopper", 2, 3)),
     Row("ppo_impala", 1.5, SB3, "steps/s", 1024, fit(6, 6, IMPALA), Side("sb3", "ppo_impala", 1, 2), laps=3),
     *(
-        Row(
-            name,
-            1.5,
-            SHEEPRL,
-            "updates/s",
-            n,
-            fit(n, 2, DREAMER, task),
-            Side("sheep", "dreamer", n, 2, (task,)),
-        )
-        for name, task, n in (("dreamer_state", VECTORS, 4), ("dreamer_pixels", IMAGES, 1))
+        Row(name, target, SHEEPRL, "updates/s", n, fit(n, 2, DREAMER, task), Side("sheep", "dreamer", n, 2, (task,)))
+        for name, target, task, n in (("dreamer_state", 2.5, VECTORS, 4), ("dreamer_pixels", 1.5, IMAGES, 1))
     ),
-    Row("tdmpc2_update", 1.5, TORCHRL, "updates/s", 5, fit(5, 3, TDMPC2), Side("torch_rl", "update", 5, 3)),
-    Row("tdmpc2_plan", 1.5, TORCHRL, "plans/s", 5, Side("ours", "plan", 5, 2), Side("torch_rl", "plan", 5, 2)),
-    *(
-        Row(
-            name,
-            target,
-            against,
-            "batches/s",
-            5,
-            Side("ours", "greedy", 5, 3),
-            Side("ours", "greedy_without_cache", 5, 2, (how,)),
-        )
-        for name, target, against, how in (
-            ("qtransformer_action", 4, "six full passes", "all"),
-            ("qtransformer_prefixes", 4, "six passes that grow", "prefix"),
-        )
-    ),
-    Row("qtransformer_update", 0.7, "the matrix-product rate", "updates/s", 10, fit(10, 3, QTRANSFORMER), None),
-    Row(
-        "gac_update",
-        2,
-        "ours with a full Jacobian",
-        "updates/s",
-        4,
-        fit(4, 2, GAC),
-        fit(4, 2, GAC, "model._target_=speed.ours.JacobianGAC"),
-    ),
-    Row("gac_gradients", 10, "a whole update", "calls/s", 4, Side("ours", "gradients", 4, 2), fit(4, 2, GAC)),
-    Row(
-        "trainer",
-        0.93,
-        "a bare loop",
-        "updates/s",
-        100,
-        fit(100, 100, SAC),
-        fit(100, 100, SAC, function="bare"),
-        laps=11,
-    ),
+    Row("tdmpc2_update", 2.5, TORCHRL, "updates/s", 5, fit(5, 3, TDMPC2), Side("torch_rl", "update", 5, 3)),
+    Row("tdmpc2_plan", 2.5, TORCHRL, "plans/s", 5, Side("ours", "plan", 5, 2), Side("torch_rl", "plan", 5, 2)),
+    Row("qtransformer_update", 0.6, "the best matrix rate", "updates/s", 10, fit(10, 3, QTRANSFORMER), None),
 ]
 ROWS = {row.name: row for row in _ROWS}
 
@@ -117,7 +84,14 @@ _ON_CUDA = {
 _MODES = {"compiled": "compile=true", "bf16": "compile=true trainer.precision=bf16-mixed"}
 CUDA_ROWS = {
     f"{name}_{mode}": Row(
-        f"{name}_{mode}", target, "ours, eager", "updates/s", n, fit(n, n, run, how), fit(n, n, run), counts_flops=False
+        f"{name}_{mode}",
+        target,
+        "ours, eager",
+        "updates/s",
+        n,
+        fit(n, n, run, how),
+        fit(n, n, run, "compile=false"),
+        counts_flops=False,
     )
     for name, (run, n, target) in _ON_CUDA.items()
     for mode, how in _MODES.items()
