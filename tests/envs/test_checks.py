@@ -181,6 +181,8 @@ def test_every_discrete_action_is_in_the_space(dtype):
         envs.step(torch.tensor([0, 1]))
         with pytest.raises(ValueError, match="choice of one of 2"):
             envs.step(torch.tensor([0, 2]))
+        with pytest.raises(ValueError, match="3 actions for 2 copies"):
+            envs.step(torch.tensor([0, 1, 1]))
 
 
 def test_a_policy_s_own_actions_stay_within_float64_bounds():

@@ -34,6 +34,16 @@ def test_tensors_come_out_with_a_row_for_each_chosen_copy(envs):
     ]
 
 
+def test_arrays_come_out_with_the_values_of_the_tensors(envs):
+    actions = envs.spec.random_actions(2)
+    envs.reset(ALL, [1, 2, 3])
+    outcome = envs.step(actions, OUTER)
+    envs.reset(ALL, [1, 2, 3])
+    fields = envs.step_arrays(actions.numpy(), OUTER.numpy().nonzero()[0])
+    for tensors, arrays in zip(outcome[:4], fields[:4], strict=True):
+        assert differences(tensors, map_tree(torch.from_numpy, arrays)) == []
+
+
 def test_a_copy_that_is_not_chosen_stands_still(envs):
     envs.reset(ALL, [1, 2, 3])
     envs.step(envs.spec.random_actions(2), OUTER)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from voltrl.system.tree import Tree
 
 _HALF_TYPES = (torch.bfloat16, torch.float16)
+_USUAL_TYPES: dict[torch.dtype, type] = {torch.float32: np.float32, torch.int64: np.int64}
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,13 @@ def on_host(tensor: Tensor) -> Tensor:
     """Return the tensor on the CPU, without a gradient, and in a type that NumPy has."""
     tensor = tensor.float() if tensor.dtype in _HALF_TYPES else tensor
     return tensor if tensor.is_cpu and not tensor.requires_grad else tensor.detach().cpu()
+
+
+def host_copy(tensor: Tensor) -> np.ndarray:
+    """Return a new array of the tensor's values. A policy's output may be a part of its state, which changes."""
+    if 0 < tensor.numel() <= 8 and tensor.is_cpu and tensor.dtype in _USUAL_TYPES:
+        return np.array(tensor.tolist(), _USUAL_TYPES[tensor.dtype])  # for so few numbers, this takes half the time
+    return on_host(tensor).numpy().copy()
 
 
 def step_record(

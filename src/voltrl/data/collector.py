@@ -16,10 +16,10 @@ from torch import Tensor
 
 from voltrl.core import Policy
 from voltrl.core.policy import RandomPolicy
-from voltrl.core.record import entries, on_host
+from voltrl.core.record import entries, host_copy
 from voltrl.data.extras import Extras
 from voltrl.envs import BatchedEnv
-from voltrl.envs.protocol import mask_of
+from voltrl.envs.protocol import as_arrays, mask_of
 from voltrl.system.console import say_once
 from voltrl.system.tree import Tree, leaves, map_tree
 
@@ -43,8 +43,8 @@ class Transition(NamedTuple):
     reward: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
-    success: np.ndarray | None
-    skipped_repeats: np.ndarray | None
+    success: np.ndarray | None = None
+    skipped_repeats: np.ndarray | None = None
 
 
 class Collector:
@@ -78,6 +78,8 @@ class Collector:
         self.state = policy.initial_state(count := len(envs))
         self.is_running, self.returns = np.zeros(count, bool), np.zeros(count)
         self.step_count, self.episode_numbers = np.zeros(count, np.int64), np.full(count, -1)
+        self.ended_rows = np.zeros(0, np.int64)
+        """The rows of the latest transition in which an episode ended."""
         self._tasks = np.zeros(count, np.int64) if envs.spec.tasks else None
         self._observation = envs.spec.blank_observations(count)
 
@@ -88,7 +90,7 @@ class Collector:
         started = time.perf_counter()
         first = self.envs.reset(mask_of(indices, len(self.envs)), seeds, None if self._tasks is None else tasks)
         self.seconds_stepping += time.perf_counter() - started
-        self._keep(indices, _arrays(first))
+        self._keep(indices, as_arrays(first))
         if not self.state.is_empty():
             self.state[torch.from_numpy(indices)] = self.policy.initial_state(len(indices))
         self.is_running[indices], self.step_count[indices], self.returns[indices] = True, 0, 0
@@ -114,17 +116,18 @@ class Collector:
         is_everyone = len(indices) == len(self.is_running)
         rows = slice(None) if is_everyone else indices  # a slice takes a fraction of the time
         observation = self._observation if is_everyone else map_tree(itemgetter(rows), self._observation)
-        action, extras = (self.envs.spec.random_actions(len(indices)), {}) if random else self._act(rows, observation)
+        action, extras = (self._random_actions(len(indices)), {}) if random else self._act(rows, observation)
         started = time.perf_counter()
-        outcome = self.envs.step(action, None if is_everyone else mask_of(indices, len(self.envs)))
+        outcome = self.envs.step_arrays(action, None if is_everyone else indices)
         self.seconds_stepping += time.perf_counter() - started
         self.steps_taken += len(indices)
-        chosen = action.numpy().copy()  # the tensor may be a part of the policy's state, which changes in place
-        step = Transition(indices, observation, chosen, self.step_count[indices], extras, *map(_arrays, outcome))
+        step = Transition(indices, observation, action, self.step_count[indices], extras, *outcome)
         self._keep(indices, step.next_observation)
         self.step_count[rows] = step.step_count + 1
-        self.returns[rows] += step.reward
-        self.is_running[rows] = ~(step.terminated | step.truncated)
+        self.returns[rows] = self.returns[rows] + step.reward
+        self.ended_rows = (step.terminated | step.truncated).nonzero()[0]
+        if len(self.ended_rows):
+            self.is_running[indices[self.ended_rows]] = False
         if self._is_on_device:
             observations = self._for_buffer(step.observation), self._for_buffer(step.next_observation)
             return step._replace(observation=observations[0], next_observation=observations[1])
@@ -170,11 +173,14 @@ class Collector:
         self.is_running[:] = self.envs.load_state_dict(state).numpy()
         for index in np.flatnonzero(self.is_running):
             self.step_count[index], self.returns[index] = episodes[index]["length"], episodes[index]["return"]
-            self._keep(np.array([index]), _arrays(episodes[index]["observation"]))
+            self._keep(np.array([index]), as_arrays(episodes[index]["observation"]))
         self.state = TensorDict(state["policy_state"], [len(episodes)]).to(self.policy.device)
         return self.is_running.tolist() == ["length" in episode for episode in episodes]
 
-    def _act(self, rows: slice | np.ndarray, observation: Tree) -> tuple[Tensor, dict[str, Tree]]:
+    def _random_actions(self, count: int) -> np.ndarray:
+        return self.envs.spec.random_actions(count).numpy()
+
+    def _act(self, rows: slice | np.ndarray, observation: Tree) -> tuple[np.ndarray, dict[str, Tree]]:
         """Ask the policy, and advance its state. A compiled one is asked about everyone, so its shapes never change."""
         if isinstance(rows, slice):
             output, self.state = self._ask(rows, observation, self.state)
@@ -188,10 +194,10 @@ class Collector:
             output, self.state[chosen] = self._ask(rows, observation, self.state[chosen])
         return self._read(output)
 
-    def _read(self, output: TensorDict) -> tuple[Tensor, dict[str, Tree]]:
+    def _read(self, output: TensorDict) -> tuple[np.ndarray, dict[str, Tree]]:
         columns = entries(output)
-        action = on_host(columns["action"])
-        return action, {} if self._extras is None else self._extras.of(columns, action.shape[0])
+        action = host_copy(columns["action"])
+        return action, {} if self._extras is None else self._extras.of(columns, len(action))
 
     def _ask(self, rows: slice | np.ndarray, observation: Tree, state: TensorDict) -> tuple[Any, TensorDict]:
         """The policy gets a copy of the observation, which it may change in place."""
@@ -211,12 +217,6 @@ class Collector:
         if self._keeps_device or not self._is_on_device:
             return observation
         return map_tree(lambda part: part.cpu().numpy() if isinstance(part, Tensor) else part, observation)
-
-
-def _arrays(tensors: Tree) -> Tree:
-    if isinstance(tensors, dict):
-        return {name: _arrays(part) for name, part in tensors.items()}
-    return tensors.numpy() if tensors is not None and tensors.is_cpu else tensors
 
 
 def _copy(values: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 from tensordict import TensorDict
 from torch import Tensor
 
-from voltrl.core.record import on_host
+from voltrl.core.record import host_copy
 from voltrl.system.console import say
 from voltrl.system.tree import Tree
 
@@ -30,8 +30,8 @@ class Extras:
             if not parents and name in self._reserved:
                 self._skip(path, "the buffer has a column of that name")
             elif isinstance(part, Tensor):
-                array = on_host(part).numpy().copy()  # it may be a part of the policy's state, which changes in place
-                if array.shape == (count, *self._shapes.setdefault(path, array.shape[1:])):
+                shape = (array := host_copy(part)).shape
+                if shape and shape[0] == count and shape[1:] == self._shapes.setdefault(path, shape[1:]):
                     columns[name] = array
                 else:
                     self._skip(path, "it does not have a row of one fixed shape for each environment")

@@ -4,7 +4,7 @@ import math
 from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -123,7 +123,7 @@ class OnlineDataModule(DataModule):
                 envs.load_state_dict(_dealt_out(saved, self._env_numbers))
             on_failure.pop_all()
         self._has_collector, self._has_statistics, self._final_state = True, any(envs.statistics()), None
-        self._hint = WorkerHint(collector, getattr(self.trainer, "global_step", 0))
+        self._hint = WorkerHint(collector, partial(getattr, self.trainer, "global_step", 0))
         if self._has_statistics:
             self.share_statistics()
         elif saved or getattr(self._model.policy().spec, "statistics", None):  # they came from another task's wrappers
@@ -144,9 +144,9 @@ class OnlineDataModule(DataModule):
     def _step(self, indices: np.ndarray, *, random: bool = False) -> Transition:
         """Step these environments of this rank, and log the episodes that end. In lockstep, all of them step."""
         collector, envs = self._collector, self._collector.envs
-        self._hint.before_step(self.trainer.global_step)
+        self._hint.before_step()
         transition = collector.step(np.arange(len(envs)) if envs.in_lockstep else indices, random=random)
-        if len(rows := (transition.terminated | transition.truncated).nonzero()[0]):
+        if len(rows := collector.ended_rows):
             ended = transition.indices[rows].tolist()
             for row, index, info in zip(rows, ended, envs.episode_infos(ended), strict=True):
                 success = math.nan if transition.success is None else transition.success[row]

@@ -1,6 +1,7 @@
 """A run says once when `env.workers` would make it faster."""
 
 import time
+from collections.abc import Callable
 
 from voltrl.data.collector import Collector
 from voltrl.envs.sequential import SequentialEnvs
@@ -13,15 +14,15 @@ _JUDGED_AFTER, _SHORTEST_RUN = 20, 0.25  # seconds
 class WorkerHint:
     """Compares the time in the environments with the time that passes. A warm-up is all stepping, and is left out."""
 
-    def __init__(self, collector: Collector, updates: int) -> None:
-        self._collector, self._updates = collector, updates
+    def __init__(self, collector: Collector, count_updates: Callable[[], int]) -> None:
+        self._collector, self._count_updates, self._updates = collector, count_updates, count_updates()
         self._is_open = isinstance(collector.envs, SequentialEnvs) and len(collector.envs) > 1
         self._whole = self._reading()
         self._since: tuple[float, float, int] | None = None
 
-    def before_step(self, updates: int) -> None:
+    def before_step(self) -> None:
         """Measure from one stretch of collection to a later one, so that the updates between them count in full."""
-        if self._is_open and updates != self._updates:
+        if self._is_open and (updates := self._count_updates()) != self._updates:
             self._updates, self._since = updates, self._since or self._reading()
             self._judge(self._since, _JUDGED_AFTER)
 

@@ -61,14 +61,15 @@ class Checks:
 
     def actions(self, actions: np.ndarray) -> np.ndarray:
         """Return a batch of our actions in the environment's units. Its `action_space` contains each row."""
-        space = self._action_space
-        if isinstance(self.spec.action, Discrete):
-            if not all(0 <= action < self.spec.action.size and action % 1 == 0 for action in actions.tolist()):
-                raise ValueError(f"The policy gave the actions {actions} for a choice of {self.spec.action}.")
-            return self.spec.action.decode(actions).astype(space.dtype, copy=False)
+        space, ours = self._action_space, self.spec.action
+        if isinstance(ours, Discrete):
+            for action in actions.tolist():
+                if not (0 <= action < ours.size and action % 1 == 0):
+                    raise ValueError(f"The policy gave the actions {actions} for a choice of {ours}.")
+            return (ours.decode(actions) if ours.start else actions).astype(space.dtype)
         if not _is_finite(actions):  # the environment would pass it on, and get the blame
             raise DivergedError("The policy gave an action that is not finite, so its weights have diverged.")
-        decoded = self.spec.action.decode(actions)
+        decoded = ours.decode(actions)
         return decoded.astype(space.dtype).clip(space.low, space.high) if self._needs_cast else decoded
 
     def _stack(self, part: Tree, values: Sequence[Any], steps: _Steps, path: str) -> Tree:

@@ -14,7 +14,7 @@ _API = (
     "(observation, reward, terminated, truncated, info).\n"
     "See https://gymnasium.farama.org/introduction/migration_guide/ if the code was written for the older Gym."
 )
-_NUMBERS, _FLAGS = (float, int, np.floating, np.integer), (bool, np.bool_)
+_NUMBERS, _FLAGS, _SEQUENCES = (float, int, np.floating, np.integer), (bool, np.bool_), (tuple, list)
 _CHANGE_NOTHING = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")
 
 
@@ -42,14 +42,14 @@ def reset_result(name: str, env: Any, **arguments: Any) -> tuple[Any, dict[str, 
         except TypeError:
             raise UserError(f"{name} has reset{inspect.signature(env.reset)}.\n{_API}") from None
         raise
-    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict | None)):
+    if not (isinstance(result, _SEQUENCES) and len(result) == 2 and isinstance(result[1], dict | None)):
         raise UserError(f"{name} returned {describe(result)} from reset().\n{_API}")
     return result[0], result[1] or {}
 
 
 def step_result(name: str, result: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-    if not (isinstance(result, tuple | list) and len(result) == 5):
-        came = f"{len(result)} values" if isinstance(result, tuple | list) else describe(result)
+    if not (isinstance(result, _SEQUENCES) and len(result) == 5):
+        came = f"{len(result)} values" if isinstance(result, _SEQUENCES) else describe(result)
         raise UserError(f"{name} returned {came} from step().\n{_API}")
     return result if isinstance(result[4], dict) else (*result[:4], {})  # type: ignore[return-value]
 

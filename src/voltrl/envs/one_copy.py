@@ -61,7 +61,8 @@ class OneCopy:
         options = {} if task is None else {"options": {"task": task}}
         return self._generators.reset(seed, partial(self.env.reset, seed=seed, **options))[0]
 
-    def step(self, action: Any, in_our_units: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any, in_our_units: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any], int]:
+        """Return Gymnasium's five results, and then the length of the episode so far."""
         observation, reward, terminated, truncated, info = self._generators.step(self.env.step, action)
         episode, reward = self.episode, float(reward)
         if episode.is_open:  # Gymnasium lets a script step on after the end
@@ -72,7 +73,7 @@ class OneCopy:
                 episode.actions.append(in_our_units)
             if info:
                 episode.info.add(info)
-        return observation, reward, bool(terminated), bool(truncated), info
+        return observation, reward, bool(terminated), bool(truncated), info, episode.length
 
     def state_dict(self) -> dict[str, Any]:
         """Return what lasts beyond an episode. An ended episode is kept if replaying it can show hidden state."""

@@ -74,6 +74,14 @@ class BatchedEnv(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def step_arrays(self, actions: np.ndarray, indices: np.ndarray | None = None) -> list[Any]:
+        """The collector steps through this. Return the fields of the `Outcome`, as arrays unless they are on a GPU.
+
+        An implementation that works in NumPy overrides it, which saves the conversions to tensors and back.
+        """
+        mask = None if indices is None else mask_of(indices, len(self))
+        return [as_arrays(field) for field in self.step(torch.from_numpy(actions.copy()), mask)]
+
     def episode_infos(self, indices: Sequence[int]) -> list[dict[str, float]]:
         """Sum up the numbers in the infos of each of these copies' latest episode. The indices are ascending."""
         return [{} for _ in indices]
@@ -112,6 +120,13 @@ class BatchedEnv(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def as_arrays(tensors: Tree) -> Tree:
+    """Return the tensors that are on the host as arrays. Any others stay as they are."""
+    if isinstance(tensors, dict):
+        return {name: as_arrays(part) for name, part in tensors.items()}
+    return tensors.numpy() if tensors is not None and tensors.is_cpu else tensors
 
 
 def chosen(mask: Tensor | None, count: int) -> np.ndarray:

@@ -87,19 +87,23 @@ class SequentialEnvs(BatchedEnv):
         return map_tree(torch.from_numpy, self._observed(indices, observations, [0] * len(indices)))
 
     def step(self, actions: Tensor, mask: Tensor | None = None) -> Outcome:
-        indices = range(len(self._copies)) if mask is None else chosen(mask, len(self)).tolist()
-        observation, columns = self.step_arrays(indices, on_host(actions).numpy().copy())
-        return Outcome(map_tree(torch.from_numpy, observation), *map(torch.from_numpy, map(np.array, columns)))
+        fields = self.step_arrays(on_host(actions).numpy(), chosen(mask, len(self)))
+        return Outcome(*(map_tree(torch.from_numpy, field) for field in fields))
 
-    def step_arrays(self, indices: Sequence[int], rows: np.ndarray) -> tuple[Tree, list[Sequence[Any]]]:
+    def step_arrays(self, actions: np.ndarray, indices: np.ndarray | None = None) -> list[Any]:
+        places = range(len(self._copies)) if indices is None else indices.tolist()
+        observation, columns = self.step_copies(places, actions.copy())
+        return [observation, *map(np.array, columns)]
+
+    def step_copies(self, indices: Sequence[int], rows: np.ndarray) -> tuple[Tree, list[Sequence[Any]]]:
         """Return the observations as arrays, and the other fields of an `Outcome` as plain sequences."""
-        copies = [self._copies[index] for index in indices]
+        if len(rows) != len(indices):
+            raise ValueError(f"There are {len(rows)} actions for {len(indices)} copies of {self.config.id}.")
         sent: Any = self._checks.actions(rows)
         if sent.ndim == 1 and rows.ndim == 2:  # a Box without axes holds arrays, and not NumPy's scalars
-            sent = map(np.asarray, sent)
-        results = [copy.step(action, row) for copy, action, row in zip(copies, sent, rows, strict=True)]
-        observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
-        steps = [copy.episode.length for copy in copies]
+            sent = list(map(np.asarray, sent))
+        results = [self._copies[index].step(sent[row], rows[row]) for row, index in enumerate(indices)]
+        observations, rewards, terminated, truncated, infos, steps = zip(*results, strict=True)
         if not sum(map(abs, rewards)) <= LARGEST:  # for a few numbers, Python is quicker than NumPy
             self._checks.rewards(np.array(rewards), steps)
         return self._observed(indices, observations, steps), [rewards, terminated, truncated, *_read_infos(infos)]
@@ -154,7 +158,7 @@ class SequentialEnvs(BatchedEnv):
         for copy in self._copies:
             copy.env.close()
 
-    def _observed(self, indices: Sequence[int], observations: Sequence[Any], steps: list[int]) -> Tree:
+    def _observed(self, indices: Sequence[int], observations: Sequence[Any], steps: Sequence[int]) -> Tree:
         arrays = self._checks.observations(observations, steps)
         for row, index in enumerate(indices):
             self._latest[index] = arrays, row

@@ -99,7 +99,7 @@ class Shard(gymnasium.Env):
 
     def _step(self, places: list[int], actions: list[Any], dtype: str) -> list[tuple[Any, ...]]:
         """Return all of the `Outcome` but its observation, as a row for each copy. Lists pickle faster than arrays."""
-        observation, columns = self._envs.step_arrays(places, np.array(actions, dtype))
+        observation, columns = self._envs.step_copies(places, np.array(actions, dtype))
         self._show(places, observation)
         if len(columns) == 3:
             columns += [[math.nan] * len(places), [0] * len(places)]

@@ -8,9 +8,11 @@ Tree: TypeAlias = Any
 
 def map_tree(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Apply `function` to each leaf of `tree`, together with the same leaf of the others."""
-    if isinstance(tree, dict):
-        return {key: map_tree(function, branch, *(other[key] for other in others)) for key, branch in tree.items()}
-    return function(tree, *others)
+    if not isinstance(tree, dict):
+        return function(tree, *others) if others else function(tree)
+    if not others:  # unpacking nothing takes longer than most functions that are mapped
+        return {key: map_tree(function, branch) for key, branch in tree.items()}
+    return {key: map_tree(function, branch, *[other[key] for other in others]) for key, branch in tree.items()}
 
 
 def leaves(tree: Tree, name: str = "", separator: str = "/") -> Iterator[tuple[str, Any]]:
