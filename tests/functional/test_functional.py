@@ -6,7 +6,7 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 from voltrl.functional.bins import from_bins, to_bins
 from voltrl.functional.distributions import Categorical, squashed_normal
-from voltrl.functional.returns import n_step_return, returns_to_go
+from voltrl.functional.returns import lambda_return, n_step_return, returns_to_go, rollout_return
 from voltrl.functional.schedules import warmup_cosine
 from voltrl.functional.two_hot import two_hot_loss
 
@@ -36,6 +36,12 @@ def test_returns_to_go_match_their_definition(episodes, discount):
     reward = torch.tensor([r for rewards in episodes for r in rewards], dtype=torch.float64)
     last = torch.tensor([t == len(rewards) - 1 for rewards in episodes for t in range(len(rewards))])
     assert returns_to_go(reward, last, discount).tolist() == pytest.approx(expected, abs=1e-9)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 3), (200, 1), (200, 3)])
+def test_rollout_return_has_the_bits_of_lambda_return(shape):
+    columns = torch.rand(4, *shape, generator=torch.Generator().manual_seed(0))
+    assert rollout_return(*columns).equal(lambda_return(*columns))
 
 
 def test_n_step_return_bootstraps_through_a_cut_but_not_a_termination():

@@ -122,16 +122,16 @@ class Schedule:
     def rows(self, position: Position, seed: int) -> np.ndarray:
         """Return this rank's minibatch, as rows of the latest rollout or of the whole buffer. Each epoch reshuffles."""
         passes = self.policy if position.phase == "policy" else self.auxiliary
-        size = passes.batch_size // distributed.world_size()
-        run = passes.rank_length
-        stream = derive_seed(seed, "shuffle", position.rollout, position.phase, position.epoch, distributed.rank())
-        runs = _permutation(stream, passes.minibatches * size // run).reshape(passes.minibatches, -1)
-        return (runs[position.minibatch, :, None] * run + np.arange(run)).ravel()
+        stream = (seed, "shuffle", position.rollout, position.phase, position.epoch, distributed.rank())
+        return _shuffled(passes, distributed.world_size(), stream)[position.minibatch]
 
 
 @functools.lru_cache(maxsize=1)
-def _permutation(seed: int, count: int) -> np.ndarray:
-    return np.random.default_rng(seed).permutation(count)
+def _shuffled(passes: Passes, ranks: int, stream: tuple[int | str, ...]) -> np.ndarray:
+    """Return the rows of all minibatches of one epoch, `[minibatches, size]`."""
+    run = passes.rank_length
+    runs = np.random.default_rng(derive_seed(*stream)).permutation(passes.steps // ranks // run)
+    return (runs[:, None] * run + np.arange(run)).reshape(passes.minibatches, -1)
 
 
 def _require_divides(part: int, part_name: str, total: int, total_name: str) -> None:

@@ -22,6 +22,7 @@ from voltrl.data.lockstep import aligned
 from voltrl.data.minibatches import Schedule
 from voltrl.data.online import OnlineDataModule
 from voltrl.errors import require, require_fraction, require_positive
+from voltrl.functional.returns import running_sum
 from voltrl.system import distributed
 from voltrl.system.console import format_bytes, say, say_once
 from voltrl.system.tree import Tree, map_tree
@@ -142,19 +143,18 @@ class RolloutDataModule(OnlineDataModule):
         return super().train_dataloader()
 
     def next_batch(self) -> TensorDict:
-        position = self.schedule.position(self.trainer.global_step)
+        position = self.schedule.position(updates := self.trainer.global_step)
         if position.starts_phase:
             with torch.no_grad(), self.trainer.precision_plugin.forward_context():
                 if position.phase == "policy":
                     self._collect()
                 else:  # one pass, in place of a copy of the network that every minibatch would run
                     self._buffer.annotate(self._on_device(self._learner.annotate), self.schedule.auxiliary.minibatches)
-        if self.trainer.global_step + 1 == self.total_updates:
+        if updates + 1 == self.total_updates:
             self.trainer.should_stop = True
         first = self._buffer.first_row(position.rollout) if position.phase == "policy" else 0
         rows = first + self.schedule.rows(position, self.seed)
-        steps, size = self._buffer.take(rows), len(rows) // self.batches_per_update
-        steps["continues"].numpy()[size - 1 :: size] = False  # `training_step` sees these batches one at a time
+        steps = self._buffer.take(rows, self.batches_per_update)
         return unchecked({**steps, "phase": _label(position.phase, len(rows))}, [len(rows)])
 
     def sample(self, count: int, generator: np.random.Generator) -> TensorDict:
@@ -237,10 +237,8 @@ class RolloutDataModule(OnlineDataModule):
             transitions = aligned(partial(self._step, everyone), len(everyone), self.length)
         for time, step in enumerate(transitions):
             is_last = time == self.length - 1
-            # Without these copies each step would keep three tensors alive, which sets off the garbage collector.
-            outcome = step.reward.copy(), step.terminated.copy(), step.truncated.copy()
-            steps.append((step.extras, step.action, *outcome, step.step_count))
-            map_tree(lambda kept, new, time=time: np.copyto(kept[:, time], new), observations, step.observation)
+            steps.append((step.extras, step.action, step.reward, step.terminated, step.truncated, step.step_count))
+            map_tree(partial(_set_step, time), observations, step.observation)
             is_cut = is_last or np.count_nonzero(step.truncated)
             if is_cut and len(ends := np.flatnonzero((step.truncated | is_last) & ~step.terminated)):
                 final_values[time, ends] = value_of(map_tree(itemgetter(ends), step.next_observation)).cpu()
@@ -259,11 +257,10 @@ class RolloutDataModule(OnlineDataModule):
 
     def _sum_rewards(self, indices: np.ndarray, rewards: np.ndarray, step_counts: np.ndarray) -> np.ndarray:
         """Follow each episode's discounted sum of rewards through `[T, N]` steps. Its spread scales the rewards."""
-        sums = [self._reward_sum[indices]]
-        for reward, discount in zip(rewards, self.reward_discount * (step_counts > 0), strict=True):
-            sums.append(discount * sums[-1] + reward)
+        columns = rewards.astype(np.float64), self.reward_discount * (step_counts > 0), self._reward_sum[indices]
+        sums = running_sum(*map(torch.from_numpy, columns)).numpy()
         self._reward_sum[indices] = sums[-1]
-        return np.array(sums[1:])
+        return sums
 
     def _use_up(self, budget: int) -> None:
         while count := min(self.num_envs, (budget - self.env_steps) // self._repeat):
@@ -291,6 +288,10 @@ class RolloutDataModule(OnlineDataModule):
 
     def _collector_state(self) -> dict[str, Any]:
         return {**self._episodes_state(), "reward_sum": self._reward_sum.tolist()}
+
+
+def _set_step(time: int, kept: np.ndarray, new: np.ndarray) -> None:
+    kept[:, time] = new
 
 
 def _stack_extras(steps: Sequence[Tree]) -> Tree:

@@ -31,6 +31,25 @@ def lambda_return(reward: Tensor, continuation: Tensor, next_value: Tensor, td_l
     return torch.stack(returns[:0:-1])
 
 
+def rollout_return(reward: Tensor, continuation: Tensor, next_value: Tensor, td_lambda: Tensor | float) -> Tensor:
+    """`lambda_return` for a long rollout `[T, N]`, with the same bits. It has the limits of `running_sum`."""
+    carried = continuation * td_lambda
+    own = reward + (continuation - carried) * next_value
+    return running_sum(own.flip(0), carried.flip(0), next_value[-1]).flip(0)
+
+
+def running_sum(terms: Tensor, weights: Tensor, start: Tensor) -> Tensor:
+    """x_t = terms_t + weights_t·x_{t−1}, from the `start` `[N]`. The others are `[T, N]`, and all have one type.
+
+    The loop runs in NumPy, whose calls cost a fraction of torch's. So it passes no gradient, and cannot be compiled.
+    """
+    sums, factors, starts = (each.squeeze(1).numpy(force=True) for each in (terms.clone(), weights, start[None]))
+    total = starts[0]  # for N = 1 these are scalars, which are quicker again
+    for time, factor in enumerate(factors):
+        sums[time] = total = sums[time] + factor * total
+    return torch.from_numpy(sums).view_as(terms).to(terms.device)
+
+
 def n_step_return(reward: Tensor, terminated: Tensor, mask: Tensor, bootstrap: Tensor, discount: float) -> Tensor:
     """Σ_{k<m} γ^k·r_k + γ^m·bootstrap, where m counts the steps that `mask` keeps. A termination drops the bootstrap.
 

@@ -61,12 +61,14 @@ class RolloutBuffer:
     def first_row(self, number: int) -> int:
         return number % self.size * self.rollout_rows
 
-    def take(self, rows: np.ndarray) -> Tree:
-        """Return copies of these rows, as tensors."""
-        steps = map_tree(lambda column: column.take(rows, 0), self._columns)
-        steps["continues"][:-1] &= rows[1:] == rows[:-1] + 1
-        steps["continues"][-1] = False
-        return map_tree(torch.from_numpy, steps) | {name: column[rows] for name, column in self.annotations.items()}
+    def take(self, rows: np.ndarray, batches: int = 1) -> Tree:
+        """Return copies of these rows, as tensors. They form so many `batches`, and no step continues into the next."""
+        continues, size = self._columns["continues"][rows], len(rows) // batches
+        continues[:-1] &= rows[1:] == rows[:-1] + 1
+        continues[size - 1 :: size] = False
+        steps = map_tree(lambda column: torch.from_numpy(column.take(rows, 0)), self._columns)
+        steps["continues"] = torch.from_numpy(continues)
+        return steps | {name: column[rows] for name, column in self.annotations.items()}
 
     def annotate(self, function: Callable[[Tree], dict[str, Tensor]], pieces: int) -> None:
         """Make the `annotations` from the observations, a piece at a time."""
