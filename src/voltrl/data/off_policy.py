@@ -196,7 +196,7 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
                 count = min(self._total_envs - first, (min(due, self.warmup_steps) if random else due) - taken)
                 if self._collector.envs.in_lockstep:  # whole rounds, but for the last ones of the budget
                     first, count = 0, min(self._total_envs, (self.budget or sys.maxsize) - taken)
-                if len(indices := np.flatnonzero((self._env_numbers >= first) & (self._env_numbers < first + count))):
+                if len(indices := np.arange(*self._env_numbers.searchsorted((first, first + count)).tolist())):
                     self._step_and_store(indices, random=random)
                 self._actions += count
                 self._count(count)

@@ -137,8 +137,7 @@ class Replay:
         if new := {name: rows[name] for name in rows if name not in self._columns and name not in _KEPT_APART}:
             self._allocate(TensorDict(new, [count])[0])
         numbers = self._sampler.link(rows["back"], rows["step_count"])
-        slots = self._slots(numbers)
-        self._write(self._columns, rows, slots)
+        self._write(self._columns, rows, self._sampler.slots(numbers))
         self.set_states(numbers, rows.get("state", self.blank_state))
         return numbers
 
@@ -150,7 +149,7 @@ class Replay:
     def rows(self, start: int, stop: int) -> Rows:
         """A copy of the rows with these numbers, without their states."""
         slots = self._sampler.slots(np.arange(start, stop))
-        columns = map_tree(lambda column: column.cpu().numpy(), self._take(np.arange(start, stop)))
+        columns = map_tree(lambda column: column.cpu().numpy(), self._take(slots))
         return {**columns, "back": self._sampler.back[slots], "step_count": self._sampler.step_count[slots]}
 
     def backs(self, numbers: np.ndarray) -> np.ndarray:
@@ -176,7 +175,8 @@ class Replay:
         return self._sampler.whole_windows(numbers[numbers >= self.oldest])
 
     def read(self, windows: np.ndarray) -> TensorDict:
-        columns, counts = self._take(windows), self._sampler.step_count[self._sampler.slots(windows)]
+        slots = self._sampler.slots(windows)
+        columns, counts = self._take(slots), self._sampler.step_count[slots]
         origin, result = (0, 1) if self.window is None else (slice(None, -1), slice(1, None))
         observation = columns.pop("observation")
         steps = map_tree(lambda column: column[:, result], columns)
@@ -192,20 +192,22 @@ class Replay:
     def _follow(self, indices: np.ndarray, rows: Rows, *, is_linked: bool) -> Rows:
         """Append one row for each of these environments, and link it to that environment's previous row."""
         if is_linked:
-            previous = np.array([self.last_rows.get(index, -1) for index in indices.tolist()])
-            rows["back"] = (self.written + np.arange(len(indices)) - previous) * (previous >= 0)
+            previous = enumerate([self.last_rows.get(index, -1) for index in indices.tolist()], self.written)
+            rows["back"] = np.array([number - last if last >= 0 else 0 for number, last in previous], np.int64)
         self.last_rows.update(zip(indices.tolist(), self.append(rows).tolist(), strict=True))
         return rows
 
-    def _write(self, columns: dict[str, Tree], rows: Rows, slots: torch.Tensor) -> None:
+    def _write(self, columns: dict[str, Tree], rows: Rows, slots: np.ndarray) -> None:
         """A column that the rows lack gets zeros."""
         for name, kept in columns.items():
             if isinstance(kept, dict):
                 self._write(kept, rows.get(name, {}), slots)
+            elif kept.is_cpu:  # for a few rows, NumPy takes a fraction of the time
+                kept.numpy()[slots] = rows.get(name, 0)
             elif name in rows:
-                kept.index_copy_(0, slots, self._send(rows[name]).to(kept.dtype))
+                kept.index_copy_(0, self._send(slots), self._send(rows[name]).to(kept.dtype))
             else:
-                kept.index_fill_(0, slots, 0)
+                kept.index_fill_(0, self._send(slots), 0)
 
     def _allocate(self, row: TensorDict) -> None:
         """Add columns with the shapes and types of this row. They are zero in the rows that are there already."""
@@ -219,12 +221,9 @@ class Replay:
         self._columns |= columns
         self._storages.append(storage)
 
-    def _take(self, numbers: np.ndarray) -> dict[str, Tree]:
-        slots = self._slots(numbers.ravel())
-        return map_tree(lambda kept: kept.index_select(0, slots).view(*numbers.shape, *kept.shape[1:]), self._columns)
-
-    def _slots(self, numbers: np.ndarray) -> torch.Tensor:
-        return self._send(self._sampler.slots(numbers))
+    def _take(self, slots: np.ndarray) -> dict[str, Tree]:
+        flat = self._send(slots.ravel())
+        return map_tree(lambda kept: kept.index_select(0, flat).view(*slots.shape, *kept.shape[1:]), self._columns)
 
     def _send(self, array: np.ndarray | torch.Tensor) -> torch.Tensor:
         """A simulator on a GPU gives its observations as tensors."""

@@ -59,8 +59,8 @@ class WindowSampler:
         self.written += len(back)
         slots = self.slots(rows)
         self.back[slots], self.step_count[slots], self.ahead[slots] = back, step_count, 0
-        held = (back > 0) & (rows - back >= self.oldest)
-        self.ahead[self.slots((rows - back)[held])] = back[held]
+        held = (back > 0) & ((previous := rows - back) >= self.oldest)
+        self.ahead[self.slots(previous[held])] = back[held]
         return rows
 
     def draw(self, count: int) -> np.ndarray:
@@ -82,4 +82,4 @@ class WindowSampler:
             if position < self.window.length:
                 whole &= ahead > 0
             chain.append(chain[-1] + ahead)
-        return np.stack(chain, 1)[whole]
+        return np.stack(chain, 1).compress(whole, 0)
