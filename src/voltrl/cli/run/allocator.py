@@ -26,7 +26,7 @@ def keep_freed_memory() -> None:
 def lasting_imports() -> Iterator[None]:
     """Keep the garbage collector away from the objects that the block makes, and from all earlier ones.
 
-    The libraries make half a million objects that last as long as the process. The collector would go through them many
+    The libraries make about 800,000 objects that last as long as the process. The collector would go through them many
     times during the imports, in each full collection afterwards, and at the exit.
     """
     was_enabled = gc.isenabled()
