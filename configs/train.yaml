@@ -21,7 +21,7 @@ ckpt_path: null  # resume from this checkpoint
 init_from: null  # start a new run from this checkpoint's weights
 inherit: []  # keys of env, model and data that come from init_from's run unless given, such as model.* and !model.lr
 optimizers: {}  # changes the algorithm's own, as in optimizers.all.kind=AdamW or optimizers.actor.max_grad_norm=1
-compile: false  # true compiles the losses and the policy, and on CUDA replays them as graphs; or the name of a backend
+compile: auto  # compiles the update and the policy if the run is long enough to gain; or true, false or a backend
 matmul_precision: highest  # of float32 matrix products; high lets a GPU use TF32, and medium bf16
 video: false  # film an episode at each evaluation
 run_id: null  # the run's identity in wandb; null makes one up

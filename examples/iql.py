@@ -46,8 +46,6 @@ class IQL(Algorithm):
         reward_scale: Multiplies the rewards.
     """
 
-    compiled = ("value_loss", "critic_loss", "actor_loss")
-
     def __init__(
         self,
         spec: Spec,

@@ -2,6 +2,7 @@
 # Seconds, through every phase. An algorithm adds its own sizes in tiny/model/, tiny/data/ and tiny/env/, under the names
 # of its model config, its data config, and its data config again.
 env_steps: null
+compile: false
 trainer:
   max_steps: 30
   log_every_n_steps: 4

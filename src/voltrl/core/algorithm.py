@@ -21,7 +21,7 @@ from voltrl.errors import require
 from voltrl.system.arguments import checked, parameters_of
 from voltrl.system.console import say
 from voltrl.training.accumulating import AccumulatingStepper
-from voltrl.training.compiling import compile_function, compile_policy, prepare_compiler
+from voltrl.training.compiling import Compilation
 from voltrl.training.loop import UpdateLoop, data_of
 from voltrl.training.metrics import Means
 from voltrl.training.optimizers import Optimization, with_settings
@@ -36,13 +36,14 @@ class Algorithm(pl.LightningModule):
     build the model again. `global_step` is the number of the current update, counted from 1.
     """
 
+    compile_pays_from: ClassVar[int] = 10_000
+    """`compile=auto` compiles a run of at least this many updates."""
     compiled: tuple[str, ...] = ()
-    """`compile=true` makes each of these methods one graph. They may `record`, but not branch on a tensor's value."""
     held_fixed: ClassVar[dict[str, str]] = {}
-    """For such a method, a network that it uses and does not train. Its graph then leaves out those gradients."""
+    """A subclass may still set these two. They once chose what to compile, and now the whole step is compiled."""
     optimizer_settings: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
     """These change what `optimizations` returns, as the config's `optimizers` does: `{"actor": {"lr": 1e-4}}`."""
-    is_compiled = False
+    compilation: Compilation | None = None
     stepper: Stepper
 
     def __init__(self, spec: Spec) -> None:
@@ -76,15 +77,13 @@ class Algorithm(pl.LightningModule):
                 spec.set_statistics(statistics)
 
     def enable_compile(self, backend: str = "inductor") -> None:
-        """Compile the policy and the methods in `compiled`. Weights and checkpoints stay as they are."""
-        prepare_compiler(backend)
-        for name in self.compiled:
-            fixed = list(self.get_submodule(self.held_fixed[name]).parameters()) if name in self.held_fixed else []
-            setattr(
-                self, name, compile_function(getattr(self, name), backend, lambda: self.device, self.metrics, fixed)
-            )
-        compile_policy(policy := self.policy(), backend)
-        self.policy, self.is_compiled = (lambda: policy), True  # type: ignore[method-assign]
+        """Compile the update and the policy. With `auto`, do so if that pays. Weights and checkpoints stay the same."""
+        self.compilation = compilation = Compilation(self, backend)
+        self.policy = lambda: compilation.policy  # type: ignore[method-assign]
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.compilation is not None and self.compilation.is_on
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -126,7 +125,7 @@ class Algorithm(pl.LightningModule):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as that of weight averaging, leaves out what belongs to the running Trainer."""
-        running = ("stepper", "trainer_settings", "training_step", "on_before_optimizer_step")
+        running = ("stepper", "trainer_settings", "training_step", "on_before_optimizer_step", "compilation", "policy")
         return {name: value for name, value in super().__getstate__().items() if name not in running}
 
     def configure_callbacks(self) -> list[pl.Callback]:
@@ -169,6 +168,8 @@ class Algorithm(pl.LightningModule):
             "spec": self.spec.to_dict(),
             "policy": self.policy().state_dict(),  # shares its storage with `state_dict`, so it takes no space
         }
+        if self.compilation is not None:
+            checkpoint["voltrl"]["compilation"] = self.compilation.state_dict()
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
         if statistics := checkpoint.get("voltrl", {}).get("spec", {}).get("statistics"):
@@ -185,3 +186,5 @@ class Algorithm(pl.LightningModule):
         ours = {**self.hparams, "optimizer_settings": dict(self.optimizer_settings)}
         changed = [f"{key}={saved[key]}" for key, value in ours.items() if saved.get(key, value) != value]
         require(not changed, f"The checkpoint's model has {', '.join(changed)}. Build this one the same way.")
+        if self.compilation is not None and "compilation" in header:
+            self.compilation.load_state_dict(header["compilation"])

@@ -12,6 +12,7 @@ from torch import nn
 from voltrl.core.record import on_host, unchecked
 from voltrl.core.spec import Spec
 from voltrl.errors import UserError, did_you_mean, require
+from voltrl.graphs.function import NO_GRAPH, GraphedFunction
 from voltrl.system.tree import Tree, leaves, map_tree
 
 _WITHOUT_MODES = {nn.Linear, nn.Conv2d, nn.LayerNorm, nn.Sequential, nn.Tanh, nn.ReLU, nn.ELU, nn.SiLU}
@@ -24,7 +25,7 @@ class Policy(nn.Module):
     A subclass writes torch's `forward`, and `initial_state` if it has a state. A user calls `act`.
     """
 
-    is_compiled = False
+    _graphs: GraphedFunction | None = None
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
@@ -57,6 +58,37 @@ class Policy(nn.Module):
         self, observation: Tree, is_init: Any, state: TensorDict, *, explore: bool, task: Any = None
     ) -> tuple[TensorDict, TensorDict]:
         """Call `forward` without gradients or dropout, on a batch in our units. The caller holds the state."""
+        if self._graphs is not None and self.is_compiled_for(explore=explore):
+            inputs, device = (observation, is_init, task), self.device
+            if device.type != "cpu":
+                inputs = tuple(each if each is None else map_tree(partial(_as_tensor, device), each) for each in inputs)
+            if (result := self._graphs(*inputs, state, explore)) is not NO_GRAPH:
+                return result
+        return self._act_eagerly(observation, is_init, task, state, explore)
+
+    def is_compiled_for(self, *, explore: bool) -> bool:
+        """If this is true, each size of a batch needs a graph of its own."""
+        return self._graphs is not None and (explore or not self._only_to_explore)
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._graphs is not None
+
+    def graphed(self, backend: str) -> GraphedFunction:
+        ignored = ("training", "_act_state", "_graphs")
+        return GraphedFunction(self._act_eagerly, f"{type(self).__name__}.forward", self, backend, ignored)
+
+    def use_graphs(self, graphs: GraphedFunction | None, *, only_to_explore: bool = False) -> None:
+        """Have `act_batch` go through what `graphed` returned, or with None, no longer."""
+        self._graphs, self._only_to_explore = graphs, only_to_explore
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has weights of its own, which the graphs do not know."""
+        return {name: value for name, value in super().__getstate__().items() if name != "_graphs"}
+
+    def _act_eagerly(
+        self, observation: Tree, is_init: Any, task: Any, state: TensorDict, explore: bool
+    ) -> tuple[TensorDict, TensorDict]:
         inputs = {"observation": observation, "is_init": is_init[:, None]}
         inputs |= {} if task is None else {"task": task}
         device = self.device

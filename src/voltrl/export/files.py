@@ -44,8 +44,6 @@ def export_policy(
     require_sizes("", batch_size=batch_size)
     policy.spec.warn_of_wrappers()
     policy = copy.deepcopy(policy).cpu().eval().requires_grad_(False)
-    if policy.is_compiled:
-        del policy.forward  # which is still the original's
     module = Standalone(policy, policy.task_number(task))
     inputs = module.example(batch_size or 3)
     with torch.random.fork_rng(devices=[]):

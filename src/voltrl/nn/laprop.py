@@ -32,28 +32,40 @@ class LaProp(torch.optim.Optimizer):
             loss = closure and closure()
         for group in self.param_groups:
             if weights := [weight for weight in group["params"] if weight.grad is not None]:
-                self._step(group, weights)
+                self.add_state(weights)
+                self.move(group, weights, *self.advance(group))
         return loss
 
-    def _step(self, group: dict[str, Any], weights: list[Any]) -> None:
-        grads = [weight.grad for weight in weights]
-        if group["clip"] is not None:
-            clip_adaptively_(weights, grads, group["clip"])
+    def add_state(self, weights: list[Tensor]) -> None:
         for weight in weights:
             if not self.state[weight]:
                 self.state[weight].update(square=torch.zeros_like(weight), momentum=torch.zeros_like(weight))
-        squares, momenta = ([self.state[weight][name] for weight in weights] for name in ("square", "momentum"))
+
+    @staticmethod
+    def advance(group: dict[str, Any]) -> tuple[float, float]:
+        """Count a step. Return its size, and the bias correction of the squares."""
         rate = group["lr"] * (min(1, group["step"] / group["warmup"]) if group["warmup"] else 1)
         group["step"] += 1
         (first, second), step = group["betas"], group["step"]
+        return rate / (1 - first**step), 1 - second**step
+
+    def move(self, group: dict[str, Any], weights: list[Any], size: Any, correction: Any) -> None:
+        """Take the step. In a compiled update, `size` and `correction` are tensors."""
+        grads, (first, second) = [weight.grad for weight in weights], group["betas"]
+        if group["clip"] is not None:
+            clip_adaptively_(weights, grads, group["clip"])
+        squares, momenta = ([self.state[weight][name] for weight in weights] for name in ("square", "momentum"))
         torch._foreach_mul_(squares, second)
         torch._foreach_addcmul_(squares, grads, grads, 1 - second)
-        scales = torch._foreach_div(squares, 1 - second**step)
+        scales = torch._foreach_div(squares, correction)
         torch._foreach_sqrt_(scales)
         torch._foreach_add_(scales, group["eps"])
         torch._foreach_mul_(momenta, first)
         torch._foreach_addcdiv_(momenta, grads, scales, 1 - first)
-        torch._foreach_add_(weights, momenta, alpha=-rate / (1 - first**step))
+        if isinstance(size, Tensor):
+            torch._foreach_sub_(weights, torch._foreach_mul(momenta, size))
+        else:
+            torch._foreach_add_(weights, momenta, alpha=-size)
 
 
 def clip_adaptively_(weights: list[Tensor], grads: list[Tensor], clip: float) -> None:

@@ -1,85 +1,108 @@
-"""This file compiles losses and policies as whole graphs with static shapes. A GPU replays them as CUDA graphs."""
+"""`Compilation` decides whether a run is compiled, and holds the graphs of its update and of its policy."""
 
 import gc
-from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch import nn
 
-from voltrl.errors import UserError, did_you_mean, require
-from voltrl.training.metrics import Means
+from voltrl.errors import require
+from voltrl.graphs.backends import has_compiler, require_backend
+from voltrl.system.console import say
+from voltrl.system.temporary import setting
+from voltrl.training.compiled_update import CompiledUpdate
+from voltrl.training.stepping import hooks_within_an_update
 
-
-def prepare_compiler(backend: str) -> None:
-    known = torch.compiler.list_backends(exclude_tags=())
-    hint = did_you_mean(backend, known)
-    require(backend in known, f"compile is true, false or the name of one of torch's backends, not {backend}.{hint}")
-    config = torch._dynamo.config
-    config.recompile_limit = max(config.recompile_limit, 64)  # a policy has a graph for each of its callers
-    config.optimize_ddp = False  # it would cut graphs at DDP's buckets, which `Algorithm.optimize` does not use
+_NO_COMPILER = "needs a C++ compiler, such as g++"
 
 
-def release_graphs() -> None:
-    """`destroy_process_group` hangs while a CUDA graph that captured NCCL is alive (pytorch/pytorch#115388).
+class Compilation:
+    """`backend` is one of torch's, or `auto`, which is Inductor if the run is long enough to gain from it.
 
-    Lightning also calls it when the process exits. A model that is used again is compiled again.
+    `auto` compiles only the policy that explores. Evaluation then gives the same returns as `voltrl eval` does later.
     """
-    torch.compiler.reset()
-    gc.collect()
+
+    def __init__(self, model: Any, backend: str) -> None:
+        self._model, self._is_auto = model, backend == "auto"
+        backend = "inductor" if self._is_auto else backend
+        require_backend(backend)
+        require(
+            self._is_auto or backend != "inductor" or has_compiler(),
+            f"compile=true {_NO_COMPILER}. Install one, or set compile=false.",
+        )
+        self.update, self.policy = CompiledUpdate(model, backend), model.policy()
+        self.acting = self.policy.graphed(backend)
+        self._pays, self._note = not self._is_auto, ""
+        self._switch(self._pays)
+
+    def decide(self) -> None:
+        """Call this when the Trainer and the length of the run are known."""
+        if self._is_auto:
+            self._pays = _pays(self._model)
+        self._settle()
+
+    def start(self, undo: ExitStack) -> None:
+        """Put the compiled update in the place of `training_step`, until `undo` closes."""
+        if self._note:
+            say(self._note)
+        if self.is_on:
+            step = self._model.training_step
+            undo.enter_context(setting(self._model, training_step=update_wrapper(partial(self.update.run, step), step)))
+
+    def release(self) -> None:
+        """`destroy_process_group` hangs while a CUDA graph that captured NCCL is alive (pytorch/pytorch#115388).
+
+        Lightning also calls it when the process exits. A model that is used again records its graphs again.
+        """
+        self.update.function.release()
+        torch.compiler.reset()
+        gc.collect()
+
+    def state_dict(self) -> dict[str, Any]:
+        graphs = {"update": self.update.function.state_dict(), "policy": self.acting.state_dict()}
+        return graphs | ({"pays": self._pays} if self._is_auto else {})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A run keeps the decision that it began with, whatever its budget is now."""
+        self.update.function.load_state_dict(state["update"])
+        self.acting.load_state_dict(state["policy"])
+        would_pay = self._pays
+        if self._is_auto:
+            self._pays = state.get("pays", would_pay)
+        self._settle()
+        if would_pay and not self._pays:
+            self._note = "This run began too short to be compiled, and stays eager. Add compile=true to change that."
+
+    def _settle(self) -> None:
+        obstacle = self._pays and _obstacle(self._model, needs_compiler=self._is_auto)
+        self._note = f"This run is eager, because {obstacle}." if obstacle else ""
+        self._switch(self._pays and not obstacle)
+
+    def _switch(self, is_on: bool) -> None:
+        self.is_on = is_on
+        self.policy.use_graphs(self.acting if is_on else None, only_to_explore=self._is_auto)
 
 
-def compile_function(
-    function: Callable[..., Any],
-    backend: str,
-    device: Callable[[], torch.device],
-    metrics: Means | None = None,
-    fixed: Sequence[Tensor] = (),
-) -> Callable[..., Any]:
-    """Wrap `function` so that its first call compiles it. What it adds to `metrics` leaves the graph as outputs.
-
-    The weights in `fixed` get no gradients from it.
-    """
-    graphs: dict[str, Callable[..., Any]] = {}
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # one compiled method is calling another
-            return function(*args, **kwargs)
-        if (kind := device().type) not in graphs:
-            # With torch's own random operations, a compiled run draws the numbers that an eager one does.
-            options: Any = (
-                {"fallback_random": True, "triton.cudagraphs": kind == "cuda"} if backend == "inductor" else None
-            )
-            graphs[kind] = torch.compile(function, fullgraph=True, dynamic=False, backend=backend, options=options)
-        trained = [weight.requires_grad_(False) for weight in fixed if weight.requires_grad]
-        try:
-            result = graphs[kind](*args, **kwargs)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            if "InvalidCxxCompiler" in str(error):
-                raise UserError(
-                    "compile=true needs a C++ compiler, such as g++. Install one, or set compile=false."
-                ) from None
-            error.add_note(f"{function.__qualname__} does not compile as one graph. compile=false runs it as it is.")
-            raise
-        finally:
-            for weight in trained:
-                weight.requires_grad_(True)
-        if metrics is not None:
-            metrics.release()
-        return result
-
-    return call
+def _pays(model: Any) -> bool:
+    """On a CPU, convolutions take nearly all of an update, and a compiler leaves them as they are."""
+    has_convolutions = any(isinstance(each, nn.Conv2d | nn.ConvTranspose2d) for each in model.modules())
+    if has_convolutions and model.trainer.strategy.root_device.type == "cpu":
+        return False
+    return model.total_updates is None or model.total_updates >= model.compile_pays_from
 
 
-def compile_policy(policy: Any, backend: str) -> None:
-    """A CUDA graph overwrites its outputs when it runs again, so the caller gets copies."""
-    forward = compile_function(policy.forward, backend, lambda: policy.device)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if policy.device.type != "cuda":
-            return forward(*args, **kwargs)
-        torch.compiler.cudagraph_mark_step_begin()
-        return tree_map_only(Tensor, torch.clone, forward(*args, **kwargs))
-
-    policy.forward, policy.is_compiled = call, True
+def _obstacle(model: Any, *, needs_compiler: bool) -> str | None:
+    trainer, hooks = model.trainer, hooks_within_an_update(model)
+    if getattr(model.on_before_optimizer_step, "__qualname__", "") != "Algorithm.on_before_optimizer_step":
+        hooks.append(f"{type(model).__name__}.on_before_optimizer_step")
+    if hooks:
+        return f"{hooks[0]} has to run in the middle of each update"
+    if trainer.precision not in ("32-true", "bf16-mixed"):
+        return f"only float32 and bf16-mixed are compiled, and trainer.precision is {trainer.precision}"
+    if trainer.strategy.root_device.type not in ("cpu", "cuda"):
+        return f"only CPUs and CUDA are compiled for, and the device is {trainer.strategy.root_device.type}"
+    if trainer._detect_anomaly:
+        return "trainer.detect_anomaly has to see each operation"
+    return f"compiling {_NO_COMPILER}" if needs_compiler and not has_compiler() else None

@@ -6,14 +6,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning as pl
-import torch
 
 from voltrl.checkpoint.format import Checkpoint
 from voltrl.errors import DivergedError, UserError
 from voltrl.system import distributed
 from voltrl.system.console import say
 from voltrl.system.memory import require_batch_fits
-from voltrl.training.compiling import release_graphs
 from voltrl.training.lightning_logs import align_lightning_logs, name_learning_rates, publish, quieten_false_alarms
 from voltrl.training.metrics import Means, merge
 from voltrl.training.trainer_settings import TrainerSettings
@@ -54,6 +52,8 @@ class UpdateLoop(pl.Callback):
             pl_module.total_updates = data_of(trainer).total_updates
             if trainer.strategy.root_device.type == "cpu":
                 require_batch_fits(pl_module, data_of(trainer).steps_in_batch() // trainer.num_nodes)
+            if pl_module.compilation is not None:
+                pl_module.compilation.decide()
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: Any) -> None:
         name_learning_rates(trainer, pl_module.stepper.optimizations)
@@ -62,11 +62,11 @@ class UpdateLoop(pl.Callback):
         pl_module.total_updates = data_of(trainer).total_updates  # again, because it can depend on the restored state
         align_lightning_logs(trainer, self._settings)
         publish(trainer, self._latest)
+        if pl_module.compilation is not None:
+            pl_module.compilation.start(self._settings)
 
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: Any, *_: Any) -> None:
         _count_update(trainer)
-        if pl_module.is_compiled:
-            torch.compiler.cudagraph_mark_step_begin()  # the last update's outputs may now be overwritten
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, *_: Any) -> None:
         data_of(trainer).after_update(outputs)
@@ -103,7 +103,7 @@ class UpdateLoop(pl.Callback):
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: Any) -> None:
         if pl_module.is_compiled and distributed.world_size() > 1:
-            release_graphs()
+            pl_module.compilation.release()
 
     def on_exception(self, trainer: pl.Trainer, pl_module: Any, exception: BaseException) -> None:
         if isinstance(exception, DivergedError) and trainer.training:  # on a GPU, an action can show it before a loss

@@ -13,24 +13,15 @@ class Means:
 
     def __init__(self) -> None:
         self._totals: dict[str, tuple[Tensor | float, int]] = {}
-        self._held: list[dict[str, Tensor | float]] = []
 
     def add(self, values: Mapping[str, Tensor | float]) -> None:
-        if torch.compiler.is_compiling():  # a graph that read the counts would be compiled anew for each of them
-            self._held.append({name: _mean(value) for name, value in values.items()})
-            return
-        for name, value in values.items():
-            total, count = self._totals.get(name, (0.0, 0))
-            mean = _mean(value)
-            self._totals[name] = (
-                total + (mean.item() if isinstance(mean, Tensor) and mean.is_cpu else mean),
-                count + 1,
-            )
+        self.add_means([(name, _number(mean_of(value))) for name, value in values.items()])
 
-    def release(self) -> None:
-        """Add the values that a compiled function recorded to the totals."""
-        while self._held:
-            self.add(self._held.pop(0))
+    def add_means(self, means: Iterable[tuple[str, Tensor | float]]) -> None:
+        """Add values that are already single numbers: Python's, or scalars on a GPU."""
+        for name, mean in means:
+            total, count = self._totals.get(name, (0.0, 0))
+            self._totals[name] = (total + mean, count + 1)
 
     def totals(self) -> Totals:
         return {name: (float(total), count) for name, (total, count) in self._totals.items()}
@@ -49,7 +40,11 @@ def merge(parts: Iterable[Totals]) -> Totals:
     return merged
 
 
-def _mean(value: Tensor | float) -> Tensor | float:
+def _number(mean: Tensor | float) -> Tensor | float:
+    return mean.item() if isinstance(mean, Tensor) and mean.is_cpu else mean
+
+
+def mean_of(value: Tensor | float) -> Tensor | float:
     if not isinstance(value, Tensor):
         return float(value)
     return value.detach().mean(dtype=torch.float32) if value.ndim else value.detach().float()

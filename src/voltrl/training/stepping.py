@@ -1,7 +1,7 @@
 """A `Stepper` does the work of `Algorithm.optimize`: backward pass, average over ranks, clipping and step."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -15,9 +15,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from voltrl.errors import DivergedError, require
+from voltrl.graphs.recording import Recording
 from voltrl.system import distributed
 from voltrl.system.console import say
 from voltrl.system.temporary import setting
+from voltrl.training.graph_optimizers import record_step
 from voltrl.training.optimizers import Optimization
 
 
@@ -38,9 +40,9 @@ class Stepper:
         parameters = self.optimizations[name].parameters
         for parameter in parameters:
             parameter.grad = None
-        if not self._needs_lightning:
+        if Recording.current is not None or not self._needs_lightning:
             loss.backward(inputs=parameters)
-            return loss
+            return loss.detach().float().clone() if self._needs_lightning else loss
         strategy = self.model.trainer.strategy
         # DDP's own reduction expects one backward pass through every parameter, so `step` reduces by hand.
         unsynced = strategy.block_backward_sync() if isinstance(strategy, ParallelStrategy) else nullcontext()
@@ -53,6 +55,8 @@ class Stepper:
         if self._needs_lightning:
             distributed.average_([loss, *(p.grad for p in optimization.parameters if p.grad is not None)])
         self.model.record(**{f"{name}_loss": loss})
+        if (recording := Recording.current) is not None:
+            return self._record_step(recording, name, optimization)
         if loss.is_cpu:  # this would make the host wait for a GPU, whose losses are checked when they are logged
             self._require_finite(name, loss.item())
         self._apply_schedule(name, optimization)
@@ -65,6 +69,13 @@ class Stepper:
         else:
             self._before_step(self.model.on_before_optimizer_step, optimization.optimizer)
             optimization.optimizer.step()
+
+    def _record_step(self, recording: Recording, name: str, optimization: Optimization) -> None:
+        """The schedule stays in Python, and sets the learning rates before each run of the graph."""
+        if optimization.schedule is not None:
+            recording.numbers.before_each_run(partial(self._apply_schedule, name, optimization))
+        self.clip(optimization.optimizer)
+        record_step(recording, name, optimization.optimizer)
 
     def _before_step(self, hook: Callable[[Optimizer], None], optimizer: Optimizer) -> None:
         """`Algorithm`'s own hook clips. A subclass's may not call it."""
@@ -91,6 +102,12 @@ class Stepper:
         for name in self.optimizations:
             self._require_finite(name, totals.get(f"{name}_loss", (0, 0))[0])
 
+    def require_finite(self, recorded: Iterable[tuple[str, float]]) -> None:
+        """Check the losses among what a compiled update has recorded."""
+        for name, value in recorded:
+            if not math.isfinite(value) and name.removesuffix("_loss") in self.optimizations and name.endswith("_loss"):
+                self._require_finite(name.removesuffix("_loss"), value)
+
     def _require_finite(self, name: str, loss: float) -> None:
         if not math.isfinite(loss):
             raise DivergedError(f"The {name} loss is {loss} at update {self.model.global_step}.")
@@ -111,13 +128,17 @@ def _needs_lightning(model: Any) -> bool:
 
     With none, going through it would only call empty hooks, which add 8% to a small update.
     """
-    trainer, hooks = model.trainer, ("on_before_backward", "on_after_backward")
-    plain = (SingleDeviceStrategy, Precision, PassThroughProfiler)
-    return (
-        (type(trainer.strategy), type(trainer.precision_plugin), type(trainer.profiler)) != plain
-        or any(is_overridden(hook, model) for hook in (*hooks, "backward", "manual_backward"))
-        or any(is_overridden(hook, each) for each in trainer.callbacks for hook in (*hooks, "on_before_optimizer_step"))
-    )
+    trainer, plain = model.trainer, (SingleDeviceStrategy, Precision, PassThroughProfiler)
+    kinds = type(trainer.strategy), type(trainer.precision_plugin), type(trainer.profiler)
+    return kinds != plain or bool(hooks_within_an_update(model))
+
+
+def hooks_within_an_update(model: Any) -> list[str]:
+    """Name the hooks of the model and the callbacks that only Lightning's own backward pass and step would call."""
+    hooks = ("on_before_backward", "on_after_backward")
+    owners = [(model, (*hooks, "backward", "manual_backward"))]
+    owners += [(each, (*hooks, "on_before_optimizer_step")) for each in model.trainer.callbacks]
+    return [f"{type(each).__name__}.{hook}" for each, names in owners for hook in names if is_overridden(hook, each)]
 
 
 def _warn_of_untrained_weights(model: torch.nn.Module, optimizations: dict[str, Optimization]) -> None:

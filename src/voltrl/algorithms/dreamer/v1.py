@@ -4,7 +4,7 @@ Sequences have time first: `[T, B, ...]`.
 """
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -81,8 +81,6 @@ class DreamerV1(Dreamer):
     """
 
     parts_class = V1Parts
-    compiled = ("model_loss", "actor_loss", "critic_loss")
-    held_fixed: ClassVar = {"actor_loss": "model"}
 
     def __init__(
         self,

@@ -107,7 +107,6 @@ class DreamerV3(Dreamer):
     """
 
     parts_class = V3Parts
-    compiled = ("loss",)
     return_range: Tensor
 
     def __init__(

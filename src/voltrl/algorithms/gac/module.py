@@ -34,8 +34,6 @@ class GAC(SAC):
         head_start: The update at which θ and SAC join G in learning.
     """
 
-    compiled = (*SAC.compiled, "q_gradient_loss", "reward_loss")
-
     def __init__(
         self,
         spec: Spec,

@@ -47,7 +47,6 @@ class PolicyGradient(Algorithm):
         greedy: Evaluates with the most probable action instead of a sampled one.
     """
 
-    compiled = ("policy_loss", "auxiliary_loss")
     shares_encoder: bool | None = True
     """The method's default for `shared_encoder`. With None, the encoder is shared only if there are images."""
     auxiliary_purpose: str | None = None

@@ -36,7 +36,6 @@ class QTransformerBase(Algorithm):
         exploration: T. When the policy explores, it draws bins in proportion to Q^(1/T). At 0 it takes the best.
     """
 
-    compiled = ("loss",)
     calibrated: Tensor
     lookahead = 0
     """Steps after the one being learned that the loss reads."""

@@ -1,7 +1,6 @@
 """Soft Actor-Critic with a learned temperature (Haarnoja et al., 2018)."""
 
 import math
-from typing import ClassVar
 
 import torch
 from tensordict import TensorDict
@@ -22,9 +21,6 @@ class SAC(Algorithm):
         lr: Adam's rate for the actor, the critics and the temperature.
         target_rate, target_every: The target critics move this far towards the critics, every so many updates.
     """
-
-    compiled: tuple[str, ...] = ("critic_loss", "actor_loss", "temperature_loss")
-    held_fixed: ClassVar = {"actor_loss": "critic"}
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """TD-MPC2 (Hansen, Su and Wang, 2024): learn a latent model with reward, Q and a policy prior, and plan in it."""
 
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -43,8 +43,6 @@ class TDMPC2(Algorithm):
         temperature: Multiplies the elites' returns before their softmax.
     """
 
-    compiled = ("model_losses", "prior_loss")
-    held_fixed: ClassVar = {"prior_loss": "model.q"}
     scale: Tensor
 
     def __init__(
@@ -109,9 +107,11 @@ class TDMPC2(Algorithm):
         planner = Planner(horizon, iterations, samples, elites, prior_samples, temperature, min_std, max_std)
         self.planner = planner if mpc else None
 
-    def training_step(self, batch: TensorDict) -> None:
+    def on_train_batch_start(self, batch: TensorDict, batch_idx: int) -> None:
         if self.spec.terminates and self.model.termination is None:
             require(not batch["next", "terminated"].any(), "This task terminates, so it needs model.episodic=true.")
+
+    def training_step(self, batch: TensorDict) -> None:
         losses, latents = self.model_losses(batch)
         self.optimize("model", torch.stack([self.weights[name] * loss for name, loss in losses.items()]).sum())
         self.model.limit_embeddings()

@@ -7,7 +7,6 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import pytorch_lightning as pl
-import torch
 import torch.distributed as dist
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
@@ -86,7 +85,6 @@ def _train(plan: Plan, given: Given, deadline: float) -> None:
     elif config["init_from"] is not None:
         load_weights(model, config["init_from"])
     if config["compile"]:
-        torch.compiler.reset()  # the graphs of a sweep's earlier jobs
         model.enable_compile("inductor" if config["compile"] is True else str(config["compile"]))
     for change in plan.changes:
         say(f"Changed: {change}")

@@ -1,0 +1,78 @@
+"""A tape is compiled for the CPU once, into a shared library on disk, which all later runs and parallel jobs load.
+
+The compiler has a process of its own, so its memory is not the run's, and its crash is not the run's either.
+"""
+
+import hashlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from voltrl.graphs import private, processor
+from voltrl.graphs.rewriting import rewritten
+from voltrl.graphs.tape import Tape
+from voltrl.system.console import say
+from voltrl.system.files import replacing_folder
+from voltrl.system.processes import STOP_SIGNALS, end_with_children
+
+
+class BackendError(Exception):
+    """The compiler failed. The message ends a sentence that begins with "it"."""
+
+
+def library_for(tape: Tape, name: str) -> Path:
+    """Return the folder that has the library. If another job is building it, wait for that."""
+    tape, threads = rewritten(tape), torch.get_num_threads()
+    facts = (tape.digest(), threads, torch.__version__, processor.identity(), Path(private.__file__).read_bytes())
+    folder = private.cache_folder() / "voltrl" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not (folder / "graph.so").exists():
+            say(f"Compiling {name}, {len(tape.operations):,} operations. Later runs will find it in the cache.")
+            with replacing_folder(folder) as partial:
+                _build_apart(tape, threads, partial, folder.with_suffix(".log"))
+    return folder
+
+
+def _build_apart(tape: Tape, threads: int, folder: Path, log: Path) -> None:
+    command = [sys.executable, "-P", "-m", __name__]
+    with log.open("wb") as output:
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True)
+    assert process.stdin is not None
+    try:
+        process.stdin.write(pickle.dumps((tape, threads, folder)))
+        process.stdin.flush()
+        if process.wait():
+            raise BackendError(f"is more than the compiler can do, as {log} shows")
+    finally:
+        if process.poll() is None:
+            end_with_children(process.pid)
+        process.communicate()
+    log.unlink()
+
+
+def _main() -> None:
+    for number in STOP_SIGNALS:  # a scheduler signals every process, and the run has to finish its update to save
+        signal.signal(number, signal.SIG_IGN)
+    tape, threads, folder = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    torch.set_num_threads(threads)
+    with torch.no_grad():
+        private.build_library(tape.module(), [layout.blank() for layout in tape.inputs.values()], folder)
+    os._exit(0)
+
+
+def _end_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    end_with_children(os.getpid())
+
+
+if __name__ == "__main__":
+    _main()

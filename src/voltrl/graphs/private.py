@@ -1,0 +1,85 @@
+"""Every name of torch's with a leading underscore that this package needs is used here, and only here."""
+
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["TorchDispatchMode", "without_dispatch_modes"]
+
+without_dispatch_modes = _disable_current_modes
+ONEDNN_LINEAR = "mkldnn._linear_pointwise.default"
+COLLECTIVES = "_c10d_functional"
+
+
+def written_by(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    """Yield the tensors that an operation is about to change in place."""
+    arguments = operation._schema.arguments
+    given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
+    for argument in arguments:
+        is_statistic = argument.name in ("running_mean", "running_var")  # batch norm's schema does not declare them
+        if is_statistic or (argument.alias_info is not None and argument.alias_info.is_write):
+            value = given.get(argument.name)
+            yield from value if isinstance(value, list | tuple) else [value] * (value is not None)
+
+
+def sum_over_ranks(tensor: Tensor) -> Tensor:
+    operations = getattr(torch.ops, COLLECTIVES)
+    return operations.wait_tensor(operations.all_reduce(tensor, "sum", _world()))
+
+
+def join_over_ranks(tensor: Tensor) -> Tensor:
+    operations = getattr(torch.ops, COLLECTIVES)
+    return operations.wait_tensor(operations.all_gather_into_tensor(tensor, dist.get_world_size(), _world()))
+
+
+def _world() -> str:
+    group: Any = dist.group.WORLD
+    return group.group_name
+
+
+def prepare_dynamo(fixed: Sequence[Tensor]) -> None:
+    """A CUDA graph may change a tensor in place only if it is told that the tensor's address never changes."""
+    torch._dynamo.config.optimize_ddp = False  # it would cut graphs at DDP's buckets, which an update does not use
+    for tensor in fixed:
+        torch._dynamo.mark_static_address(tensor)
+
+
+def cache_folder() -> Path:
+    """Return Inductor's cache, which is `$TORCHINDUCTOR_CACHE_DIR` or a temporary folder of the user's."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return Path(cache_dir())
+
+
+def build_library(module: torch.nn.Module, inputs: Sequence[Tensor], folder: Path) -> None:
+    """Have AOTInductor compile the module for this processor, and leave the shared library in `folder`."""
+    from torch._inductor import aoti_compile_and_package
+
+    options = {
+        "fallback_random": True,  # with torch's own random operations, a graph draws the numbers that eager code does
+        "compile_threads": 1,
+        "cpp.vec_isa_ok": True,  # trust the processor's flags, since trying each instruction set takes seconds
+        "aot_inductor.precompile_headers": False,  # that takes longer than it saves for a run's few graphs
+        "aot_inductor.compile_wrapper_opt_level": "O0",
+    }
+    package = folder / "package.pt2"
+    aoti_compile_and_package(
+        torch.export.export(module, tuple(inputs)), package_path=str(package), inductor_configs=options
+    )
+    with zipfile.ZipFile(package) as archive:  # torch's own loader would unpack it at every start
+        for name in archive.namelist():
+            if name.endswith((".wrapper.so", ".wrapper.json")):
+                (folder / f"graph{Path(name).suffix}").write_bytes(archive.read(name))
+    package.unlink()
+
+
+def load_library(folder: Path) -> Callable[[list[Tensor]], list[Tensor]]:
+    """This imports nothing of the compiler. The library does not check the layouts of its inputs."""
+    runners: Any = torch._C._aoti
+    return runners.AOTIModelContainerRunnerCpu(str(folder / "graph.so"), 1).run
