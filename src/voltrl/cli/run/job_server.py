@@ -103,6 +103,7 @@ def _as_if_alone(function: Callable[..., None], arguments: tuple[Any, ...]) -> N
     import numpy as np
     import torch
 
+    multiprocessing.set_start_method("spawn", force=True)  # or the processes that the user's code starts would be forks
     np.random.seed()
     torch.default_generator.seed()
     multiprocessing.util.Finalize(None, _clean_up, exitpriority=-1)  # this runs after the rank has reported
