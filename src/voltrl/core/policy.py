@@ -75,7 +75,7 @@ class Policy(nn.Module):
         return self._graphs is not None
 
     def graphed(self, backend: str) -> GraphedFunction:
-        ignored = ("training", "_act_state", "_graphs")
+        ignored = ("training", "_act_state", "_graphs", "_members")
         return GraphedFunction(self._act_eagerly, f"{type(self).__name__}.forward", self, backend, ignored)
 
     def use_graphs(self, graphs: GraphedFunction | None, *, only_to_explore: bool = False) -> None:

@@ -15,8 +15,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from voltrl.graphs import private, processor
-from voltrl.graphs.rewriting import rewritten
+from voltrl.graphs import private, processor, rewriting
 from voltrl.graphs.tape import Tape
 from voltrl.system.console import say
 from voltrl.system.files import replacing_folder
@@ -29,8 +28,8 @@ class BackendError(Exception):
 
 def library_for(tape: Tape, name: str) -> Path:
     """Return the folder that has the library. If another job is building it, wait for that."""
-    tape, threads = rewritten(tape), torch.get_num_threads()
-    facts = (tape.digest(), threads, torch.__version__, processor.identity(), Path(private.__file__).read_bytes())
+    threads, recipe = torch.get_num_threads(), [Path(str(each.__file__)).read_bytes() for each in (private, rewriting)]
+    facts = (tape.digest(), threads, torch.__version__, processor.identity(), recipe)
     folder = private.cache_folder() / "voltrl" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
@@ -65,7 +64,8 @@ def _main() -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     torch.set_num_threads(threads)
     with torch.no_grad():
-        private.build_library(tape.module(), [layout.blank() for layout in tape.inputs.values()], folder)
+        inputs = [layout.blank() for layout in tape.inputs.values()]
+        private.build_library(tape.module(), inputs, rewriting.rewrite, folder)
     os._exit(0)
 
 

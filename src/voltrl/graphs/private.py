@@ -1,6 +1,6 @@
 """Every name of torch's with a leading underscore that this package needs is used here, and only here."""
 
-import zipfile
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 __all__ = ["TorchDispatchMode", "without_dispatch_modes"]
 
 without_dispatch_modes = _disable_current_modes
-ONEDNN_LINEAR = "mkldnn._linear_pointwise.default"
 COLLECTIVES = "_c10d_functional"
 
 
@@ -26,6 +25,10 @@ def written_by(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> I
         if is_statistic or (argument.alias_info is not None and argument.alias_info.is_write):
             value = given.get(argument.name)
             yield from value if isinstance(value, list | tuple) else [value] * (value is not None)
+
+
+def onednn_linear() -> Any:
+    return torch.ops.mkldnn._linear_pointwise.default
 
 
 def sum_over_ranks(tensor: Tensor) -> Tensor:
@@ -57,26 +60,24 @@ def cache_folder() -> Path:
     return Path(cache_dir())
 
 
-def build_library(module: torch.nn.Module, inputs: Sequence[Tensor], folder: Path) -> None:
+def build_library(
+    module: torch.fx.GraphModule, inputs: Sequence[Tensor], rewrite: Callable[[Any], None], folder: Path
+) -> None:
     """Have AOTInductor compile the module for this processor, and leave the shared library in `folder`."""
-    from torch._inductor import aoti_compile_and_package
+    from torch._inductor import aot_compile
 
     options = {
         "fallback_random": True,  # with torch's own random operations, a graph draws the numbers that eager code does
+        "post_grad_custom_pre_pass": rewrite,
         "compile_threads": 1,
         "cpp.vec_isa_ok": True,  # trust the processor's flags, since trying each instruction set takes seconds
         "aot_inductor.precompile_headers": False,  # that takes longer than it saves for a run's few graphs
         "aot_inductor.compile_wrapper_opt_level": "O0",
     }
-    package = folder / "package.pt2"
-    aoti_compile_and_package(
-        torch.export.export(module, tuple(inputs)), package_path=str(package), inductor_configs=options
-    )
-    with zipfile.ZipFile(package) as archive:  # torch's own loader would unpack it at every start
-        for name in archive.namelist():
-            if name.endswith((".wrapper.so", ".wrapper.json")):
-                (folder / f"graph{Path(name).suffix}").write_bytes(archive.read(name))
-    package.unlink()
+    library = Path(str(aot_compile(module, tuple(inputs), options=options)))
+    for built in (library, library.with_suffix(".json")):  # the second lists the operations that torch has to run
+        if built.exists():
+            shutil.copyfile(built, folder / f"graph{built.suffix}")
 
 
 def load_library(folder: Path) -> Callable[[list[Tensor]], list[Tensor]]:

@@ -44,7 +44,7 @@ class Recorder(private.TorchDispatchMode):
         result = _without_other_ranks(func, args) if func.namespace == private.COLLECTIVES else func(*args, **kwargs)
         is_list = isinstance(result, list | tuple)
         results = [self._made(each) for each in result] if is_list else self._made(result)
-        self.tape.operations.append(Operation(str(func), slots[0], dict(slots[1]), results))
+        self.tape.operations.append(Operation(self._name(func, result), slots[0], dict(slots[1]), results))
         return result
 
     def slot(self, tensor: Tensor) -> Slot:
@@ -62,9 +62,6 @@ class Recorder(private.TorchDispatchMode):
         self.inputs.append(tensor)
         return slot
 
-    def is_written(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage().data_ptr() in self._before
-
     def require_separate_inputs(self) -> None:
         """A compiler takes the inputs of a graph to be separate, so it would miss a change to one through another."""
         if any(len(self._memory[address]) > 1 for address in self._before):
@@ -74,8 +71,22 @@ class Recorder(private.TorchDispatchMode):
         for memory, content in self._before.values():
             memory.copy_(content)
 
+    def _name(self, func: Any, result: Any) -> str:
+        """A compiler may lay a tensor out so that it has no such view. Unless it is written to, a copy will do."""
+        if str(func) not in ("aten.view.default", "aten._unsafe_view.default"):
+            return str(func)
+        storage = result.untyped_storage()
+        if getattr(storage, "_written_in", None) is self._mark:
+            return str(func)
+        vars(storage).setdefault("_reshapes", {}).setdefault(self._mark, []).append(len(self.tape.operations))
+        return "aten.reshape.default"
+
     def _save(self, tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
+        """Prepare for a change in place."""
+        storage, operations = tensor.untyped_storage(), self.tape.operations
+        storage._written_in = self._mark  # type: ignore[attr-defined]
+        for index in getattr(storage, "_reshapes", {}).pop(self._mark, ()):
+            operations[index] = operations[index]._replace(name="aten.view.default")
         if (address := storage.data_ptr()) and address in self._memory and address not in self._before:
             memory = tensor.new_empty(0, dtype=torch.uint8).set_(storage)
             self._before[address] = memory, memory.clone()
@@ -116,7 +127,9 @@ class Bypasses(TorchFunctionMode):
         elif name in ("all_reduce", "all_gather") and _is_plain_collective(kwargs):
             return _collective(name, args)
         elif name == "one_hot" and (classes := kwargs.get("num_classes", args[1] if args[1:] else -1)) > 0:
-            return (args[0][..., None] == torch.arange(classes, device=args[0].device)).long()  # torch's reads the range
+            return (
+                args[0][..., None] == torch.arange(classes, device=args[0].device)
+            ).long()  # torch's reads the range
         return func(*args, **kwargs)
 
     def _access(self, attribute: str, tensor: Tensor, *, is_set: bool) -> None:

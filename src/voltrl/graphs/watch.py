@@ -8,12 +8,13 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import copy
-from functools import partial
+from functools import cached_property, partial
 from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from voltrl.graphs.numbers import Numbers, Varying, is_number
 from voltrl.graphs.tape import UnrecordableError
@@ -23,6 +24,7 @@ _LIBRARIES |= sys.stdlib_module_names - {"types", "argparse"}  # those two have 
 _MACHINERY = ("voltrl.graphs", "voltrl.training", "voltrl.system.temporary")
 _WITH_EFFECTS = {"logging", "random", "time", "datetime", "os", "posix", "pathlib", "rich", "wandb", "matplotlib"}
 _PARTS_OF_A_MODULE = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+_DEFINITIONS = (ModuleType, type, FunctionType, property, cached_property, staticmethod, classmethod)
 _LARGEST = 10_000  # entries of a list or a dict, or elements of an array
 _ABSENT = object()
 
@@ -52,6 +54,7 @@ class Watch:
         self._entries: list[Entry] = []
         self._stand_ins: list[Entry] = []
         self._containers: list[tuple[str, Any, Any]] = []  # each with a copy of itself
+        self._parts_of_modules: list[dict[Any, Any]] = []
         self._arrays: list[tuple[str, np.ndarray, np.ndarray]] = []
 
     def follow(self, value: Any, path: str, *, but: Collection[str] = ()) -> None:
@@ -114,8 +117,12 @@ class Watch:
 
     def freeze(self) -> None:
         """End the search, and lay the entries out so that `holds` takes a few microseconds."""
-        self._holders, self._keys, self._values = ([entry[i] for entry in self._entries] for i in (1, 2, 3))
-        self._sized = [container for _, container, _ in self._containers]
+        self._entries = list({(id(entry.holder), entry.key): entry for entry in self._entries}.values())
+        self._holders = [getattr(entry.holder, "_quick_view", entry.holder) for entry in self._entries]
+        self._keys, self._values = [entry.key for entry in self._entries], [entry.value for entry in self._entries]
+        empty = {id(each) for each in self._parts_of_modules if not each}
+        self._sized = [container for _, container, _ in self._containers if id(container) not in empty]
+        self._empty, self._hooks_made = [each for each in self._parts_of_modules if not each], RemovableHandle.next_id
         self._sizes = list(map(len, self._sized))
         self._sets = [(container, before) for _, container, before in self._containers if isinstance(container, set)]
         self._seen, self._waiting, self._containers = {}, {}, []
@@ -128,6 +135,7 @@ class Watch:
             return False
         return (
             (is_same or not self.changed())
+            and (RemovableHandle.next_id == self._hooks_made or not any(self._empty))  # no module has got a hook
             and list(map(len, self._sized)) == self._sizes
             and not (self._sets and any(now != before for now, before in self._sets))
             and not (self._arrays and any(now.tobytes() != before.tobytes() for _, now, before in self._arrays))
@@ -203,8 +211,10 @@ class Watch:
             self._stand_ins.append(Entry(path, holder, key, stand_in))
             self._numbers.fix(lambda: type(_read(holder, key)), type(value))
             return
-        is_fixed = isinstance(value, ModuleType | type | FunctionType) and isinstance(holder, dict) and path == key
-        if not (is_fixed or key in _PARTS_OF_A_MODULE):  # to check a module's imports each time would be a waste
+        is_definition = isinstance(value, _DEFINITIONS) and (path == key or not isinstance(holder, dict))
+        if key in _PARTS_OF_A_MODULE:
+            self._parts_of_modules.append(value)
+        elif not is_definition:  # to check imports and methods each time would be a waste
             self._entries.append(Entry(path, holder, key, value))
         self.follow(value, path)
 
@@ -229,6 +239,8 @@ class _Attributes:
 
     def __init__(self, owner: Any) -> None:
         self._owner = owner
+        if isinstance(owner, type):
+            self._quick_view = vars(owner)
 
     def __getitem__(self, name: str) -> Any:
         owner = self._owner

@@ -13,6 +13,7 @@ from voltrl.graphs.backends import has_compiler, require_backend
 from voltrl.system.console import say
 from voltrl.system.temporary import setting
 from voltrl.training.compiled_update import CompiledUpdate
+from voltrl.training.short_loop import shorten_loop
 from voltrl.training.stepping import hooks_within_an_update
 
 _NO_COMPILER = "needs a C++ compiler, such as g++"
@@ -50,6 +51,7 @@ class Compilation:
         if self.is_on:
             step = self._model.training_step
             undo.enter_context(setting(self._model, training_step=update_wrapper(partial(self.update.run, step), step)))
+            shorten_loop(self._model.trainer, undo)
 
     def release(self) -> None:
         """`destroy_process_group` hangs while a CUDA graph that captured NCCL is alive (pytorch/pytorch#115388).

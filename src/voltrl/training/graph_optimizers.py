@@ -43,7 +43,7 @@ def _adam(recording: Recording, optimizer: Optimizer, group: Group, weights: lis
                 state.update({name: torch.zeros_like(weight) for name in moments})
     (first, second), rate, decay = group["betas"], _rate(recording, group), group["weight_decay"]
     steps = torch.stack([optimizer.state[weight]["step"] for weight in weights]).double() + 1
-    sizes, roots = (rate / (1 - first**steps)).float(), (1 - second**steps).sqrt().float()
+    sizes, scales = (rate / (1 - first**steps)).float(), (1 - second**steps).rsqrt().float()
     for index, weight in enumerate(weights):
         state, gradient = optimizer.state[weight], -weight.grad if group["maximize"] else weight.grad
         if decay and group["decoupled_weight_decay"]:
@@ -55,7 +55,7 @@ def _adam(recording: Recording, optimizer: Optimizer, group: Group, weights: lis
         square = state["exp_avg_sq"].mul_(second).add_((1 - second) * gradient * gradient)
         if group["amsgrad"]:
             square = state["max_exp_avg_sq"].clamp_(min=square)
-        weight.sub_(sizes[index] * mean / (square.sqrt() / roots[index] + group["eps"]))
+        weight.sub_(sizes[index] * mean / (square.sqrt() * scales[index] + group["eps"]))
 
 
 def _sgd(recording: Recording, optimizer: Optimizer, group: Group, weights: list[Any]) -> None:

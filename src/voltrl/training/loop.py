@@ -30,7 +30,7 @@ def data_of(trainer: pl.Trainer) -> DataModule:
 def is_finished(trainer: pl.Trainer) -> bool:
     """Return whether the current update is the last of the run."""
     stops_early = trainer.should_stop and trainer.fit_loop._can_stop_early
-    return stops_early or trainer.global_step == data_of(trainer).total_updates
+    return stops_early or trainer.global_step == trainer.lightning_module.total_updates
 
 
 def log_metrics(trainer: pl.Trainer, metrics: dict[str, float]) -> None:

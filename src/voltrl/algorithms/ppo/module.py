@@ -18,7 +18,7 @@ from voltrl.algorithms.ppo.networks import ActorCritic
 from voltrl.algorithms.ppo.policy import ActorPolicy
 from voltrl.core import Algorithm, Optimization, Spec
 from voltrl.errors import require, require_fraction, require_not_negative, require_positive
-from voltrl.functional.returns import lambda_return
+from voltrl.functional.returns import rollout_return
 from voltrl.functional.schedules import warmup_cosine, warmup_linear
 from voltrl.limits import require_sizes
 from voltrl.system import distributed
@@ -123,7 +123,7 @@ class PolicyGradient(Algorithm):
         if self.observation_moments is not None:
             self.observation_moments.update(inputs.vector(observations).to(self.device).flatten(0, 1)[None])
         continuation, gae_lambda = self.discount * ~rollout["terminated"], self.gae_lambda * ~rollout["truncated"]
-        target = lambda_return(reward.float(), continuation, rollout["next_value"], gae_lambda)
+        target = rollout_return(reward.float(), continuation, rollout["next_value"], gae_lambda)
         advantage = target - rollout["value"]
         std, mean = torch.std_mean(distributed.concatenate(advantage))
         return {"advantage": (advantage - mean) / (std + 1e-5), "target": target}
