@@ -15,11 +15,11 @@ import pytest
 import pytorch_lightning as pl
 import torch
 
-from voltrl.callbacks.metrics_file import read_metrics
 from voltrl.checkpoint.format import read_checkpoint, read_tensors
 from voltrl.cli.main import run
 from voltrl.data import OfflineDataModule
 from voltrl.data.buffers.segments import read_rows
+from voltrl.system.metrics_file import read_metrics
 from voltrl.system.tree import leaves, map_tree
 
 ROOT = Path(__file__).parents[1]

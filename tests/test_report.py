@@ -1,5 +1,7 @@
 import csv
 import json
+import subprocess
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -266,3 +268,8 @@ def test_published_curves_find_their_tasks():
     for name, message in (("long.csv", "no curve for A"), ("wrong.csv", "a number for each"), ("none.csv", "no file")):
         with pytest.raises(UserError, match=message):
             read_published([Path(name)], ["A"])
+
+
+def test_the_report_command_imports_no_torch():
+    code = "import sys, voltrl.cli.commands.report, voltrl.report.figures; sys.exit('torch' in sys.modules)"
+    assert subprocess.call([sys.executable, "-c", code]) == 0

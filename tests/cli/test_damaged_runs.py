@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from voltrl.callbacks.metrics_file import read_metrics
 from voltrl.cli.main import run
 from voltrl.errors import UserError
+from voltrl.system.metrics_file import read_metrics
 
 from support import POINT, assert_same_run, metrics, result, tiny, train, train_until
 

@@ -13,10 +13,10 @@ import yaml
 from pytorch_lightning.loggers import Logger, TensorBoardLogger, WandbLogger
 from pytorch_lightning.utilities import rank_zero_only
 
-from voltrl.callbacks.metrics_file import read_metrics
 from voltrl.errors import UserError
 from voltrl.system.console import say
 from voltrl.system.files import sync, write_error, write_file
+from voltrl.system.metrics_file import read_metrics
 
 
 class MetricsCSV(Logger):

@@ -6,6 +6,7 @@ MODULES = {
     "voltrl.algorithms.dcpg.base": "voltrl.algorithms.ppo.module",
     "voltrl.algorithms.dcpg.callbacks": "voltrl.algorithms.ppo.callbacks",
     "voltrl.algorithms.dreamer.module": "voltrl.algorithms.dreamer",
+    "voltrl.callbacks.metrics_file": "voltrl.system.metrics_file",
     "voltrl.core.checkpoint": "voltrl.checkpoint.format",
     "voltrl.core.distributed": "voltrl.system.distributed",
     "voltrl.data.episodes": "voltrl.datasets.episodes",

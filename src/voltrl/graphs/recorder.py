@@ -127,9 +127,8 @@ class Bypasses(TorchFunctionMode):
         elif name in ("all_reduce", "all_gather") and _is_plain_collective(kwargs):
             return _collective(name, args)
         elif name == "one_hot" and (classes := kwargs.get("num_classes", args[1] if args[1:] else -1)) > 0:
-            return (
-                args[0][..., None] == torch.arange(classes, device=args[0].device)
-            ).long()  # torch's reads the range
+            # torch's own reads the values in Python, to check their range
+            return (args[0][..., None] == torch.arange(classes, device=args[0].device)).long()
         return func(*args, **kwargs)
 
     def _access(self, attribute: str, tensor: Tensor, *, is_set: bool) -> None:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import yaml
 
-from voltrl.callbacks.metrics_file import read_metrics
 from voltrl.compat.aliases import RENAMED
 from voltrl.compat.old_arguments import upgraded
 from voltrl.errors import UserError, require
 from voltrl.limits import MAX_STORED_NESTING, parse_json, parse_yaml
+from voltrl.system.metrics_file import read_metrics
 from voltrl.system.tree import leaves
 
 _LAST = "checkpoints/last.ckpt"

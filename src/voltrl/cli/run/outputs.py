@@ -10,12 +10,12 @@ from rich.box import SIMPLE_HEAD
 from rich.table import Column, Table
 from rich.text import Text
 
-from voltrl.callbacks.metrics_file import UnreadableMetricsError, read_metrics
 from voltrl.checkpoint.format import Checkpoint
 from voltrl.core import EnvConfig
 from voltrl.evaluation.result import result_of
 from voltrl.system.console import say
 from voltrl.system.files import save_figure, write_file
+from voltrl.system.metrics_file import UnreadableMetricsError, read_metrics
 
 
 def write_result(

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import yaml
 
-from voltrl.callbacks.metrics_file import UnreadableMetricsError, read_metrics
 from voltrl.cli.config.build import build_env, overlay_env
 from voltrl.cli.config.compose import Config, Given
 from voltrl.cli.config.inherit import inherit
@@ -19,6 +18,7 @@ from voltrl.errors import require
 from voltrl.system.arguments import convert
 from voltrl.system.console import say, say_once
 from voltrl.system.files import set_aside, write_file
+from voltrl.system.metrics_file import UnreadableMetricsError, read_metrics
 
 _HISTORY = ("metrics.csv", "times.csv")
 

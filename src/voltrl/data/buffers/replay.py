@@ -1,13 +1,13 @@
 """The replay buffer of off-policy learning."""
 
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict
-from torchrl.data import LazyMemmapStorage, LazyTensorStorage
 
 from voltrl.core.record import Window, step_record, to_device
 from voltrl.core.spec import Discrete, Spec
@@ -79,7 +79,7 @@ class Replay:
         self._sampler = WindowSampler(capacity, window or Window(), first_row)
         self.device = torch.device(device)
         self._directory = directory
-        self._storages: list[LazyTensorStorage] = []
+        self._storages: list[Any] = []
         self._columns: dict[str, Tree] = {}
         self.last_rows: dict[int, int] = {}
         """The number of each environment's latest row."""
@@ -211,6 +211,10 @@ class Replay:
 
     def _allocate(self, row: TensorDict) -> None:
         """Add columns with the shapes and types of this row. They are zero in the rows that are there already."""
+        with warnings.catch_warnings():  # TorchRL is imported this late so that a run without a replay does without it
+            warnings.filterwarnings("ignore", "failed to set start method")  # workers have already chosen theirs
+            from torchrl.data import LazyMemmapStorage, LazyTensorStorage
+
         if self._directory is None:
             storage = LazyTensorStorage(self.capacity, device=self.device)
         else:
