@@ -41,10 +41,10 @@ def train(folder, *overrides):
     return Path(folder)
 
 
-def train_until(update, folder, *overrides, by="SIGTERM", ranks="all"):
+def train_until(update, folder, *overrides, by="SIGTERM", ranks="all", when="SignalAt"):
     """Run a tiny training command that gets a signal during the given update."""
     with pytest.raises(SystemExit) as stop:
-        train(folder, *overrides, *callback("SignalAt", update=update, name=by, ranks=ranks))
+        train(folder, *overrides, *callback(when, update=update, name=by, ranks=ranks))
     assert stop.value.code == 128 + signal.Signals[by]
     assert last_checkpoint(folder)["global_step"] == update
     return Path(folder)
@@ -167,15 +167,21 @@ def described(capsys, dataset, *overrides):
     return json.loads(capsys.readouterr().out.splitlines()[-1])
 
 
-class SignalAt(pl.Callback):
-    """Sends the process a real signal in the middle of an update."""
+class SignalAfter(pl.Callback):
+    """Sends the process a real signal at the end of an update. Unlike `SignalAt`, it lets a run be compiled."""
 
     def __init__(self, update, name, ranks):
         self.update, self.name, self.ranks = update, name, ranks
 
-    def on_before_backward(self, trainer, *_):
+    def on_train_batch_end(self, trainer, *_):
         if trainer.global_step == self.update and self.ranks in ("all", trainer.global_rank):
             os.kill(os.getpid(), signal.Signals[self.name])
+
+
+class SignalAt(SignalAfter):
+    """Sends it in the middle of the update."""
+
+    on_before_backward, on_train_batch_end = SignalAfter.on_train_batch_end, pl.Callback.on_train_batch_end
 
 
 class SignalAtEnd(pl.Callback):

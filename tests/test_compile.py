@@ -1,53 +1,76 @@
-"""`compile=true`. Every graph is built with `fullgraph=True`, so a break would be an error.
+"""Whole runs, compiled. `tests/graphs/` has the Python that a step may contain, and the compiler itself.
 
-CI traces each family. Having Inductor generate their code takes minutes, and counts as slow.
+CI records each family and runs its tapes as they are. Having Inductor compile them takes minutes, and counts as slow.
 """
+
+from pathlib import Path
 
 import numpy as np
 import pytest
-import pytorch_lightning as pl
 import torch
 from torch._dynamo.utils import counters
 
 import voltrl
 from voltrl.algorithms.sac import SAC
+from voltrl.cli.main import run
 from voltrl.errors import UserError
+from voltrl.graphs import function
+from voltrl.graphs.backends import build, has_compiler
+from voltrl.training import compiling
 
-from support import POINT, callback, last_checkpoint, metrics, needs_gpu, replay_rows, result, train, train_until
+from support import (
+    POINT,
+    ROOT,
+    callback,
+    differences,
+    last_checkpoint,
+    learned_state,
+    metrics,
+    needs_gpu,
+    replay_rows,
+    result,
+    train,
+    train_until,
+)
 
 TOY = "env.id=toy_envs:Point-v0"
 SHORT = ("trainer.max_steps=12", "data.eval_every=6", "callbacks.evaluation.episodes=3")
+PHASES = ("trainer.max_steps=40", "data.eval_every=20")
+DREAMS = ("data.length=3", "model.horizon=2")
+# Each has the number of graphs that its update needs, and settings with which it crosses its branches and schedules.
 FAMILIES = {
-    "sac": [TOY],
-    "gac": ["model.reward_stop=9", "callbacks.imitation=null", "env.max_episode_steps=20"],
-    "qtransformer_finetune": ["data.dataset=pendulum-random-local", "env.max_episode_steps=20"],
-    "tdmpc2": [TOY, "model.num_q=3", "model.iterations=1", "model.horizon=2"],
-    "dreamer": [TOY, "data.length=3", "model.horizon=2"],
-    "ddcpg": ["env.id=CartPole-v1"],
+    "sac": (2, TOY, "model.target_every=3"),
+    "gac": (4, "model.reward_stop=9", "callbacks.imitation=null", "env.max_episode_steps=20"),
+    "qtransformer_finetune": (1, "data.dataset=pendulum-random-local", "env.max_episode_steps=20"),
+    "tdmpc2": (1, TOY, "model.num_q=3", "model.iterations=1", "model.horizon=2", "model.lr_decay=true"),
+    "dreamer": (1, TOY, *DREAMS, "model.lr_warmup=5", "model.lr_decay=true"),
+    "dreamer_v1": (1, TOY, *DREAMS),
+    "ddcpg": (2, "env.id=CartPole-v1", *PHASES),
+    "daac": (2, TOY, *PHASES),
+    "ppg": (2, "env.id=CartPole-v1", *PHASES),
+    "ppo_hopper": (1, TOY, "model.anneal=true"),
+    "qtransformer_bc": (1, "data.dataset=pendulum-random-local"),
+    "iql": (1, "data.dataset=pendulum-random-local", f"--config-dir={ROOT / 'examples'}"),
 }
 OTHERS = {
-    "qtransformer_bc": ["data.dataset=pendulum-random-local"],
-    "tdmpc2_multitask": ["env.max_episode_steps=20"],
-    "dreamer_v1": [TOY, "data.length=3", "model.horizon=2"],
-    "dreamer_pixels": ["data.length=3", "model.horizon=2", "env.max_episode_steps=40"],
-    "daac": [TOY],
-    "ppg": ["env.max_episode_steps=20"],
-    "ppo_hopper": [],
+    "tdmpc2_multitask": (1, "env.max_episode_steps=20"),
+    "dreamer_pixels": (1, *DREAMS, "env.max_episode_steps=40", "trainer.max_steps=6"),
+    "dcpg": (2, "env.max_episode_steps=20", *PHASES),
 }
 CASES = [
     pytest.param(name, backend, marks=[pytest.mark.slow] * (name in OTHERS or backend == "true"))
     for name in FAMILIES | OTHERS
     for backend in ("eager", "true")
 ]
+INDUCTOR = pytest.param("true", marks=pytest.mark.slow)
 
 
-class GraphCounts(pl.Callback):
-    seen = {}  # noqa: RUF012
+def settings_of(name):
+    return [f"experiment={name}", *SHORT, *(FAMILIES | OTHERS)[name][1:]]
 
-    def on_train_epoch_start(self, trainer, module):
-        self.seen[trainer.global_step] = counters["stats"]["unique_graphs"]
 
-    on_train_end = on_train_epoch_start
+def is_compiled(folder):
+    return last_checkpoint(folder)["run"]["layout"]["compile"]
 
 
 def assert_close_runs(first, second, tolerance):
@@ -67,36 +90,44 @@ def assert_close_runs(first, second, tolerance):
 
 
 @pytest.mark.parametrize(("name", "backend"), CASES)
-def test_a_compiled_run_has_whole_graphs_that_last_and_agrees_with_an_eager_one(name, backend):
-    run = [f"experiment={name}", *SHORT, *(FAMILIES | OTHERS)[name]]
-    if name in ("ddcpg", "daac", "ppg"):  # both phases come within the first epoch
-        run += ["trainer.max_steps=40", "data.eval_every=20"]
-    counters.clear()
-    GraphCounts.seen.clear()
-    compiled = train("compiled", *run, f"compile={backend}", f"+callbacks.graphs._target_={__name__}.GraphCounts")
-    at_start, after_an_epoch, at_end = GraphCounts.seen.values()
-    assert at_start == 0
-    assert 2 <= after_an_epoch == at_end
-    assert not counters["graph_break"]
-    assert_close_runs(compiled, train("eager", *run), 1e-5)
+def test_a_compiled_run_agrees_with_an_eager_one(name, backend, capsys, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    compiled = train("compiled", *settings_of(name), f"compile={backend}")
+    assert "runs eagerly" not in capsys.readouterr().out
+    graphs = last_checkpoint(compiled)["voltrl"]["compilation"]
+    assert len(graphs["update"]["graphs"]) == (FAMILIES | OTHERS)[name][0]
+    assert graphs["policy"]["graphs"]
+    assert_close_runs(compiled, train("eager", *settings_of(name)), 1e-5)
+
+
+@pytest.mark.parametrize("backend", ["eager", INDUCTOR])
+@pytest.mark.parametrize(
+    ("name", "devices"), [("gac", 1), ("ppo_hopper", 1), ("tdmpc2", 2), pytest.param("sac", 2, marks=pytest.mark.slow)]
+)
+def test_a_compiled_run_resumes_to_the_same_bits(name, devices, backend):
+    words = [*settings_of(name), f"compile={backend}", f"trainer.devices={devices}", *callback("Probe") * (devices > 1)]
+    straight, resumed = train("straight", *words), train(train_until(5, "resumed", *words, when="SignalAfter"), *words)
+    assert last_checkpoint(resumed)["voltrl"]["compilation"]["update"]["graphs"]
+    assert differences(learned_state(straight), learned_state(resumed)) == []
+    assert metrics(straight) == metrics(resumed)
+    if devices > 1:
+        assert_close_runs(straight, train("eager", *words, "compile=false"), 1e-5)
 
 
 def test_a_run_moves_between_compiled_and_eager(capsys):
     train_until(4, "moved", *POINT, *SHORT)
-    train_until(8, "moved", *POINT, *SHORT, "compile=eager")
+    train_until(8, "moved", *POINT, *SHORT, "compile=eager", when="SignalAfter")
     assert voltrl.load_policy("moved/checkpoints/last.ckpt").act([0, 1]).shape == (1,)
-    assert_close_runs(train("moved", *POINT, *SHORT), train("straight", *POINT, *SHORT), 1e-6)
-    assert "compile False → True" in capsys.readouterr().out
+    assert_close_runs(train("moved", *POINT, *SHORT, "compile=false"), train("straight", *POINT, *SHORT), 1e-6)
+    output = capsys.readouterr().out
+    assert "compile False → True" in output
+    assert "compile True → False" in output
 
 
-def test_a_loss_that_branches_on_a_value_is_named(monkeypatch):
-    def temperature_loss(self, log_prob):
-        return self.log_temperature if log_prob.sum() > 0 else -self.log_temperature
-
-    monkeypatch.setattr(SAC, "compiled", ("temperature_loss",))
-    monkeypatch.setattr(SAC, "temperature_loss", temperature_loss)
-    with pytest.raises(torch._dynamo.exc.TorchDynamoException, match="temperature_loss does not compile as one graph"):
-        train("run", *POINT, "compile=eager", "data.warmup_updates=5")
+def test_a_diverging_loss_is_named_before_it_is_saved():
+    with pytest.raises(UserError, match=r"The \w+ loss is (nan|-?inf) at update [12]\."):
+        train("run", *POINT, "compile=eager", "model.lr=1e30", "callbacks.checkpoints.every_seconds=null")
+    assert not list(Path("run").rglob("*.ckpt"))
 
 
 def test_an_unknown_backend_is_refused():
@@ -104,18 +135,62 @@ def test_an_unknown_backend_is_refused():
         train("run", *POINT, "compile=induktor")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["sac", "tdmpc2", "dreamer"])
-def test_it_compiles_on_two_ranks(name):
-    run = [f"experiment={name}", *SHORT, *FAMILIES[name], "trainer.devices=2", *callback("Probe")]
-    assert_close_runs(train("compiled", *run, "compile=aot_eager"), train("eager", *run), 1e-5)
+def test_another_of_torch_s_backends_gets_the_whole_update():
+    counters.clear()
+    words = [*POINT, *SHORT, "callbacks.evaluation=null"]
+    assert_close_runs(train("compiled", *words, "compile=aot_eager"), train("eager", *words), 1e-5)
+    assert counters["stats"]["unique_graphs"] == 2  # the update and the policy
+
+
+class TestAuto:
+    RUN = (*POINT, "compile=auto")
+
+    @pytest.fixture(autouse=True)
+    def short_runs_pay(self, monkeypatch):
+        """Runs of ten updates are compiled, with tapes in the place of libraries."""
+        monkeypatch.setattr(SAC, "compile_pays_from", 10)
+        monkeypatch.setattr(compiling, "has_compiler", lambda: True)
+        monkeypatch.setattr(function, "build", lambda tape, _, *rest: build(tape, "eager", *rest))
+
+    def test_it_is_the_default_but_for_a_tiny_run(self):
+        assert not is_compiled(train("tiny", *POINT))
+        run(["train", *POINT, "data.warmup_steps=20", "trainer.max_steps=10", "run_dir=plain"])
+        assert is_compiled("plain")
+
+    @pytest.mark.parametrize(("updates", "later"), [(9, 14), (10, 11)])
+    def test_the_budget_decides_and_the_run_remembers(self, updates, later, capsys, monkeypatch):
+        assert is_compiled(train("run", *self.RUN, f"trainer.max_steps={updates}")) == (updates == 10)
+        monkeypatch.setattr(SAC, "compile_pays_from", 12)
+        assert is_compiled(train("run", *self.RUN, f"trainer.max_steps={later}")) == (updates == 10)
+        output = capsys.readouterr().out
+        assert ("stays eager" in output) == (updates == 9)
+        assert "no longer bit-identical" not in output
+
+    def test_an_eager_decision_changes_no_bit(self):
+        words = [*POINT, "trainer.max_steps=9", "data.num_envs=3", "data.warmup_steps=20"]
+        runs = [learned_state(train(mode, *words, f"compile={mode}")) for mode in ("auto", "false")]
+        assert differences(*runs) == []
+
+    def test_evaluation_gives_what_eval_gives(self):
+        folder = train("run", *self.RUN)
+        run(["eval", "ckpt_path=run/checkpoints/last.ckpt", "run_dir=evaluated"])
+        assert result("evaluated")["returns"] == result(folder)["returns"]
+        assert len(last_checkpoint(folder)["voltrl"]["compilation"]["policy"]["graphs"]) == 1
+
+    def test_without_a_compiler_it_says_so_and_true_is_refused(self, monkeypatch, capsys):
+        monkeypatch.setattr(compiling, "has_compiler", has_compiler)
+        monkeypatch.setenv("CXX", "no-such-compiler")
+        assert not is_compiled(train("run", *self.RUN))
+        assert capsys.readouterr().out.count("eager, because compiling needs a C++ compiler") == 1
+        with pytest.raises(UserError, match="compile=true needs a C"):
+            train("other", *POINT, "compile=true")
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", FAMILIES)
-def test_cuda_graphs_with_the_replay_on_the_device(name):
-    run = [f"experiment={name}", *SHORT, *FAMILIES[name], "trainer.accelerator=cuda"]
-    run += ["data.storage=device"] * (name != "ddcpg")
+@pytest.mark.parametrize("name", ["sac", "gac", "qtransformer_finetune", "tdmpc2", "dreamer", "ddcpg"])
+def test_cuda_graphs_with_the_replay_on_the_device(name, capsys):
+    words = [*settings_of(name), "trainer.accelerator=cuda", *["data.storage=device"] * (name != "ddcpg")]
     counters.clear()
-    assert result(train("compiled", *run, "compile=true"))["updates"] == 12
+    assert is_compiled(train("compiled", *words, "compile=true"))
+    assert "runs eagerly" not in capsys.readouterr().out
     assert not counters["inductor"]["cudagraph_skips"]

@@ -59,9 +59,9 @@ class Policy(nn.Module):
     ) -> tuple[TensorDict, TensorDict]:
         """Call `forward` without gradients or dropout, on a batch in our units. The caller holds the state."""
         if self._graphs is not None and self.is_compiled_for(explore=explore):
-            inputs, device = (observation, is_init, task), self.device
+            inputs, device = [observation, is_init, task], self.device
             if device.type != "cpu":
-                inputs = tuple(each if each is None else map_tree(partial(_as_tensor, device), each) for each in inputs)
+                inputs = [each if each is None else map_tree(partial(_as_tensor, device), each) for each in inputs]
             if (result := self._graphs(*inputs, state, explore)) is not NO_GRAPH:
                 return result
         return self._act_eagerly(observation, is_init, task, state, explore)

@@ -37,7 +37,11 @@ def build(tape: Tape, backend: str, name: str, lasting: list[Tensor]) -> Runner:
         return lambda inputs: forward(*inputs)
     is_on_cpu = all(layout.device.type == "cpu" for layout in tape.inputs.values())
     if backend == "inductor" and is_on_cpu:
-        return private.load_library(library_for(tape, name))
+        folder = library_for(tape, name)
+        try:
+            return private.load_library(folder)
+        except RuntimeError as error:
+            raise BackendError(f"was compiled into {folder}, which does not load: {error}") from None
     private.prepare_dynamo(lasting)
     options: Any = {"fallback_random": True, "triton.cudagraphs": True} if backend == "inductor" else None
     compiled = torch.compile(tape.module(), fullgraph=True, dynamic=False, backend=backend, options=options)

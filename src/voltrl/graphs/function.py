@@ -98,7 +98,7 @@ class GraphedFunction:
         except (UnrecordableError, BackendError) as reason:
             made[-1].numbers.sources.clear()
             self._eager[key].append(made[-1].numbers)
-            self._refuse(str(reason), is_always=not made[-1].numbers.conditions)
+            self._refuse(str(reason), is_always=not self._digests)
             return None
         self._graphs[key].append(graph)
         return graph
@@ -108,16 +108,16 @@ class GraphedFunction:
         first = self._record_once(structure, tensors, made)
         if not first.changes:
             return first
-        if all(map(_fills_a_cache, first.changes)):
+        if not (others := [change for change in first.changes if not _fills_a_cache(change)]):
             before = [(entry, entry.key in entry.holder) for entry in first.changes]
             for _, holder, key, value in first.changes:
                 holder[key] = value
             second = self._record_once(structure, tensors, made)
-            if not second.changes and second.tape == first.tape:
+            if not (others := second.changes) and second.tape == first.tape:
                 return second
             for (_, holder, key, _), was_there in before:
                 holder.update({key: None}) if was_there else holder.pop(key)
-        raise UnrecordableError(f"changes {first.changes[0].path} in Python")
+        raise UnrecordableError(f"changes {(others or first.changes)[0].path} in Python")
 
     def _record_once(self, structure: Structure, tensors: list[Tensor], made: list[Recording]) -> Recording:
         made.append(recording := Recording(self._root.device, self._varying, self._ignored))

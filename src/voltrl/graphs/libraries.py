@@ -10,6 +10,8 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,6 +22,8 @@ from voltrl.graphs.tape import Tape
 from voltrl.system.console import say
 from voltrl.system.files import replacing_folder
 from voltrl.system.processes import STOP_SIGNALS, end_with_children
+
+_OPERATIONS_IN_A_MINUTE = 2000
 
 
 class BackendError(Exception):
@@ -34,20 +38,23 @@ def library_for(tape: Tape, name: str) -> Path:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not (folder / "graph.so").exists():
-            say(f"Compiling {name}, {len(tape.operations):,} operations. Later runs will find it in the cache.")
-            with replacing_folder(folder) as partial:
-                _build_apart(tape, threads, partial, folder.with_suffix(".log"))
+            minutes = len(tape.operations) // _OPERATIONS_IN_A_MINUTE
+            duration = f"some {minutes} minutes" if minutes > 1 else "a minute or less"
+            say(f"Compiling {name}, which takes {duration}. Later runs will find it in the cache.")
+            with replacing_folder(folder) as unfinished:
+                _build_apart((tape, threads, processor.prefers_onednn(), unfinished), folder.with_suffix(".log"))
     return folder
 
 
-def _build_apart(tape: Tape, threads: int, folder: Path, log: Path) -> None:
+def _build_apart(order: tuple[Tape, int, bool, Path], log: Path) -> None:
     command = [sys.executable, "-P", "-m", __name__]
     with log.open("wb") as output:
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True)
     assert process.stdin is not None
     try:
-        process.stdin.write(pickle.dumps((tape, threads, folder)))
-        process.stdin.flush()
+        with suppress(BrokenPipeError):  # its exit status tells the rest
+            process.stdin.write(pickle.dumps(order))
+            process.stdin.flush()
         if process.wait():
             raise BackendError(f"is more than the compiler can do, as {log} shows")
     finally:
@@ -60,12 +67,12 @@ def _build_apart(tape: Tape, threads: int, folder: Path, log: Path) -> None:
 def _main() -> None:
     for number in STOP_SIGNALS:  # a scheduler signals every process, and the run has to finish its update to save
         signal.signal(number, signal.SIG_IGN)
-    tape, threads, folder = pickle.load(sys.stdin.buffer)
+    tape, threads, with_onednn, folder = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     torch.set_num_threads(threads)
     with torch.no_grad():
         inputs = [layout.blank() for layout in tape.inputs.values()]
-        private.build_library(tape.module(), inputs, rewriting.rewrite, folder)
+        private.build_library(tape.module(), inputs, partial(rewriting.rewrite, with_onednn=with_onednn), folder)
     os._exit(0)
 
 

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -141,11 +142,15 @@ def _apply(function: Callable[..., Any], *operands: Any) -> Any:
     if not all(isinstance(each, int | float | np.number | np.bool_) for each in operands):
         return NotImplemented
     varying = [each for each in operands if type(each) is Varying]
-    reads = [each.read if type(each) is Varying else lambda each=each: each for each in operands]
+    reads = [each.read if type(each) is Varying else partial(_itself, each) for each in operands]
     value = function(*(each.value if type(each) is Varying else each for each in operands))
     is_coarse = function in (operator.mod, operator.floordiv) or isinstance(value, bool | np.bool_)
     is_coarse = is_coarse or all(each.is_coarse for each in varying)
     return Varying(varying[0].numbers, value, lambda: function(*[read() for read in reads]), is_coarse)
+
+
+def _itself(value: Any) -> Any:
+    return value
 
 
 def _define_operators() -> None:

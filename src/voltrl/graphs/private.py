@@ -13,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 __all__ = ["TorchDispatchMode", "without_dispatch_modes"]
 
 without_dispatch_modes = _disable_current_modes
+UNSAFE_INDEX_PUT = torch.ops.aten._unsafe_index_put.default
+MASKED_INDEX_ADD = torch.ops.aten._unsafe_masked_index_put_accumulate.default
 COLLECTIVES = "_c10d_functional"
 
 
@@ -23,12 +25,17 @@ def written_by(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> I
     for argument in arguments:
         is_statistic = argument.name in ("running_mean", "running_var")  # batch norm's schema does not declare them
         if is_statistic or (argument.alias_info is not None and argument.alias_info.is_write):
-            value = given.get(argument.name)
+            value: Any = given.get(argument.name)
             yield from value if isinstance(value, list | tuple) else [value] * (value is not None)
 
 
 def onednn_linear() -> Any:
-    return torch.ops.mkldnn._linear_pointwise.default
+    """Return oneDNN's product. Inductor would insist on constant weights, so that check is taken out."""
+    from torch._inductor import ir, lowering, mkldnn_ir
+
+    linear = torch.ops.mkldnn._linear_pointwise.default
+    lowering.lowerings[linear] = lambda *arguments: ir.TensorBox.create(mkldnn_ir.LinearUnary.create(*arguments))
+    return linear
 
 
 def sum_over_ranks(tensor: Tensor) -> Tensor:
@@ -68,9 +75,10 @@ def build_library(
 
     options = {
         "fallback_random": True,  # with torch's own random operations, a graph draws the numbers that eager code does
-        "post_grad_custom_pre_pass": rewrite,
+        "post_grad_custom_post_pass": rewrite,
         "compile_threads": 1,
         "cpp.vec_isa_ok": True,  # trust the processor's flags, since trying each instruction set takes seconds
+        "cpp.min_chunk_size": 16384,  # a smaller loop takes less time than waking the other threads
         "aot_inductor.precompile_headers": False,  # that takes longer than it saves for a run's few graphs
         "aot_inductor.compile_wrapper_opt_level": "O0",
     }

@@ -17,7 +17,6 @@ def identity() -> dict[str, str]:
 
 
 def prefers_onednn() -> bool:
-    """torch multiplies with MKL, which uses no AVX-512 on AMD's processors. From Zen 5 on, that halves its rate."""
+    """torch multiplies with MKL, which uses no AVX-512 on AMD's processors. oneDNN does."""
     facts = identity()
-    is_zen_5 = facts.get("vendor_id") == "AuthenticAMD" and int(facts.get("cpu family", 0)) >= 26
-    return is_zen_5 and "avx512f" in facts.get("flags", "").split()
+    return facts.get("vendor_id") == "AuthenticAMD" and "avx512f" in facts.get("flags", "").split()

@@ -38,7 +38,7 @@ class Recorder(private.TorchDispatchMode):
         _require_recordable(func, args, kwargs)
         if func is torch.ops.aten.lift_fresh.default:
             func, args, kwargs = _as_constant(args[0])
-        slots: Any = map_aggregate((args, kwargs), lambda each: self.slot(each) if isinstance(each, Tensor) else each)
+        slots: Any = map_aggregate((args, kwargs), self._in_place_of)
         for tensor in private.written_by(func, args, kwargs):
             self._save(tensor)
         result = _without_other_ranks(func, args) if func.namespace == private.COLLECTIVES else func(*args, **kwargs)
@@ -70,6 +70,9 @@ class Recorder(private.TorchDispatchMode):
     def undo(self) -> None:
         for memory, content in self._before.values():
             memory.copy_(content)
+
+    def _in_place_of(self, argument: Any) -> Any:
+        return self.slot(argument) if isinstance(argument, Tensor) else argument
 
     def _name(self, func: Any, result: Any) -> str:
         """A compiler may lay a tensor out so that it has no such view. Unless it is written to, a copy will do."""

@@ -1,22 +1,23 @@
 """These changes to a graph make Inductor's code for a CPU faster. They see the graph once no operation is in place."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from voltrl.graphs import private, processor
+from voltrl.graphs import private
 
-aten = torch.ops.aten
-_LARGE_SIDE = 96  # for a smaller product, oneDNN's cost per call outweighs its rate
+aten, prims = torch.ops.aten, torch.ops.prims
 
 
-def rewrite(graph: Graph) -> None:
+def rewrite(graph: Graph, *, with_onednn: bool) -> None:
     draw_exponentials_from_uniforms(graph)
+    accumulate_in_order(graph)
     compute_scalars_once(graph)
-    if processor.prefers_onednn():
+    if with_onednn:
         multiply_with_onednn(graph)
 
 
@@ -28,8 +29,32 @@ def draw_exponentials_from_uniforms(graph: Graph) -> None:
             draw = _insert(node, aten.rand.default, list(value.shape), dtype=torch.float64, device=value.device)
             for step in (aten.neg.default, aten.log1p.default, aten.neg.default):
                 draw = _insert(node, step, draw)
-            node.replace_all_uses_with(_insert(node, torch.ops.prims.convert_element_type.default, draw, value.dtype))
+            node.replace_all_uses_with(_insert(node, prims.convert_element_type.default, draw, value.dtype))
             graph.erase_node(node)
+
+
+def accumulate_in_order(graph: Graph) -> None:
+    """Inductor's threads would add an embedding's gradients in any order. It leaves `scatter_add` to torch."""
+    for node in _calls(graph, aten.index_put.default, private.UNSAFE_INDEX_PUT, private.MASKED_INDEX_ADD):
+        arguments: Any = node.args
+        value, add = node.meta["val"], partial(_insert, node)
+        if node.target is private.MASKED_INDEX_ADD:
+            base, mask, indices, values = arguments
+            values = add(aten.where.self, mask, values, add(aten.full.default, [], 0, dtype=value.dtype))
+            sized = zip(indices, value.shape, strict=False)
+            indices = [each and add(aten.remainder.Scalar, each, size) for each, size in sized]  # masked ones may stray
+        elif arguments[3:] == (True,) or node.kwargs.get("accumulate"):
+            base, indices, values = arguments[:3]
+        else:
+            continue
+        options = {"start": 0, "step": 1, "dtype": torch.int64, "device": value.device, "requires_grad": False}
+        places = add(aten.reshape.default, add(prims.iota.default, value.numel(), **options), list(value.shape))
+        places = add(aten.index.Tensor, places, indices)
+        values = add(aten.expand.default, values, list(_shape(places)))
+        base, places, values = (add(aten.reshape.default, each, [-1]) for each in (base, places, values))
+        total = add(aten.scatter_add.default, base, 0, places, values)
+        node.replace_all_uses_with(add(aten.reshape.default, total, list(value.shape)))
+        graph.erase_node(node)
 
 
 def compute_scalars_once(graph: Graph) -> None:
@@ -48,15 +73,36 @@ def compute_scalars_once(graph: Graph) -> None:
 
 
 def multiply_with_onednn(graph: Graph) -> None:
-    for node in _calls(graph, aten.mm.default, aten.addmm.default):
-        *biases, left, right = node.all_input_nodes if len(node.all_input_nodes) == len(node.args) else [node, node]
-        is_large = min(*left.meta["val"].shape, *right.meta["val"].shape) >= _LARGE_SIDE
-        is_plain = left is not node and not node.kwargs and all(_shape(b) == _shape(node)[1:] for b in biases)
-        if is_large and is_plain and node.meta["val"].dtype == torch.float32:
-            weight = _insert(node, aten.permute.default, right, [1, 0])
-            bias = biases[0] if biases else None
-            node.replace_all_uses_with(_insert(node, private.onednn_linear(), left, weight, bias, "none", [], ""))
-            graph.erase_node(node)
+    """A batched product of a few large matrices, as in an ensemble, becomes one product for each."""
+    for node in _calls(graph, aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default):
+        arguments: Any = node.args
+        (*biases, left, right), add = arguments, partial(_insert, node)
+        if node.kwargs or not _suits_onednn(left.meta["val"], right.meta["val"]):
+            continue
+        replaced = node
+        if len(_shape(node)) == 2:
+            bias = biases.pop() if biases and _shape(biases[0]) == _shape(node)[1:] else None
+            if not biases and [user.target for user in node.users] == [aten.relu.default]:
+                (replaced,) = node.users
+            product = _linear(node, left, right, bias, "none" if replaced is node else "relu")
+        else:
+            pairs = [[add(aten.select.int, each, 0, n) for each in (left, right)] for n in range(_shape(node)[0])]
+            product = add(aten.cat.default, [add(aten.unsqueeze.default, _linear(node, a, b), 0) for a, b in pairs])
+        replaced.replace_all_uses_with(add(aten.add.Tensor, product, *biases) if biases else product)
+        for each in dict.fromkeys([replaced, node]):
+            graph.erase_node(each)
+
+
+def _suits_onednn(left: torch.Tensor, right: torch.Tensor) -> bool:
+    """oneDNN costs more for each call, and needs a copy of a transposed operand, as in a weight's gradient."""
+    (rows, inner), columns, batch = left.shape[-2:], right.shape[-1], left.shape[:-2].numel()
+    sides = min(rows, inner, columns) >= (48 if left.stride(-1) == 1 else 192)
+    return left.dtype == torch.float32 and batch <= 8 and sides and rows * inner * columns >= 2**23
+
+
+def _linear(before: Node, left: Node, right: Node, bias: Node | None = None, activation: str = "none") -> Node:
+    weight = _insert(before, aten.permute.default, right, [1, 0])
+    return _insert(before, private.onednn_linear(), left, weight, bias, activation, [], "")
 
 
 def _calls(graph: Graph, *targets: Any) -> Iterator[Node]:

@@ -1,14 +1,19 @@
 """A `Tape` is a straight list of torch's operations. It holds no tensors, so it can be hashed or sent to a process."""
 
+import copyreg
 import hashlib
 import operator
 from dataclasses import dataclass, field
 from functools import reduce
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
+
+# Left to itself, pickle finds a memory format through whichever module has imported torch, such as the user's.
+copyreg.pickle(torch.memory_format, lambda each: (resolve_name, (str(each),)))
 
 
 class UnrecordableError(Exception):

@@ -1,8 +1,10 @@
 """A `Watch` finds the Python state that a call may have read, to notice when it changes, during the call or later."""
 
+import gc
 import io
 import operator
 import random
+import signal
 import sys
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping
@@ -84,13 +86,21 @@ class Watch:
 
     @contextmanager
     def following_calls(self) -> Iterator[None]:
+        """Imports, signal handlers and finalisers may run in the middle of a call, and are no part of it."""
+        handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+        self._interludes = {getattr(handler, "__code__", None) for handler in handlers}
+        self._interlude: FrameType | None = None
         earlier: Any = sys.getprofile()
+        collects = gc.isenabled()
+        gc.disable()
         sys.setprofile(self._on_event)
         try:
             yield
         finally:
             sys.setprofile(None)
             earlier.enable() if hasattr(earlier, "enable") else sys.setprofile(earlier)  # the first is cProfile
+            if collects:
+                gc.enable()
 
     def undo(self) -> list[Entry]:
         """Put everything back as it was found. Return what the call had changed, with the values that it had set."""
@@ -146,13 +156,19 @@ class Watch:
         return [entry for entry in self._entries if not _is_same(_read(entry.holder, entry.key), entry.value)]
 
     def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
-        if event == "call" and frame.f_code not in self._codes:
+        if self._interlude is not None:
+            if event == "return" and frame is self._interlude:
+                self._interlude = None
+        elif event == "call" and frame.f_code not in self._codes:
             self._on_new_code(frame)
         elif event == "c_call" and _has_effects(function) and _is_users(frame.f_globals.get("__name__")):
             raise UnrecordableError(f"calls {function.__name__}()")
 
     def _on_new_code(self, frame: FrameType) -> None:
         code, module = frame.f_code, frame.f_globals.get("__name__") or ""
+        if code in self._interludes or code.co_filename.startswith("<frozen importlib"):
+            self._interlude = frame
+            return
         if module.partition(".")[0] in _WITH_EFFECTS:  # torch itself may call the same code first, so it stays new
             if frame.f_back and _is_users(frame.f_back.f_globals.get("__name__")):
                 raise UnrecordableError(f"calls {module}.{code.co_name}()")

@@ -15,7 +15,7 @@ from voltrl.graphs.tape import UnrecordableError
 from voltrl.system.temporary import setting
 from voltrl.training.metrics import mean_of
 
-_NOT_WATCHED = ("_trainer", "_current_fx_name", "log", "log_dict", "forward", "training_step")
+_NOT_WATCHED = ("_trainer", "_current_fx_name", "log", "log_dict", "forward", "training_step", "is_held")
 _ALWAYS_CHANGING = ("global_step", "env_steps")
 
 

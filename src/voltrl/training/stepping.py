@@ -136,7 +136,7 @@ def _needs_lightning(model: Any) -> bool:
 def hooks_within_an_update(model: Any) -> list[str]:
     """Name the hooks of the model and the callbacks that only Lightning's own backward pass and step would call."""
     hooks = ("on_before_backward", "on_after_backward")
-    owners = [(model, (*hooks, "backward", "manual_backward"))]
+    owners: list[tuple[Any, tuple[str, ...]]] = [(model, (*hooks, "backward", "manual_backward"))]
     owners += [(each, (*hooks, "on_before_optimizer_step")) for each in model.trainer.callbacks]
     return [f"{type(each).__name__}.{hook}" for each, names in owners for hook in names if is_overridden(hook, each)]
 

@@ -1,0 +1,78 @@
+"""Inductor itself. One function has all that `graphs/rewriting.py` changes, since each library takes 20 seconds."""
+
+import os
+import sys
+
+import pytest
+import torch
+
+from voltrl.graphs import backends, libraries, processor
+from voltrl.graphs.function import NO_GRAPH, GraphedFunction
+
+pytestmark = pytest.mark.skipif(not backends.has_compiler(), reason="needs a C++ compiler")
+
+
+class Work(torch.nn.Module):
+    device = torch.device("cpu")
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.linear, self.table = torch.nn.Linear(128, 128), torch.nn.Embedding(3, 128)
+        self.register_buffer("total", torch.ones(3, 128))
+
+    def forward(self, rows):
+        output = self.linear(self.table(rows)) * torch.empty(len(rows), 128).exponential_()
+        gradients = torch.autograd.grad(output.square().mean(), [self.table.weight, self.linear.weight])
+        self.total.add_(gradients[0] / self.total.norm())
+        return gradients
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+
+
+@pytest.fixture
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
+@pytest.mark.usefixtures("own_cache", "two_threads")
+def test_a_library_agrees_with_eager_code_repeats_its_bits_and_is_built_once(monkeypatch, capsys):
+    monkeypatch.setattr(processor, "prefers_onednn", lambda: True)
+    rows = torch.arange(4096) % 3  # each thread adds to the same three rows of the table's gradient
+
+    def results(is_compiled):
+        work = Work()
+        call = GraphedFunction(work.forward, "work", work, "inductor") if is_compiled else work
+        return [call(rows) for _ in range(10)], work.total, torch.rand(1)
+
+    first = results(True)
+    torch.testing.assert_close(first, results(False), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(first, results(True), rtol=0, atol=0)
+    assert capsys.readouterr().out.count("Compiling work") == 1
+    (library,) = libraries.private.cache_folder().glob("voltrl/*/graph.so")
+    assert b"linear_pointwise" in library.read_bytes()
+
+
+@pytest.mark.usefixtures("own_cache")
+def test_a_compiler_that_fails_leaves_the_call_to_eager_code(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "executable", "false")
+    work = Work()
+    assert GraphedFunction(work.forward, "failing", work, "inductor")(torch.arange(3)) is NO_GRAPH
+    line = capsys.readouterr().out.splitlines()[-1]
+    assert line.startswith("failing runs eagerly")
+    assert os.path.exists(line.split()[-2])
+    assert work.total.eq(1).all()
+
+
+@pytest.mark.parametrize(
+    ("vendor", "flags", "expected"),
+    [("AuthenticAMD", "avx2 avx512f", True), ("AuthenticAMD", "avx2", False), ("GenuineIntel", "avx512f", False)],
+)
+def test_onednn_is_chosen_by_the_processor_s_identity(monkeypatch, vendor, flags, expected):
+    monkeypatch.setattr(processor, "identity", lambda: {"vendor_id": vendor, "flags": flags})
+    assert processor.prefers_onednn() == expected
