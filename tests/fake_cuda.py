@@ -145,7 +145,8 @@ def fake_gpu():
         "is_current_stream_capturing": False,
         "get_rng_state_all": [],
         "device": nullcontext(),
-        **dict.fromkeys(["_lazy_init", "set_device", "synchronize", "empty_cache", "set_rng_state_all"]),
+        **dict.fromkeys(["_lazy_init", "set_device", "synchronize", "empty_cache"]),
+        **dict.fromkeys(["set_rng_state_all", "get_rng_state", "set_rng_state"]),
     }
     group = torch._C._group_tensors_by_device_and_dtype
 

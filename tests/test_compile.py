@@ -142,6 +142,16 @@ def test_another_of_torch_s_backends_gets_the_whole_update():
     assert counters["stats"]["unique_graphs"] == 2  # the update and the policy
 
 
+def test_a_backend_that_fails_leaves_the_work_to_torch(capsys):
+    def failing(*_):
+        raise ValueError("no GPU is this old")
+
+    torch._dynamo.register_backend(failing, "failing")
+    words = [*POINT, *SHORT, "callbacks.evaluation=null"]
+    assert_close_runs(train("compiled", *words, "compile=failing"), train("eager", *words), 1e-5)
+    assert capsys.readouterr().out.count("no GPU is this old") == 2
+
+
 class TestAuto:
     RUN = (*POINT, "compile=auto")
 

@@ -53,6 +53,12 @@ class Waits(pl.Callback):
         self.in_updates.extend(self.mode.waits)
 
 
+class LaterWaits(Waits):
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step > 1:
+            super().on_train_batch_end()
+
+
 @pytest.mark.parametrize(
     ("mistake", "error"),
     [
@@ -82,6 +88,14 @@ def test_a_family_trains_resumes_and_acts_on_a_gpu_and_no_update_waits_for_it(gp
     run(["eval", "ckpt_path=run/checkpoints/last.ckpt", "device=cuda", "run_dir=evaluated"])
     assert "copy to cpu" in gpu.waits  # the actions came from the GPU
     assert result("evaluated")["returns"] == result(folder)["returns"]
+
+
+@pytest.mark.parametrize("name", ["sac", "ppo_hopper"])
+def test_a_compiled_update_does_not_wait_for_the_gpu_once_it_is_recorded(gpu, name, capsys):
+    words = [f"experiment={name}", *SHORT, *FAMILIES[name], CUDA, f"+callbacks.waits._target_={__name__}.LaterWaits"]
+    assert last_checkpoint(train("run", *words, "compile=eager"))["voltrl"]["compilation"]["update"]["graphs"]
+    assert "runs eagerly" not in capsys.readouterr().out
+    assert Waits.in_updates == []
 
 
 def test_collect_acts_on_the_gpu(gpu):

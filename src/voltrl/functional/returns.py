@@ -43,7 +43,7 @@ def running_sum(terms: Tensor, weights: Tensor, start: Tensor) -> Tensor:
 
     The loop runs in NumPy, whose calls cost a fraction of torch's. So it passes no gradient, and cannot be compiled.
     """
-    sums, factors, starts = (each.squeeze(1).numpy(force=True) for each in (terms.clone(), weights, start[None]))
+    sums, factors, starts = (each.detach().squeeze(1).cpu().numpy() for each in (terms.clone(), weights, start[None]))
     total = starts[0]  # for N = 1 these are scalars, which are quicker again
     for time, factor in enumerate(factors):
         sums[time] = total = sums[time] + factor * total

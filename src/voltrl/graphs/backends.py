@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from voltrl.graphs import private
 from voltrl.graphs.graph import Runner
 from voltrl.graphs.libraries import BackendError, library_for
 from voltrl.graphs.tape import Tape
+from voltrl.system.console import say
 
 __all__ = ["BackendError", "build", "has_compiler", "require_backend"]
 
@@ -43,13 +43,24 @@ def build(tape: Tape, backend: str, name: str, lasting: list[Tensor]) -> Runner:
         except RuntimeError as error:
             raise BackendError(f"was compiled into {folder}, which does not load: {error}") from None
     private.prepare_dynamo(lasting)
-    options: Any = {"fallback_random": True, "triton.cudagraphs": True} if backend == "inductor" else None
-    compiled = torch.compile(tape.module(), fullgraph=True, dynamic=False, backend=backend, options=options)
-    return partial(_replay, compiled)
+    return _ThroughDynamo(tape.module(), backend, name)
 
 
-def _replay(compiled: Any, inputs: list[Tensor]) -> list[Tensor]:
-    """A CUDA graph overwrites its outputs when it runs again, so the caller gets copies."""
-    torch.compiler.cudagraph_mark_step_begin()
-    with torch.no_grad():
-        return [output.clone() for output in compiled(*inputs)]
+class _ThroughDynamo:
+    """`torch.compile` does its work at the first call. If it fails there, the tape's operations are run one by one."""
+
+    def __init__(self, module: torch.nn.Module, backend: str, name: str) -> None:
+        options: Any = {"fallback_random": True, "triton.cudagraphs": True} if backend == "inductor" else None
+        self._module, self._name = module, name
+        self._function: Any = torch.compile(module, fullgraph=True, dynamic=False, backend=backend, options=options)
+
+    @torch.no_grad()
+    def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
+        """A CUDA graph overwrites its outputs when it runs again, so the caller gets copies."""
+        torch.compiler.cudagraph_mark_step_begin()
+        try:
+            return [output.clone() for output in self._function(*inputs)]
+        except torch._dynamo.exc.TorchDynamoException as error:
+            say(f"{self._name} runs eagerly, because the compiler failed: {''.join(str(error).splitlines()[:2])}")
+            self._function = self._module
+            return self(inputs)

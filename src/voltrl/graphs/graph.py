@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from voltrl.graphs.recording import Recording
-from voltrl.graphs.structure import join
+from voltrl.graphs.structure import joiner
 
 Runner: TypeAlias = Callable[[list[Tensor]], Any]
 _requires_grad = attrgetter("requires_grad")
@@ -18,7 +18,7 @@ class Graph:
     """`build` takes the lasting inputs, which are the weights and their like, and returns the compiled tape."""
 
     def __init__(self, recording: Recording, build: Callable[[list[Tensor]], Runner]) -> None:
-        self.numbers, self.watch, self._results = recording.numbers, recording.watch, recording.results
+        self.numbers, self.watch, self._join = recording.numbers, recording.watch, joiner(recording.results)
         self._gradients, self._device = list(recording.gradients.items()), recording.device
         inputs, vector = recording.recorder.inputs, self.numbers.vector
         places = {id(tensor): place for place, tensor in enumerate(inputs)}
@@ -31,6 +31,7 @@ class Graph:
         self._inputs: list[Any] = [None if place in passing else each.detach() for place, each in enumerate(inputs)]
         self._vector = torch.zeros(self.numbers.count, dtype=torch.float64)
         self._array = self._vector.numpy() if self._device.type == "cpu" else None
+        self._has_casts = torch.is_autocast_enabled(self._device.type)
         self._run = build([each for each in self._inputs if each is not None])
         self.watch.freeze()
 
@@ -43,14 +44,14 @@ class Graph:
             inputs[place] = arguments[number]
         if self._vector_place is not None:
             inputs[self._vector_place] = self._numbers()
-        if torch.is_autocast_enabled(self._device.type):  # the tape has its casts already
+        if self._has_casts:  # they are on the tape already
             with torch.autocast(self._device.type, enabled=False):
                 outputs = self._run(inputs)
         else:
             outputs = self._run(inputs)
         for weight, gradient in self._gradients:
             weight.grad = gradient
-        return join(self._results, iter(outputs))
+        return self._join(outputs)
 
     def _numbers(self) -> Tensor:
         values = [value for source in self.numbers.sources for value in source()]

@@ -57,7 +57,7 @@ class Numbers:
         return value
 
     def hold(self) -> bool:
-        return all(read() == value for read, value in self.conditions)
+        return not self.conditions or all(read() == value for read, value in self.conditions)
 
 
 class Varying:

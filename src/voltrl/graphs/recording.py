@@ -12,7 +12,7 @@ from torch import Tensor
 from voltrl.graphs import private
 from voltrl.graphs.numbers import Numbers, math_on_varying_numbers
 from voltrl.graphs.recorder import Bypasses, Recorder
-from voltrl.graphs.structure import Structure, join, split
+from voltrl.graphs.structure import Structure, joiner, split
 from voltrl.graphs.tape import Layout, UnrecordableError
 from voltrl.graphs.watch import Entry, Watch
 
@@ -41,7 +41,7 @@ class Recording:
     def make(self, function: Callable[..., Any], root: Any, structure: Structure, tensors: list[Tensor]) -> None:
         """Record `function(*arguments)`, and watch what it reads of `root`. This may raise whatever the call raises."""
         self.arguments = [tensor.detach().clone() for tensor in tensors]
-        arguments, bypasses = join(structure, iter(self.arguments)), Bypasses()
+        arguments, bypasses = joiner(structure)(self.arguments), Bypasses()
         try:
             self.watch.follow(root, "")
             with self._isolated(), self.recorder:

@@ -1,6 +1,8 @@
 """Arguments and results are nested containers. They are split into their tensors and a hashable `Structure`."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,14 +16,15 @@ from voltrl.graphs.tape import UnrecordableError
 Structure: TypeAlias = tuple[Any, ...]
 """A type, followed by what it takes to build the value again."""
 
-_CONSTANT = (type(None), bool, int, float, str)
+_CONSTANT = {type(None), bool, int, float, str}
 
 
 def split(value: Any, tensors: list[Tensor]) -> Structure:
     """Append the tensors in `value` to the list, and return the rest. An array becomes a tensor on its memory."""
     kind = type(value)
     if kind is np.ndarray:
-        kind, value = Tensor, torch.from_numpy(value)
+        tensors.append(torch.from_numpy(np.ascontiguousarray(value) if value.ndim else value))
+        return Tensor, value.shape, value.dtype
     if kind is Tensor or kind is torch.nn.Parameter:
         tensors.append(value.contiguous())
         return Tensor, value.shape, value.dtype, value.is_cpu
@@ -30,8 +33,8 @@ def split(value: Any, tensors: list[Tensor]) -> Structure:
     if kind is TensorDict:
         return kind, split(value._tensordict, tensors), value.batch_size, value.device
     if isinstance(value, dict):
-        return dict, tuple(value), tuple([split(each, tensors) for each in value.values()])
-    if isinstance(value, tuple | list):
+        return dict, tuple(value), tuple([split(each, tensors) for each in value.values()]) if value else ()
+    if kind is tuple or isinstance(value, tuple | list):
         return kind, tuple([split(each, tensors) for each in value])
     if kind is NonTensorData and type(value.data) in _CONSTANT:
         return kind, value.data, value.batch_size
@@ -42,20 +45,22 @@ def split(value: Any, tensors: list[Tensor]) -> Structure:
     raise UnrecordableError(f"takes or returns a {kind.__name__}")
 
 
-def join(structure: Structure, tensors: Iterator[Tensor]) -> Any:
-    """Undo `split` with other tensors. A `Varying` becomes the plain number that it stands for now."""
-    kind, content = structure[0], structure[1]
+def joiner(structure: Structure, places: Iterator[int] | None = None) -> Callable[[Sequence[Tensor]], Any]:
+    """Return a function that undoes `split` with other tensors. It gives a `Varying` the value that it has by then."""
+    kind, content, places = structure[0], structure[1], places or itertools.count()
     if kind is Tensor:
-        return next(tensors)
+        return itemgetter(next(places))
     if kind is dict:
-        return {name: join(each, tensors) for name, each in zip(content, structure[2], strict=True)}
+        named = [(name, joiner(each, places)) for name, each in zip(content, structure[2], strict=True)]
+        return lambda tensors: {name: join(tensors) for name, join in named}
     if kind is TensorDict:
-        return TensorDict._new_unsafe(join(content, tensors), structure[2], structure[3])
+        join, size, device = joiner(content, places), *structure[2:]
+        return lambda tensors: TensorDict._new_unsafe(join(tensors), size, device)
     if kind in _CONSTANT:
-        return content
+        return lambda _: content
     if kind is Varying:
-        return content()
+        return lambda _: content()
     if kind is NonTensorData:
-        return NonTensorData(content, batch_size=structure[2])
-    parts = [join(each, tensors) for each in content]
-    return kind(*parts) if hasattr(kind, "_fields") else kind(parts)
+        return lambda _: NonTensorData(content, batch_size=structure[2])
+    parts, make = [joiner(each, places) for each in content], getattr(kind, "_make", kind)  # a named tuple has that
+    return lambda tensors: make([join(tensors) for join in parts])
