@@ -16,8 +16,10 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import LambdaCallback
+from tensordict import TensorDict
+from torch.utils.checkpoint import checkpoint
 
-from voltrl.core import Algorithm, Optimization
+from voltrl.core import Algorithm, Optimization, Policy
 from voltrl.core.policy import RandomPolicy
 from voltrl.errors import DivergedError
 from voltrl.functional.schedules import warmup_cosine
@@ -58,6 +60,7 @@ class Toy(Algorithm):
         self.beta, self.flag, self.history, self.last = 1.0, False, [], None
         self.options, self.array = SimpleNamespace(table={"a": [1.0]}), np.ones(2)
         self.counter, self.rng = itertools.count(1), np.random.default_rng(0)
+        self.prior, self.table = torch.distributions.Normal(0.0, 1.0), TensorDict(mean=torch.ones(()))
         self.register_buffer("average", torch.zeros(()))
         self.make_optimizer, self.schedule = lambda weights: torch.optim.Adam(weights, 0.01), None
 
@@ -106,6 +109,10 @@ def compare(term, between=None, tolerance=1e-5, **attributes):
     assert rows == pytest.approx(expected, rel=10 * tolerance, abs=10 * tolerance)
     assert compiled.history == eager.history
     return compiled
+
+
+def graphs_of(model):
+    return len(model.compilation.update.function.history.digests)
 
 
 def plain(model, loss, index):
@@ -157,7 +164,7 @@ FOLLOWED = {
 def test_a_step_that_depends_on_the_update_is_followed(name, capsys):
     term, graphs = FOLLOWED[name]
     update = compare(term).compilation.update.function
-    assert update.graphs == graphs
+    assert len(update.history.digests) == graphs
     assert update.recordings <= graphs + 2
     assert "eager" not in capsys.readouterr().out
 
@@ -191,6 +198,11 @@ CHANGED_BY_A_CALLBACK = {
     "the learning rate": (plain, lambda m, n: optimizer_of(m).param_groups[0].update(lr=0.1 / n)),
     "Adam's betas": (plain, at(5, lambda m: optimizer_of(m).param_groups[0].update(betas=(0.5, 0.6)))),
     "a reset of Adam": (plain, at(5, lambda m: optimizer_of(m).state.clear())),
+    "a gradient's hook": (plain, at(5, lambda m: m.net[0].weight.register_hook(torch.neg))),
+    "a distribution": (
+        lambda m, x, _: x * m.prior.stddev,
+        at(5, lambda m: setattr(m.prior, "scale", torch.tensor(3.0))),
+    ),
     "what the step does not read": (plain, lambda m, n: m.history.append(n)),
 }
 
@@ -198,7 +210,7 @@ CHANGED_BY_A_CALLBACK = {
 @pytest.mark.parametrize("name", CHANGED_BY_A_CALLBACK)
 def test_what_changes_between_updates_is_followed(name, capsys):
     compiled = compare(*CHANGED_BY_A_CALLBACK[name])
-    assert compiled.compilation.update.function.graphs <= 2
+    assert graphs_of(compiled) <= 2
     assert "eager" not in capsys.readouterr().out
 
 
@@ -244,6 +256,11 @@ REFUSED = {
     "calls logging.": lambda m, loss, _: logging.getLogger("mine").debug("logged") or loss,
     "uses self.trainer.logger": lambda m, loss, _: m.logger.log_metrics({"mine": 1}, m.global_step) or loss,
     "gradients of an earlier update": lambda m, x, _: x if m.net[2].bias.grad is None else x * m.net[2].bias.grad.sum(),
+    "changes table.mean": lambda m, loss, _: loss / m.table.set("mean", m.table["mean"] + loss.detach())["mean"],
+    "uses an optimiser directly": lambda m, loss, _: optimizer_of(m).state.clear() or loss,
+    "sets the state of torch's": lambda m, x, _: x + checkpoint(m.net, torch.ones(9, 3), use_reentrant=False).mean(),
+    "calls torch.serialization.save()": lambda m, loss, _: torch.save(1, "saved.pt") or loss,
+    "calls print": lambda m, loss, _: m.print("printed") or loss,
     "fails when it is recorded": lambda m, loss, _: loss * m.global_step.bit_length(),
 }
 
@@ -265,13 +282,63 @@ def test_only_the_path_that_reads_a_value_is_eager(capsys):
         return loss
 
     compiled = compare(term)
-    assert (len(compiled.history), compiled.compilation.update.function.graphs) == (4, 1)
+    assert (len(compiled.history), graphs_of(compiled)) == (4, 1)
     assert "runs eagerly on this path" in capsys.readouterr().out
+
+
+def test_a_step_is_compiled_once_its_first_call_has_set_a_flag():
+    assert graphs_of(compare(starting_once)) == 1
+
+
+def test_what_the_step_adds_to_its_batch_reaches_the_callbacks(monkeypatch):
+    monkeypatch.setattr(
+        Toy, "training_step", lambda m, batch: batch.set("error", m.net(batch["observation"])).get("none", None)
+    )
+    seen = []
+    callback = LambdaCallback(on_train_batch_end=lambda *arguments: seen.append(arguments[3]["error"].sum().item()))
+    assert graphs_of(fit(plain, "eager", options={"callbacks": [callback]})[0]) == 1
+    assert len(set(seen)) > UPDATES / 2
+
+
+def test_a_checkpoint_knows_of_a_number_that_has_just_changed_and_of_giving_up(monkeypatch):
+    model, _ = fit(lambda m, loss, _: loss * m.beta, "eager", at(UPDATES, lambda m: setattr(m, "beta", 2.0)))
+    assert model.compilation.state_dict()["update"]["varying"] == ["beta"]
+    monkeypatch.setattr(function, "MOST_RECORDINGS", 5)
+    model = compare(lambda m, loss, _: loss * m.average, lambda m, n: setattr(m, "average", torch.tensor(1.0 / n)))
+    assert model.compilation.state_dict()["update"]["has_given_up"]
+
+
+class Decaying(Policy):
+    def __init__(self, spec, epsilon):
+        super().__init__(spec)
+        self.epsilon = epsilon
+
+    def forward(self, step, state, *, explore):
+        return TensorDict(action=torch.ones(1) * self.epsilon(), batch_size=[1]), state
+
+
+@pytest.mark.parametrize("epsilon", [lambda m: m.beta, lambda m: 1 / m.global_step], ids=["attribute", "global_step"])
+def test_a_policy_follows_the_model_s_schedule(epsilon, monkeypatch):
+    monkeypatch.setattr(Toy, "policy", lambda model: Decaying(SPEC, lambda: epsilon(model)))
+    actions = []
+
+    def act(model, update):
+        model.beta, policy = 1 / update, model.policy()
+        output, _ = policy.act_batch(np.zeros((1, 3)), np.zeros(1, bool), policy.initial_state(1), explore=True)
+        actions.append(output["action"].item())
+
+    assert fit(plain, "eager", act)[0].policy().is_compiled
+    assert actions == pytest.approx([1 / n for n in range(1, UPDATES + 1)])
+
+
+def test_auto_builds_each_policy_anew():
+    model, _ = fit(plain, "auto")
+    assert model.policy() is not model.policy()
 
 
 def test_there_is_a_limit_to_the_graphs(monkeypatch, capsys):
     monkeypatch.setattr(function, "MOST_GRAPHS", 3)
-    assert compare(lambda m, loss, _: loss * int(m.global_step % 7 + 1)).compilation.update.function.graphs == 3
+    assert graphs_of(compare(lambda m, loss, _: loss * int(m.global_step % 7 + 1))) == 3
     assert "more than 3 graphs" in capsys.readouterr().out
 
 
@@ -290,13 +357,13 @@ OPTIMIZERS = {
 def test_an_optimizer_and_its_schedule_do_what_they_do_eagerly(name, capsys):
     compiled = compare(plain, make_optimizer=OPTIMIZERS[name], schedule=warmup_cosine)
     assert ("steps RMSprop" in capsys.readouterr().out) == (name == "RMSprop")
-    assert compiled.compilation.update.function.graphs == (name != "RMSprop")
+    assert graphs_of(compiled) == (name != "RMSprop")
 
 
 @pytest.mark.parametrize("options", [{"accumulate_grad_batches": 2}, {"precision": "bf16-mixed"}], ids=str)
 def test_the_trainer_s_settings_are_in_the_graph(options, capsys, monkeypatch):
     monkeypatch.setattr(FixedData, "shard_size", lambda *_: 4)
-    assert compare(recording, options=options).compilation.update.function.graphs == 2
+    assert graphs_of(compare(recording, options=options)) == 2
     assert "eager" not in capsys.readouterr().out
 
 

@@ -78,8 +78,8 @@ class Algorithm(pl.LightningModule):
 
     def enable_compile(self, backend: str = "inductor") -> None:
         """Compile the update and the policy. With `auto`, do so if that pays. Weights and checkpoints stay the same."""
-        self.compilation = compilation = Compilation(self, backend)
-        self.policy = lambda: compilation.policy  # type: ignore[method-assign]
+        self.compilation = Compilation(self, backend)
+        self.policy = self.compilation.policy  # type: ignore[method-assign]
 
     @property
     def is_compiled(self) -> bool:

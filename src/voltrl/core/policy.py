@@ -12,7 +12,7 @@ from torch import nn
 from voltrl.core.record import on_host, unchecked
 from voltrl.core.spec import Spec
 from voltrl.errors import UserError, did_you_mean, require
-from voltrl.graphs.function import NO_GRAPH, GraphedFunction
+from voltrl.graphs.function import NO_GRAPH, GraphedFunction, History
 from voltrl.system.tree import Tree, leaves, map_tree
 
 _WITHOUT_MODES = {nn.Linear, nn.Conv2d, nn.LayerNorm, nn.Sequential, nn.Tanh, nn.ReLU, nn.ELU, nn.SiLU}
@@ -58,7 +58,7 @@ class Policy(nn.Module):
         self, observation: Tree, is_init: Any, state: TensorDict, *, explore: bool, task: Any = None
     ) -> tuple[TensorDict, TensorDict]:
         """Call `forward` without gradients or dropout, on a batch in our units. The caller holds the state."""
-        if self._graphs is not None and self.is_compiled_for(explore=explore):
+        if self._graphs is not None and self.has_fixed_shapes(explore=explore):
             inputs, device = [observation, is_init, task], self.device
             if device.type != "cpu":
                 inputs = [each if each is None else map_tree(partial(_as_tensor, device), each) for each in inputs]
@@ -66,21 +66,20 @@ class Policy(nn.Module):
                 return result
         return self._act_eagerly(observation, is_init, task, state, explore)
 
-    def is_compiled_for(self, *, explore: bool) -> bool:
-        """If this is true, each size of a batch needs a graph of its own."""
-        return self._graphs is not None and (explore or not self._only_to_explore)
-
     @property
     def is_compiled(self) -> bool:
         return self._graphs is not None
 
-    def graphed(self, backend: str) -> GraphedFunction:
-        ignored = ("training", "_act_state", "_graphs", "_members")
-        return GraphedFunction(self._act_eagerly, f"{type(self).__name__}.forward", self, backend, ignored)
+    def has_fixed_shapes(self, *, explore: bool) -> bool:
+        """If this is true, each size of a batch would need a graph of its own."""
+        return self._graphs is not None and (explore or not self._only_to_explore)
 
-    def use_graphs(self, graphs: GraphedFunction | None, *, only_to_explore: bool = False) -> None:
-        """Have `act_batch` go through what `graphed` returned, or with None, no longer."""
-        self._graphs, self._only_to_explore = graphs, only_to_explore
+    def use_graphs(self, backend: str, history: History, *, only_to_explore: bool) -> None:
+        """Have `act_batch` compile `forward`. `Algorithm.enable_compile` sees to this."""
+        name, ignored = f"{type(self).__name__}.forward", ("training", "_act_state", "_graphs", "_members")
+        options: dict[str, Any] = {"ignored": ignored, "history": history, "takes_arrays": True}
+        self._graphs = GraphedFunction(self._act_eagerly, name, self, backend, **options)
+        self._only_to_explore = only_to_explore
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has weights of its own, which the graphs do not know."""

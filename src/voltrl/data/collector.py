@@ -184,7 +184,7 @@ class Collector:
         """Ask the policy, and advance its state. A compiled one is asked about everyone, so its shapes never change."""
         if isinstance(rows, slice):
             output, self.state = self._ask(rows, observation, self.state)
-        elif self.policy.is_compiled:
+        elif self.policy.has_fixed_shapes(explore=self.explore):
             output, state = self._ask(slice(None), self._observation, self.state)
             self.state[rows] = state[rows]
             action, extras = self._read(output)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -23,8 +24,37 @@ MOST_GRAPHS, MOST_RECORDINGS = 12, 60
 NO_GRAPH: Any = object()
 
 
+class History:
+    """What a function has learned from its calls so far. A checkpoint keeps this, and no graph.
+
+    Attributes:
+        varying: The paths of numbers that have changed. A number starts as a constant of a graph, and is then an input.
+        digests: Those of the different tapes that have been compiled.
+    """
+
+    def __init__(self) -> None:
+        self.varying, self.digests, self.has_given_up = set[str](), set[str](), False
+        self.functions: WeakSet[GraphedFunction] = WeakSet()
+
+    def state_dict(self) -> dict[str, Any]:
+        varying = self.varying.union(*(function.changed_numbers() for function in self.functions))
+        return {"varying": sorted(varying), "graphs": sorted(self.digests), "has_given_up": self.has_given_up}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.varying, self.digests, self.has_given_up = (
+            set(state["varying"]),
+            set(state["graphs"]),
+            state["has_given_up"],
+        )
+        self.release()
+
+    def release(self) -> None:
+        for function in self.functions:
+            function.release()
+
+
 class GraphedFunction:
-    """Whether a call has a graph follows from its arguments, the state that it reads, and `state_dict`.
+    """Whether a call has a graph follows from its arguments, the state that it reads, and the `history`.
 
     So a resumed run takes each call the same way as an uninterrupted one, and gets the same bits.
 
@@ -32,31 +62,48 @@ class GraphedFunction:
         name: What messages call the function.
         root: The object whose attributes the function reads.
         ignored: The names of attributes that the function replaces while it runs, or that make no difference to it.
+        takes_arrays: The function does the same with a tensor as with a NumPy array.
     """
 
     def __init__(
-        self, function: Callable[..., Any], name: str, root: Any, backend: str, ignored: Collection[str] = ()
+        self,
+        function: Callable[..., Any],
+        name: str,
+        root: Any,
+        backend: str,
+        *,
+        ignored: Collection[str] = (),
+        history: History | None = None,
+        takes_arrays: bool = False,
     ) -> None:
         self._function, self._name, self._root, self._backend, self._ignored = function, name, root, backend, ignored
-        self.recordings, self._varying, self._digests = 0, set[str](), set[str]()
+        self.history, self._takes_arrays = history or History(), takes_arrays
+        self._reasons: set[str] = set()
+        self.history.functions.add(self)
         self.release()
 
     def __call__(self, *arguments: Any) -> Any:
         """Return the function's result, or `NO_GRAPH` if the caller has to do the work eagerly."""
+        if Recording.current is not None or self.history.has_given_up:  # a recording must see the operations
+            return NO_GRAPH
         tensors: list[Tensor] = []
         try:
-            structure = split(arguments, tensors)
+            structure = split(arguments, tensors, self._takes_arrays)
         except UnrecordableError as reason:
             return self._refuse(str(reason))
         key = structure, torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
         for graph in self._graphs[key]:
             if graph.applies():
                 return graph(tensors)
-        if Recording.current is not None or any(numbers.hold() for numbers in self._eager[key]):
+        if paths := self.changed_numbers():
+            self.history.varying |= paths
+            self._graphs.clear()
+        if any(numbers.hold() for numbers in self._eager[key]):
             return NO_GRAPH
         if self.recordings >= MOST_RECORDINGS:
-            return self._refuse(f"has taken {MOST_RECORDINGS} different paths, or reads something that keeps changing")
-        self._note_varying_numbers(self._graphs[key])
+            self.history.has_given_up = True
+            self.history.release()
+            return self._refuse("reads a tensor, a list or another object that is replaced again and again")
         new = self._new_graph(key, tensors)
         return NO_GRAPH if new is None else new(tensors)
 
@@ -66,41 +113,29 @@ class GraphedFunction:
         self._eager: dict[Any, list[Numbers]] = defaultdict(list)
         self.recordings = 0
 
-    @property
-    def graphs(self) -> int:
-        """Count the different graphs that have been compiled."""
-        return len(self._digests)
-
-    def state_dict(self) -> dict[str, list[str]]:
-        return {"varying": sorted(self._varying), "graphs": sorted(self._digests)}
-
-    def load_state_dict(self, state: dict[str, list[str]]) -> None:
-        self._varying, self._digests = set(state["varying"]), set(state["graphs"])
-        self.release()
-
-    def _note_varying_numbers(self, graphs: list[Graph]) -> None:
-        """An attribute that is a number starts as a constant of the graph. Once it has changed, it is an input."""
-        changed = [entry for graph in graphs for entry in graph.watch.changed()]
-        if paths := {entry.path for entry in changed if is_number(entry.value)} - self._varying:
-            self._varying |= paths
-            self._graphs.clear()
+    def changed_numbers(self) -> set[str]:
+        """Return the paths of the numbers that are constants of a graph, and have another value now."""
+        changed = [entry for graphs in self._graphs.values() for graph in graphs for entry in graph.watch.changed()]
+        return {entry.path for entry in changed if is_number(entry.value)} - self.history.varying
 
     def _new_graph(self, key: tuple[Structure, bool], tensors: list[Tensor]) -> Graph | None:
         self.recordings += 1
         made: list[Recording] = []
+        digests = self.history.digests
         try:
             recording = self._record(key[0], tensors, made)
             digest = recording.tape.digest()
-            if digest not in self._digests and len(self._digests) >= MOST_GRAPHS:
+            if digest not in digests and len(digests) >= MOST_GRAPHS:
                 raise UnrecordableError(f"would need more than {MOST_GRAPHS} graphs")
-            self._digests.add(digest)
+            digests.add(digest)
             graph = Graph(recording, partial(build, recording.tape, self._backend, self._name))
         except (UnrecordableError, BackendError) as reason:
-            made[-1].numbers.sources.clear()
-            self._eager[key].append(made[-1].numbers)
-            self._refuse(str(reason), is_always=not self._digests)
+            made[0].watch.fix_flags()
+            made[0].numbers.sources.clear()
+            self._eager[key].append(made[0].numbers)
+            self._refuse(str(reason), is_always=not any(self._graphs.values()))
             return None
-        self._graphs[key].append(graph)
+        self._graphs[key] = [graph, *self._graphs[key][: 2 * MOST_GRAPHS]]
         return graph
 
     def _record(self, structure: Structure, tensors: list[Tensor], made: list[Recording]) -> Recording:
@@ -120,7 +155,7 @@ class GraphedFunction:
         raise UnrecordableError(f"changes {(others or first.changes)[0].path} in Python")
 
     def _record_once(self, structure: Structure, tensors: list[Tensor], made: list[Recording]) -> Recording:
-        made.append(recording := Recording(self._root.device, self._varying, self._ignored))
+        made.append(recording := Recording(self._root.device, self.history.varying, self._ignored))
         try:
             recording.make(self._function, self._root, structure, tensors)
         except (UnrecordableError, UserError):
@@ -131,7 +166,9 @@ class GraphedFunction:
         return recording
 
     def _refuse(self, reason: str, *, is_always: bool = True) -> Any:
-        say_once(f"{self._name} runs eagerly{'' if is_always else ' on this path'}, because it {reason}.")
+        if reason not in self._reasons:
+            self._reasons.add(reason)
+            say_once(f"{self._name} runs eagerly{'' if is_always else ' on this path'}, because it {reason}.")
         return NO_GRAPH
 
 

@@ -1,6 +1,7 @@
 """A `Graph` is a compiled recording. It knows when it applies, and gathers its inputs."""
 
 from collections.abc import Callable
+from copy import copy
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -11,7 +12,7 @@ from voltrl.graphs.recording import Recording
 from voltrl.graphs.structure import joiner
 
 Runner: TypeAlias = Callable[[list[Tensor]], Any]
-_requires_grad = attrgetter("requires_grad")
+_for_autograd = attrgetter("requires_grad", "_backward_hooks")
 
 
 class Graph:
@@ -27,7 +28,8 @@ class Graph:
         passing = {self._vector_place, *(place for place, _ in self._places)}
         self._lasting = [tensor for place, tensor in enumerate(inputs) if place not in passing]
         self._weights = [tensor for tensor in self._lasting if isinstance(tensor, torch.nn.Parameter)]
-        self._found = self._state_of_tensors()
+        addresses, flags = self._state_of_tensors()
+        self._found = addresses, [(is_trained, copy(hooks)) for is_trained, hooks in flags]
         self._inputs: list[Any] = [None if place in passing else each.detach() for place, each in enumerate(inputs)]
         self._vector = torch.zeros(self.numbers.count, dtype=torch.float64)
         self._array = self._vector.numpy() if self._device.type == "cpu" else None
@@ -60,6 +62,6 @@ class Graph:
         self._array[:] = values
         return self._vector
 
-    def _state_of_tensors(self) -> tuple[list[int], list[bool]]:
-        """This changes when a network is moved to another device or type, and when it is frozen."""
-        return list(map(Tensor.data_ptr, self._lasting)), list(map(_requires_grad, self._weights))
+    def _state_of_tensors(self) -> tuple[list[int], list[tuple[bool, Any]]]:
+        """This changes when a network is moved to another device or type, is frozen, or gets a hook on a gradient."""
+        return list(map(Tensor.data_ptr, self._lasting)), list(map(_for_autograd, self._weights))

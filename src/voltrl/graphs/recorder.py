@@ -26,6 +26,7 @@ class Recorder(private.TorchDispatchMode):
         super().__init__()
         self.tape = Tape()
         self.inputs: list[Tensor] = []
+        self.draws = False
         self._slots: dict[int, Slot] = {}  # of the inputs, by their ids
         self._memory: dict[int, list[Tensor]] = {}  # the inputs that lie in each storage
         self._before: dict[int, tuple[Tensor, Tensor]] = {}
@@ -36,6 +37,7 @@ class Recorder(private.TorchDispatchMode):
         if func.namespace == "profiler":
             return func(*args, **kwargs)
         _require_recordable(func, args, kwargs)
+        self.draws |= torch.Tag.nondeterministic_seeded in func.tags
         if func is torch.ops.aten.lift_fresh.default:
             func, args, kwargs = _as_constant(args[0])
         slots: Any = map_aggregate((args, kwargs), self._in_place_of)

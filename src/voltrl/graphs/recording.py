@@ -59,6 +59,8 @@ class Recording:
             for weight, gradient in bypasses.gradients.items():
                 weight.grad = gradient
         self.recorder.require_separate_inputs()
+        if self.watch.sets_generator and self.recorder.draws:
+            raise UnrecordableError("sets the state of torch's generator, as torch.utils.checkpoint does")
         self.watch.follow(tuple(self.lasting_state), "state")
         if self.numbers.count:
             self.tape.inputs[self.recorder.slot(self.numbers.vector)] = Layout.of(self.numbers.used)
@@ -83,6 +85,7 @@ class Recording:
         python, numpy = random.getstate(), np.random.get_state(legacy=False)
         with ExitStack() as undo:
             undo.enter_context(torch.random.fork_rng([self.device] if self.device.type == "cuda" else []))
+            undo.enter_context(torch.autograd.set_multithreading_enabled(False))  # the watch sees only this thread
             undo.callback(random.setstate, python)
             undo.callback(np.random.set_state, numpy)
             torch.clear_autocast_cache()  # a weight that autocast had cast before would be frozen into the tape

@@ -19,10 +19,10 @@ Structure: TypeAlias = tuple[Any, ...]
 _CONSTANT = {type(None), bool, int, float, str}
 
 
-def split(value: Any, tensors: list[Tensor]) -> Structure:
-    """Append the tensors in `value` to the list, and return the rest. An array becomes a tensor on its memory."""
+def split(value: Any, tensors: list[Tensor], takes_arrays: bool = False) -> Structure:
+    """Append the tensors in `value` to the list, and return the rest. An array may stand for a tensor."""
     kind = type(value)
-    if kind is np.ndarray:
+    if kind is np.ndarray and takes_arrays:
         tensors.append(torch.from_numpy(np.ascontiguousarray(value) if value.ndim else value))
         return Tensor, value.shape, value.dtype
     if kind is Tensor or kind is torch.nn.Parameter:
@@ -33,9 +33,13 @@ def split(value: Any, tensors: list[Tensor]) -> Structure:
     if kind is TensorDict:
         return kind, split(value._tensordict, tensors), value.batch_size, value.device
     if isinstance(value, dict):
-        return dict, tuple(value), tuple([split(each, tensors) for each in value.values()]) if value else ()
+        return (
+            dict,
+            tuple(value),
+            tuple([split(each, tensors, takes_arrays) for each in value.values()]) if value else (),
+        )
     if kind is tuple or isinstance(value, tuple | list):
-        return kind, tuple([split(each, tensors) for each in value])
+        return kind, tuple([split(each, tensors, takes_arrays) for each in value])
     if kind is NonTensorData and type(value.data) in _CONSTANT:
         return kind, value.data, value.batch_size
     if kind is Varying:

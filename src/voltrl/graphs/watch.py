@@ -11,11 +11,14 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import copy
 from functools import cached_property, partial
+from itertools import accumulate
 from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor, nn
+from tensordict import TensorDict
+from torch import Generator, Tensor, nn
+from torch.distributions import Distribution, Transform
 from torch.utils.hooks import RemovableHandle
 
 from voltrl.graphs.numbers import Numbers, Varying, is_number
@@ -25,6 +28,8 @@ _LIBRARIES = {"torch", "tensordict", "torchrl", "numpy", "pytorch_lightning", "l
 _LIBRARIES |= sys.stdlib_module_names - {"types", "argparse"}  # those two have the namespaces that hold settings
 _MACHINERY = ("voltrl.graphs", "voltrl.training", "voltrl.system.temporary")
 _WITH_EFFECTS = {"logging", "random", "time", "datetime", "os", "posix", "pathlib", "rich", "wandb", "matplotlib"}
+_WITH_EFFECTS |= {"torch.optim", "torch.serialization", "torch.utils.tensorboard"}
+_STATEFUL = ("torch", "tensordict", "pytorch_lightning")  # such as a Trainer, an optimiser or a scheduler
 _PARTS_OF_A_MODULE = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 _DEFINITIONS = (ModuleType, type, FunctionType, property, cached_property, staticmethod, classmethod)
 _LARGEST = 10_000  # entries of a list or a dict, or elements of an array
@@ -51,6 +56,7 @@ class Watch:
     def __init__(self, numbers: Numbers, varying: Collection[str], ignored: Collection[str]) -> None:
         self._numbers, self._varying, self._ignored = numbers, varying, ignored
         self._names, self._codes = set(_PARTS_OF_A_MODULE), set[CodeType]()
+        self.sets_generator = False
         self._seen: dict[int, Any] = {}
         self._waiting: dict[str, list[tuple[str, Any]]] = defaultdict(list)
         self._entries: list[Entry] = []
@@ -83,6 +89,10 @@ class Watch:
             self._follow_attributes(value, path)
             for kind in type(value).__mro__:
                 self.follow(kind, path)
+        elif isinstance(value, TensorDict | Distribution | Transform):
+            self.follow(value._tensordict if isinstance(value, TensorDict) else vars(value), path)
+        elif type(value).__module__.startswith(_STATEFUL) and hasattr(value, "__dict__") and not callable(value):
+            raise UnrecordableError(f"uses {path}, which has a state of its own")
 
     @contextmanager
     def following_calls(self) -> Iterator[None]:
@@ -151,6 +161,12 @@ class Watch:
             and not (self._arrays and any(now.tobytes() != before.tobytes() for _, now, before in self._arrays))
         )
 
+    def fix_flags(self) -> None:
+        """Make each entry that is True, False or None a condition of the recording. Those choose a path."""
+        for _, holder, key, value in self._entries:
+            if isinstance(value, bool | None):
+                self._numbers.fix(partial(_is_still, holder, key, value), True)
+
     def changed(self) -> list[Entry]:
         """Return the entries that have another value now."""
         return [entry for entry in self._entries if not _is_same(_read(entry.holder, entry.key), entry.value)]
@@ -161,20 +177,25 @@ class Watch:
                 self._interlude = None
         elif event == "call" and frame.f_code not in self._codes:
             self._on_new_code(frame)
-        elif event == "c_call" and _has_effects(function) and _is_users(frame.f_globals.get("__name__")):
-            raise UnrecordableError(f"calls {function.__name__}()")
+        elif event == "c_call":
+            if function is print or (_has_effects(function) and _is_users(frame.f_globals.get("__name__"))):
+                raise UnrecordableError(f"calls {function.__name__}()")
+            if isinstance(function.__self__, Generator) and function.__name__ in ("set_state", "manual_seed"):
+                self.sets_generator = True
 
     def _on_new_code(self, frame: FrameType) -> None:
         code, module = frame.f_code, frame.f_globals.get("__name__") or ""
         if code in self._interludes or code.co_filename.startswith("<frozen importlib"):
             self._interlude = frame
             return
-        if module.partition(".")[0] in _WITH_EFFECTS:  # torch itself may call the same code first, so it stays new
+        if _is_within(module, _WITH_EFFECTS):  # torch itself may call the same code first, so it stays new
             if frame.f_back and _is_users(frame.f_back.f_globals.get("__name__")):
                 raise UnrecordableError(f"calls {module}.{code.co_name}()")
             return
         self._codes.add(code)
         if _is_users(module):
+            if {"param_groups", "optimizations"} & set(code.co_names):
+                raise UnrecordableError("uses an optimiser directly")
             for name in code.co_names:
                 if name in frame.f_globals:
                     self._add(name, frame.f_globals, name)
@@ -271,9 +292,13 @@ def _is_users(module: str | None) -> bool:
     return module is not None and module.partition(".")[0] not in _LIBRARIES and not module.startswith(_MACHINERY)
 
 
+def _is_within(module: str, packages: Collection[str]) -> bool:
+    return any(name in packages for name in accumulate(module.split("."), "{}.{}".format))
+
+
 def _has_effects(function: Any) -> bool:
     is_stateful = isinstance(getattr(function, "__self__", None), io.IOBase | random.Random)
-    return is_stateful or function in (print, open, input) or function.__module__ in _WITH_EFFECTS
+    return is_stateful or function in (open, input) or function.__module__ in _WITH_EFFECTS
 
 
 def _read(holder: Any, key: Any) -> Any:
@@ -281,6 +306,10 @@ def _read(holder: Any, key: Any) -> Any:
         return holder[key]
     except LookupError:
         return _ABSENT
+
+
+def _is_still(holder: Any, key: Any, value: Any) -> bool:
+    return _read(holder, key) is value
 
 
 def _is_same(now: Any, before: Any) -> bool:

@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 
 from voltrl.graphs.function import NO_GRAPH, GraphedFunction
@@ -25,14 +26,16 @@ class CompiledUpdate:
     def __init__(self, model: Any, backend: str) -> None:
         self._model = model
         name = f"{type(model).__name__}.training_step"
-        self.function = GraphedFunction(self._recorded_step, name, model, backend, _NOT_WATCHED)
+        self.function = GraphedFunction(self._recorded_step, name, model, backend, ignored=_NOT_WATCHED)
 
     def run(self, step: Callable[..., Any], batch: Any, *counters: int) -> Any:
         """Do the work of `step(batch, *counters)`. Lightning passes the batch's index to a step that asks for it."""
         self._step, self._counters, model = step, counters, self._model
         if (result := self.function(batch)) is NO_GRAPH:
             return step(batch, *counters)
-        output, names, means, numbers, logs = result
+        output, names, means, numbers, logs, added = result
+        for key, value in added.items():
+            batch[key] = value
         if names:
             values = list(zip(names.split("\n"), means.tolist() if means.is_cpu else means.unbind(), strict=True))
             model.metrics.add_means(values)
@@ -56,6 +59,7 @@ class CompiledUpdate:
             logs.append((method, args, kwargs))
 
         counters = [Varying(numbers, n, lambda i=i: self._counters[i]) for i, n in enumerate(self._counters)]  # type: ignore[misc]
+        before = _entries(batch)
         stand_ins = {name: partial(log, name) for name in ("log", "log_dict")}
         trainer = _StandIn(model, "trainer", model.trainer, numbers)
         with setting(model, _trainer=trainer, **stand_ins), setting(model.metrics, add=record):
@@ -63,7 +67,15 @@ class CompiledUpdate:
         tensors = [(name, value.to(model.device)) for name, value in recorded if isinstance(value, Tensor)]
         means = torch.stack([value for _, value in tensors]) if tensors else None
         plain = [(name, value + 0.0) for name, value in recorded if not isinstance(value, Tensor)]
-        return output, "\n".join(name for name, _ in tensors), means, plain, logs
+        added = {key: value for key, value in _entries(batch).items() if value is not before.get(key)}
+        return output, "\n".join(name for name, _ in tensors), means, plain, logs, added
+
+
+def _entries(batch: Any) -> dict[Any, Any]:
+    """A step may add to its batch, and callbacks then see that."""
+    if isinstance(batch, TensorDict):
+        return {key: value for key, value in batch.items(True, True) if isinstance(value, Tensor)}
+    return dict(batch) if isinstance(batch, dict) else {}
 
 
 class _StandIn:

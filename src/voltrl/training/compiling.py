@@ -10,6 +10,7 @@ from torch import nn
 
 from voltrl.errors import require
 from voltrl.graphs.backends import has_compiler, require_backend
+from voltrl.graphs.function import History
 from voltrl.system.console import say
 from voltrl.system.temporary import setting
 from voltrl.training.compiled_update import CompiledUpdate
@@ -33,10 +34,17 @@ class Compilation:
             self._is_auto or backend != "inductor" or has_compiler(),
             f"compile=true {_NO_COMPILER}. Install one, or set compile=false.",
         )
-        self.update, self.policy = CompiledUpdate(model, backend), model.policy()
-        self.acting = self.policy.graphed(backend)
-        self._pays, self._note = not self._is_auto, ""
-        self._switch(self._pays)
+        self.update, self._backend, self._acting = CompiledUpdate(model, backend), backend, History()
+        self._make_policy, self._shared_policy = getattr(model.compilation, "_make_policy", model.policy), None
+        self.is_on, self._pays, self._note = not self._is_auto, not self._is_auto, ""
+
+    def policy(self) -> Any:
+        """This takes the place of the model's method. Evaluations that are compiled share one policy and its graphs."""
+        policy = self._make_policy() if self._shared_policy is None else self._shared_policy
+        if self.is_on and policy is not self._shared_policy:
+            policy.use_graphs(self._backend, self._acting, only_to_explore=self._is_auto)
+            self._shared_policy = None if self._is_auto else policy
+        return policy
 
     def decide(self) -> None:
         """Call this when the Trainer and the length of the run are known."""
@@ -49,6 +57,7 @@ class Compilation:
         if self._note:
             say(self._note)
         if self.is_on:
+            self.update.function.release()  # an earlier `fit` had other optimisers
             step = self._model.training_step
             undo.enter_context(setting(self._model, training_step=update_wrapper(partial(self.update.run, step), step)))
             shorten_loop(self._model.trainer, undo)
@@ -59,17 +68,18 @@ class Compilation:
         Lightning also calls it when the process exits. A model that is used again records its graphs again.
         """
         self.update.function.release()
+        self._acting.release()
         torch.compiler.reset()
         gc.collect()
 
     def state_dict(self) -> dict[str, Any]:
-        graphs = {"update": self.update.function.state_dict(), "policy": self.acting.state_dict()}
+        graphs = {"update": self.update.function.history.state_dict(), "policy": self._acting.state_dict()}
         return graphs | ({"pays": self._pays} if self._is_auto else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A run keeps the decision that it began with, whatever its budget is now."""
-        self.update.function.load_state_dict(state["update"])
-        self.acting.load_state_dict(state["policy"])
+        self.update.function.history.load_state_dict(state["update"])
+        self._acting.load_state_dict(state["policy"])
         would_pay = self._pays
         if self._is_auto:
             self._pays = state.get("pays", would_pay)
@@ -80,11 +90,7 @@ class Compilation:
     def _settle(self) -> None:
         obstacle = self._pays and _obstacle(self._model, needs_compiler=self._is_auto)
         self._note = f"This run is eager, because {obstacle}." if obstacle else ""
-        self._switch(self._pays and not obstacle)
-
-    def _switch(self, is_on: bool) -> None:
-        self.is_on = is_on
-        self.policy.use_graphs(self.acting if is_on else None, only_to_explore=self._is_auto)
+        self.is_on, self._shared_policy = self._pays and not obstacle, None
 
 
 def _pays(model: Any) -> bool:

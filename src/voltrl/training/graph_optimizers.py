@@ -39,8 +39,8 @@ def _adam(recording: Recording, optimizer: Optimizer, group: Group, weights: lis
     with recording.paused():
         for weight in weights:
             if not (state := optimizer.state[weight]):
-                state["step"] = torch.zeros((), device=weight.device if group["fused"] or group["capturable"] else None)
-                state.update({name: torch.zeros_like(weight) for name in moments})
+                state.update({"step": torch.zeros(()), **{name: torch.zeros_like(weight) for name in moments}})
+            state["step"] = state["step"].to(weight.device)  # only a fused Adam has it there already
     (first, second), rate, decay = group["betas"], _rate(recording, group), group["weight_decay"]
     steps = torch.stack([optimizer.state[weight]["step"] for weight in weights]).double() + 1
     sizes, scales = (rate / (1 - first**steps)).float(), (1 - second**steps).rsqrt().float()
