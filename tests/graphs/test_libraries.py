@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from voltrl.graphs import backends, libraries, processor
 from voltrl.graphs.function import NO_GRAPH, GraphedFunction
@@ -25,6 +26,10 @@ class Work(torch.nn.Module):
         output = self.linear(self.table(rows)) * torch.empty(len(rows), 128).exponential_()
         gradients = torch.autograd.grad(output.square().mean(), [self.table.weight, self.linear.weight])
         self.total.add_(gradients[0] / self.total.norm())
+        if dist.is_initialized():
+            dist.all_reduce(gradients[1])
+            dist.all_gather(parts := [torch.empty(3, 128)], gradients[0])
+            return *gradients, *parts
         return gradients
 
 
@@ -40,7 +45,14 @@ def two_threads():
     torch.set_num_threads(1)
 
 
-@pytest.mark.usefixtures("own_cache", "two_threads")
+@pytest.fixture
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.usefixtures("own_cache", "two_threads", "one_rank")
 def test_a_library_agrees_with_eager_code_repeats_its_bits_and_is_built_once(monkeypatch, capsys):
     monkeypatch.setattr(processor, "prefers_onednn", lambda: True)
     rows = torch.arange(4096) % 3  # each thread adds to the same three rows of the table's gradient

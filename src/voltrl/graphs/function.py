@@ -127,8 +127,8 @@ class GraphedFunction:
             digest = recording.tape.digest()
             if digest not in digests and len(digests) >= MOST_GRAPHS:
                 raise UnrecordableError(f"would need more than {MOST_GRAPHS} graphs")
-            digests.add(digest)
             graph = Graph(recording, partial(build, recording.tape, self._backend, self._name))
+            digests.add(digest)
         except (UnrecordableError, BackendError) as reason:
             made[0].watch.fix_flags()
             made[0].numbers.sources.clear()

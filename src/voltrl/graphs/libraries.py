@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from filelock import FileLock
 
 from voltrl.graphs import private, processor, rewriting
@@ -70,6 +71,8 @@ def _main() -> None:
     tape, threads, with_onednn, folder = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     torch.set_num_threads(threads)
+    if any(operation.name.startswith(private.COLLECTIVES) for operation in tape.operations):
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # Inductor looks the group up
     with torch.no_grad():
         inputs = [layout.blank() for layout in tape.inputs.values()]
         private.build_library(tape.module(), inputs, partial(rewriting.rewrite, with_onednn=with_onednn), folder)
