@@ -2,8 +2,8 @@
 
     python benchmarks/compiling.py [--device cuda] [--threads N] [NAME ...]
 
-A run starts three times: eagerly, with an empty cache, and with the cache that it has filled. The cost of compiling is
-the time by which its first updates take longer than the eager ones.
+A run is timed three times: eagerly, with an empty cache, and with the cache that it has filled. The cost of compiling
+is the extra time that it takes to get through its first updates.
 """
 
 import argparse
@@ -32,16 +32,19 @@ def measure(name: str, options: argparse.Namespace, cache: Path) -> str:
     # torch keeps its precompiled headers in the temporary folder, wherever the rest of its cache is.
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(cache / "inductor"), TMPDIR=str(cache))
     side, laps = ROWS[name].ours, ROWS[name].laps
+    eager_side = side._replace(arguments=(*side.arguments, "compile=false"))
+    compiled_side = side._replace(arguments=(*side.arguments, RUNS[name]))
+    with closing(Worker(eager_side, options)) as worker:
+        worker.ask()  # the first start also reads the libraries from the disk
     with ExitStack() as stack:
         workers, starts = [], []
-        for setting in ("compile=false", RUNS[name], RUNS[name]):
-            worker = Worker(side._replace(arguments=(*side.arguments, setting)), options)
-            workers.append(stack.enter_context(closing(worker)))
-            starts.append(worker.ask()["seconds"])
+        for each in (eager_side, compiled_side, compiled_side):
+            workers.append(stack.enter_context(closing(Worker(each, options))))
+            starts.append(workers[-1].ask()["seconds"])
         rounds = [[worker.ask("lap")["seconds"] / side.ticks for worker in workers[::2]] for _ in range(laps)]
     gains = [eager / compiled for eager, compiled in rounds]
     saved = statistics.median(eager - compiled for eager, compiled in rounds)
-    costs = [start - starts[0] + saved * side.warmup for start in starts[1:]]
+    costs = [max(0, start - starts[0] + saved * side.warmup) for start in starts[1:]]
     pays_from = " / ".join(f"{math.ceil(cost / saved):,}" for cost in costs) if saved > 0 else "never"
     cells = [
         f"`{name}`",
