@@ -15,6 +15,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from run import Worker
+
 from speed.rows import ROWS
 
 RUNS = {  # a row of run.py, and the setting that compiles it
