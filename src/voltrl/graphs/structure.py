@@ -66,5 +66,6 @@ def joiner(structure: Structure, places: Iterator[int] | None = None) -> Callabl
         return lambda _: content()
     if kind is NonTensorData:
         return lambda _: NonTensorData(content, batch_size=structure[2])
-    parts, make = [joiner(each, places) for each in content], getattr(kind, "_make", kind)  # a named tuple has that
+    parts = [joiner(each, places) for each in content]
+    make: Any = getattr(kind, "_make", kind)  # a named tuple has that
     return lambda tensors: make([join(tensors) for join in parts])
