@@ -9,7 +9,7 @@ demo: install
 install: .venv/installed
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -o faulthandler_timeout=600
 
 test-slow: install
 	$(BIN)/pytest -n 2 -m slow

@@ -75,7 +75,7 @@ def test_spelling_out_what_the_run_had_is_no_difference(stopped):
             {"model": {"_target_": "voltrl.algorithms.gac.GAC", "head_start": 3}},
             ["_target_ stays voltrl.algorithms.sac"],
         ),
-        ({"compile": "eager", "matmul_precision": "medium"}, ["compile stays False", "matmul_precision stays highest"]),
+        ({"compile": "eager", "matmul_precision": "medium"}, ["compile stays auto", "matmul_precision stays highest"]),
     ],
 )
 def test_a_run_outlives_a_change_to_its_recipe_and_says_so(changes, notes, capsys):
