@@ -28,6 +28,7 @@ class Work(torch.nn.Module):
         self.total.add_(gradients[0] / self.total.norm())
         if dist.is_initialized():
             dist.all_reduce(gradients[1])
+            dist.all_reduce(rows.sum())  # unused, but the other ranks wait for it
             dist.all_gather(parts := [torch.empty(3, 128)], gradients[0])
             return *gradients, *parts
         return gradients
@@ -68,6 +69,16 @@ def test_a_library_agrees_with_eager_code_repeats_its_bits_and_is_built_once(mon
     assert capsys.readouterr().out.count("Compiling work") == 1
     (library,) = libraries.private.cache_folder().glob("voltrl/*/graph.so")
     assert b"linear_pointwise" in library.read_bytes()
+
+    # A collective that the library began itself would hold the GIL, and could deadlock with Gloo's threads.
+    work, sent = Work(), []
+    call = GraphedFunction(work.forward, "work", work, "inductor")
+    call(rows)
+    group, all_reduce, all_gather = dist.ProcessGroup, dist.ProcessGroup.allreduce, dist.ProcessGroup.allgather
+    monkeypatch.setattr(group, "allreduce", lambda *args: sent.append(args[1][0].shape) or all_reduce(*args))
+    monkeypatch.setattr(group, "allgather", lambda *args: sent.append(args[2][0].shape) or all_gather(*args))
+    call(rows)
+    assert sent == [(128, 128), (), (1, 3, 128)]
 
 
 @pytest.mark.usefixtures("own_cache")

@@ -16,6 +16,9 @@ without_dispatch_modes = _disable_current_modes
 UNSAFE_INDEX_PUT = torch.ops.aten._unsafe_index_put.default
 MASKED_INDEX_ADD = torch.ops.aten._unsafe_masked_index_put_accumulate.default
 COLLECTIVES = "_c10d_functional"
+SUM = torch.ops._c10d_functional.all_reduce.default
+JOIN = torch.ops._c10d_functional.all_gather_into_tensor.default
+WAIT = torch.ops._c10d_functional.wait_tensor.default
 
 
 def written_by(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
@@ -39,13 +42,11 @@ def onednn_linear() -> Any:
 
 
 def sum_over_ranks(tensor: Tensor) -> Tensor:
-    operations = getattr(torch.ops, COLLECTIVES)
-    return operations.wait_tensor(operations.all_reduce(tensor, "sum", _world()))
+    return WAIT(SUM(tensor, "sum", _world()))
 
 
 def join_over_ranks(tensor: Tensor) -> Tensor:
-    operations = getattr(torch.ops, COLLECTIVES)
-    return operations.wait_tensor(operations.all_gather_into_tensor(tensor, dist.get_world_size(), _world()))
+    return WAIT(JOIN(tensor, dist.get_world_size(), _world()))
 
 
 def _world() -> str:

@@ -183,4 +183,4 @@ def _collective(name: str, args: Sequence[Any]) -> None:
 
 def _without_other_ranks(func: Any, args: Sequence[Any]) -> Tensor:
     """The values of a recording are thrown away, so a rank can make one without waiting for the others."""
-    return torch.cat([args[0]] * (args[1] if "gather" in str(func) else 1))
+    return torch.cat([args[0]] * args[1]) if func is private.JOIN else args[0].clone()

@@ -1,4 +1,4 @@
-"""These changes to a graph make Inductor's code for a CPU faster. They see the graph once no operation is in place."""
+"""These changes make Inductor's code for a CPU repeatable and fast. They see a graph once no operation is in place."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,17 +8,31 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from voltrl.graphs import private
+from voltrl.graphs import collectives, private
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 
 def rewrite(graph: Graph, *, with_onednn: bool) -> None:
+    communicate_through_python(graph)
     draw_exponentials_from_uniforms(graph)
     accumulate_in_order(graph)
     compute_scalars_once(graph)
     if with_onednn:
         multiply_with_onednn(graph)
+
+
+def communicate_through_python(graph: Graph) -> None:
+    """torch's own collectives can deadlock in a library, as `collectives.py` explains."""
+    latest = None
+    for node in _calls(graph, private.SUM, private.JOIN):
+        if node.target is private.SUM:
+            latest = _insert(node, collectives.sum_over_ranks, node.args[0], latest)
+        else:
+            latest = _insert(node, collectives.join_over_ranks, *node.args[:2], latest)
+        for each in (*(user for user in node.users if user.target is private.WAIT), node):
+            each.replace_all_uses_with(latest)
+            graph.erase_node(each)
 
 
 def draw_exponentials_from_uniforms(graph: Graph) -> None:
