@@ -1,7 +1,7 @@
 """A library for the CPU reaches the other ranks through these two operations, which go back into Python.
 
 A library holds the GIL while it runs. Gloo's threads take the GIL to free a finished collective, and meanwhile hold the
-lock of their queue, so a library that joined the queue itself could deadlock. `torch.distributed` releases the GIL first.
+lock of their queue, so a library that joined the queue itself could deadlock. `torch.distributed` releases the GIL.
 
 `after` is the result of the collective before. It keeps the compiler from changing their order, which all ranks share.
 """
