@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 
 from voltrl.graphs import backends, libraries, processor
 from voltrl.graphs.function import NO_GRAPH, GraphedFunction
+from voltrl.graphs.tape import Tape
 
 pytestmark = pytest.mark.skipif(not backends.has_compiler(), reason="needs a C++ compiler")
 
@@ -90,6 +92,19 @@ def test_a_compiler_that_fails_leaves_the_call_to_eager_code(monkeypatch, capsys
     assert line.startswith("failing runs eagerly")
     assert os.path.exists(line.split()[-2])
     assert work.total.eq(1).all()
+
+
+@pytest.mark.usefixtures("own_cache")
+def test_a_job_that_waits_for_another_s_library_says_so_and_builds_nothing(monkeypatch, capsys):
+    @contextmanager
+    def held_by_another_job(lock):
+        assert "Compiling work" in capsys.readouterr().out
+        lock.with_suffix("").mkdir()
+        (lock.with_suffix("") / "graph.so").write_text("theirs")
+        yield
+
+    monkeypatch.setattr(libraries, "FileLock", held_by_another_job)
+    assert (libraries.library_for(Tape(), "work") / "graph.so").read_text() == "theirs"
 
 
 @pytest.mark.parametrize(

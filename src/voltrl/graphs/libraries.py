@@ -36,12 +36,14 @@ def library_for(tape: Tape, name: str) -> Path:
     threads, recipe = torch.get_num_threads(), [Path(str(each.__file__)).read_bytes() for each in (private, rewriting)]
     facts = (tape.digest(), threads, torch.__version__, processor.identity(), recipe)
     folder = private.cache_folder() / "voltrl" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    if (folder / "graph.so").exists():
+        return folder
+    minutes = len(tape.operations) // _OPERATIONS_IN_A_MINUTE
+    duration = f"some {minutes} minutes" if minutes > 1 else "a minute or less"
+    say(f"Compiling {name}, which takes {duration}. Later runs will find it in the cache.")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not (folder / "graph.so").exists():
-            minutes = len(tape.operations) // _OPERATIONS_IN_A_MINUTE
-            duration = f"some {minutes} minutes" if minutes > 1 else "a minute or less"
-            say(f"Compiling {name}, which takes {duration}. Later runs will find it in the cache.")
             with replacing_folder(folder) as unfinished:
                 _build_apart((tape, threads, processor.prefers_onednn(), unfinished), folder.with_suffix(".log"))
     return folder
