@@ -167,7 +167,8 @@ def as_batch(spec: Spec, observation: Any) -> tuple[Tree, int | None]:
 
 
 class RandomPolicy(Policy):
-    """Uniformly random actions."""
+    """Draws uniformly from the allowed actions."""
 
     def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
-        return unchecked({"action": self.spec.random_actions(len(step))}, step.shape), state
+        mask = self.spec.action_mask(step["observation"])
+        return unchecked({"action": self.spec.random_actions(len(step), mask)}, step.shape), state

@@ -2,110 +2,25 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from voltrl.errors import UserError
+from voltrl.core.composite import Action, Composite
+from voltrl.core.spaces import Box, Discrete, Mask, MultiDiscrete, Space, Text
+from voltrl.errors import UserError, require
 from voltrl.system.console import say
 from voltrl.system.tree import Tree, leaves, map_tree
 
-Array = TypeVar("Array", np.ndarray, Tensor)
-
-
-@dataclass(frozen=True)
-class Box:
-    """An array. Observations are float32 or uint8. Actions also have bounds, flattened, in the environment's units."""
-
-    shape: tuple[int, ...]
-    dtype: str = "float32"
-    low: tuple[float, ...] = ()
-    high: tuple[float, ...] = ()
-
-    @classmethod
-    def unit(cls, size: int) -> Box:
-        """Return a box of `size` action values in [−1, 1]."""
-        return cls((size,), low=(-1.0,) * size, high=(1.0,) * size)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def image_shape(self) -> tuple[int, int, int] | None:
-        """Return (channels, height, width) if this is an image, which means uint8 with at least 16 pixels a side.
-
-        The image's channels may come first or last, or it may have no axis for them.
-        """
-        if self.dtype != "uint8" or len(self.shape) not in (2, 3):
-            return None
-        first, second, third = (1, *self.shape)[-3:]
-        shape = (third, first, second) if third < min(first, 16) else (first, second, third)
-        return shape if min(shape[1:]) >= 16 else None
-
-    def channels_first(self, images: Tensor) -> Tensor:
-        """Return a view of shape `[..., *image_shape]`."""
-        if self.shape == self.image_shape:
-            return images
-        return images.movedim(-1, -3) if len(self.shape) == 3 else images.unsqueeze(-3)
-
-    def encode(self, values: Any) -> np.ndarray:
-        """Convert from the environment's units to ours. Bounded values become flat vectors in [−1, 1]."""
-        if not self.low:
-            return np.asarray(values, dtype=self.dtype)
-        span, total = self._span_and_total
-        flat = np.reshape(values, (-1, self.size))
-        return ((2 * flat - total) / np.where(span > 0, span, 1)).astype(np.float32)
-
-    def decode(self, values: Array) -> Array:
-        """Convert to the environment's units. Bounded values are clipped, and go from `[N, size]` to `[N, *shape]`."""
-        if not self.low:
-            return values
-        (span, total), ends = self._span_and_total, self._ends
-        if isinstance(values, Tensor):  # an exported policy does this in its own graph
-            scaled = values.clamp(-1, 1) * values.new_tensor(span.tolist()) + values.new_tensor(total.tolist())
-            return (scaled / 2).clamp(*(values.new_tensor(end.tolist()) for end in ends)).reshape(-1, *self.shape)
-        scaled = (values * span + total) / 2
-        return np.minimum(np.maximum(scaled, ends[0]), ends[1]).astype(np.float32).reshape(-1, *self.shape)
-
-    @cached_property
-    def _ends(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the lowest and highest float32 values within the bounds. The nearest ones may lie outside them."""
-        low, high = np.array(self.low, np.float32), np.array(self.high, np.float32)
-        low = np.where(low < np.array(self.low), np.nextafter(low, np.float32(np.inf)), low)
-        high = np.where(high > np.array(self.high), np.nextafter(high, np.float32(-np.inf)), high)
-        return low.astype(np.float64), high.astype(np.float64)
-
-    @cached_property
-    def _span_and_total(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.subtract(self.high, self.low), np.add(self.high, self.low)
-
-    def __str__(self) -> str:
-        return str(list(self.shape))
-
-
-@dataclass(frozen=True)
-class Discrete:
-    """One of `size` choices. The environment numbers them from `start`; we number them from 0."""
-
-    size: int
-    start: int = 0
-    shape = ()
-    image_shape = None
-
-    def encode(self, values: Any) -> np.ndarray:
-        return np.asarray(np.asarray(values, dtype=np.int64) - self.start)
-
-    def decode(self, values: Array) -> Array:
-        return values + self.start
-
-    def __str__(self) -> str:
-        return f"one of {self.size}"
+MASK = "action_mask"
+"""The key of an observation's `Mask`."""
+BESIDE_MASK = "observation"
+"""The key that an observation gets when it is no dict of its own, and a mask has to join it."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +36,7 @@ class Spec:
     """The spaces that a model is built for.
 
     Attributes:
-        observation: A space, or a nested dict of spaces.
+        observation: A space, or a nested dict of spaces. A tuple's parts have the keys "0", "1" and so on.
         tasks: The tasks of a task set, in id order. The spaces are then the widest task's, zero-padded on the right.
         episode_length: The time limit, in actions.
         terminates: Whether an episode can end before the time limit.
@@ -129,8 +44,8 @@ class Spec:
             DataModule keeps those of the model's spec up to date, and `envs/state/statistics.py` describes them.
     """
 
-    observation: Box | Discrete | dict[str, Any]
-    action: Box | Discrete
+    observation: Space | dict[str, Any]
+    action: Action
     tasks: tuple[Task, ...] = ()
     episode_length: int | None = field(default=None, compare=False)
     terminates: bool = field(default=False, compare=False)
@@ -148,27 +63,52 @@ class Spec:
     def task_count(self) -> int:
         return len(self.tasks) or 1
 
+    @cached_property
+    def parts(self) -> dict[str, Space]:
+        """The observation's spaces by their paths, such as `arm/joints`. A bare array has the path ""."""
+        return dict(leaves(self.observation))
+
     @property
     def feature_size(self) -> int:
-        return sum(space.size for _, space in leaves(self.observation))
+        return sum(space.feature_size for space in self.parts.values())
+
+    @cached_property
+    def has_mask(self) -> bool:
+        return isinstance(self.parts.get(MASK), Mask)
+
+    @cached_property
+    def has_text(self) -> bool:
+        return any(isinstance(space, Text) for space in self.parts.values())
 
     def features(self, observation: Tree) -> Tensor:
-        """Flatten observations to floats `[..., feature_size]`.
+        """Flatten observations to floats `[..., feature_size]`. Categories become one-hot, and bytes span [0, 1].
 
-        Discrete values become one-hot, and uint8 becomes [0, 1].
+        An `ObservationEncoder` does the same for vectors, and also has networks for images and text.
         """
-        if not isinstance(self.observation, dict):
-            return _features(self.observation, observation)
-        return torch.cat([part for _, part in leaves(map_tree(_features, self.observation, observation))], -1)
+        require(not self.has_text, "spec.features cannot read text. Use a voltrl.encoders.ObservationEncoder.")
+        spaces: Any = self.observation
+        if not isinstance(spaces, dict):
+            return spaces.features(observation)
+        pairs = zip(leaves(spaces), self.arrays(observation).values(), strict=True)
+        return torch.cat([space.features(values) for (_, space), values in pairs if space.feature_size], -1)
+
+    def action_mask(self, observation: Tree) -> Tensor | None:
+        """Return which actions are allowed, `[..., sum(action.choices)]`, or None if the task has no masks."""
+        return observation[MASK] if self.has_mask else None
+
+    def with_mask(self) -> Spec:
+        """Return this spec with an action mask in its observation."""
+        parts = self.observation if isinstance(self.observation, dict) else {BESIDE_MASK: self.observation}
+        return replace(self, observation=dict(sorted({**parts, MASK: Mask(sum(self.action.choices))}.items())))
 
     def arrays(self, observation: Tree) -> dict[str, Tensor]:
-        """Return an observation's arrays by their paths, such as `arm/joints`. A bare array has the path ""."""
+        """Return an observation's arrays by the paths of `parts`."""
         if not isinstance(self.observation, dict):
             return {"": observation}
         return dict(leaves(map_tree(lambda _, values: values, self.observation, observation)))
 
     def encode_observation(self, observation: Tree) -> Tree:
-        return map_tree(lambda space, values: space.encode(values), self.observation, observation)
+        return _encode(self.observation, observation)
 
     def decode_observation(self, observation: Tree) -> Tree:
         return map_tree(lambda space, values: space.decode(values), self.observation, observation)
@@ -177,6 +117,8 @@ class Spec:
         """Do to encoded observations, as arrays or tensors, what a normalising wrapper did in training."""
         if (moments := self.statistics.get("observation")) is None:
             return observation
+        if isinstance(observation, dict):  # a mask has joined it
+            return {**observation, BESIDE_MASK: self.normalize_observation(observation[BESIDE_MASK])}
         if isinstance(observation, Tensor):
             mean, scale = (observation.new_tensor(moments[key].tolist()) for key in ("mean", "scale"))
             return (observation - mean) / scale
@@ -198,12 +140,23 @@ class Spec:
         self.statistics.update(statistics)
 
     def blank_observations(self, count: int) -> Tree:
-        return map_tree(lambda space: np.zeros_like(space.encode(np.zeros((count, *space.shape)))), self.observation)
+        return map_tree(lambda space: np.zeros((count, *space.shape), space.dtype), self.observation)
 
-    def random_actions(self, count: int) -> Tensor:
+    def blank_actions(self, count: int) -> np.ndarray:
         if isinstance(self.action, Discrete):
-            return torch.randint(self.action.size, (count,))
-        return torch.rand(count, self.action.size) * 2 - 1
+            return np.zeros(count, np.int64)
+        return np.zeros((count, self.action.continuous + len(self.action.choices)), np.float32)
+
+    def random_actions(self, count: int, mask: Tensor | None = None) -> Tensor:
+        """Draw uniformly from the actions that `mask` allows."""
+        choices = self.action.choices
+        if mask is None:
+            chosen = [torch.randint(options, (count,)) for options in choices]
+        else:
+            chosen = [part.argmax(-1) for part in (torch.rand(mask.shape) + mask.cpu()).split(list(choices), -1)]
+        if isinstance(self.action, Discrete):
+            return chosen[0]
+        return torch.column_stack([torch.rand(count, self.action.continuous) * 2 - 1, *chosen])
 
     def to_dict(self) -> dict[str, Any]:
         """Return the spec as primitives, for checkpoints and datasets."""
@@ -223,7 +176,7 @@ class Spec:
             facts: dict[str, Any] = {key: saved[key] for key in ("episode_length", "terminates") if key in saved}
             facts["statistics"] = {**saved.get("statistics", {})}
             return cls(_load(saved["observation"]), _load(saved["action"]), tasks, **facts)
-        except (KeyError, TypeError, AttributeError):
+        except (KeyError, TypeError, AttributeError, ValueError):
             raise UserError(f"{file} is damaged: it has no usable spec.") from None
 
     def __str__(self) -> str:
@@ -233,24 +186,40 @@ class Spec:
         )
 
 
-def _features(space: Box | Discrete, values: Tensor) -> Tensor:
-    if isinstance(space, Discrete):
-        return torch.nn.functional.one_hot(values, space.size).float()
-    flat = (
-        values if len(space.shape) == 1 else values.reshape(*values.shape[: values.ndim - len(space.shape)], space.size)
-    )
-    return flat / 255 if space.dtype == "uint8" else flat
+def _encode(space: Any, values: Any) -> Tree:
+    if not isinstance(space, dict):
+        return space.encode(values)
+    if isinstance(values, tuple | list):
+        values = {str(number): part for number, part in enumerate(values)}
+    return {key: _encode(part, values[key]) for key, part in space.items()}
 
 
 def _dump(space: Any) -> dict[str, Any]:
     if isinstance(space, dict):
         return {"type": "Dict", "spaces": {key: _dump(part) for key, part in space.items()}}
-    return {"type": type(space).__name__, **asdict(space)}
+    if isinstance(space, tuple):
+        return {"type": "Tuple", "spaces": [_dump(part) for part in space]}
+    if isinstance(space, Composite):
+        return {"type": "Composite", "parts": _dump(space.parts)}
+    return {"type": type(space).__name__, **{key: value for key, value in asdict(space).items() if value is not None}}
 
 
-def _load(saved: dict[str, Any]) -> Any:
-    if saved["type"] == "Dict":
-        return {key: _load(part) for key, part in saved["spaces"].items()}
-    if saved["type"] == "Discrete":
-        return Discrete(saved["size"], saved["start"])
-    return Box(tuple(saved["shape"]), saved["dtype"], tuple(saved["low"]), tuple(saved["high"]))
+def _load(saved: Mapping[str, Any]) -> Any:
+    match saved["type"]:
+        case "Dict":
+            return {key: _load(part) for key, part in saved["spaces"].items()}
+        case "Tuple":
+            return tuple(map(_load, saved["spaces"]))
+        case "Composite":
+            return Composite(_load(saved["parts"]))
+        case "Discrete":
+            return Discrete(saved["size"], saved["start"])
+        case "MultiDiscrete":
+            return MultiDiscrete(tuple(saved["shape"]), tuple(saved["choices"]), tuple(saved["starts"]))
+        case "Text":
+            return Text(saved["length"])
+        case "Mask":
+            return Mask(saved["size"])
+    low, high = saved.get("limits", (None, None))
+    reading = None if low is None else (tuple(low), tuple(high)), saved.get("read_as"), saved.get("channels_last")
+    return Box(tuple(saved["shape"]), saved["dtype"], tuple(saved["low"]), tuple(saved["high"]), *reading)

@@ -116,7 +116,7 @@ class Collector:
         is_everyone = len(indices) == len(self.is_running)
         rows = slice(None) if is_everyone else indices  # a slice takes a fraction of the time
         observation = self._observation if is_everyone else map_tree(itemgetter(rows), self._observation)
-        action, extras = (self._random_actions(len(indices)), {}) if random else self._act(rows, observation)
+        action, extras = (self._draw(len(indices), observation), {}) if random else self._act(rows, observation)
         started = time.perf_counter()
         outcome = self.envs.step_arrays(action, None if is_everyone else indices)
         self.seconds_stepping += time.perf_counter() - started
@@ -177,8 +177,9 @@ class Collector:
         self.state = TensorDict(state["policy_state"], [len(episodes)]).to(self.policy.device)
         return self.is_running.tolist() == ["length" in episode for episode in episodes]
 
-    def _random_actions(self, count: int) -> np.ndarray:
-        return self.envs.spec.random_actions(count).numpy()
+    def _draw(self, count: int, observation: Tree) -> np.ndarray:
+        mask = self.envs.spec.action_mask(observation)
+        return self.envs.spec.random_actions(count, None if mask is None else torch.as_tensor(mask)).numpy()
 
     def _act(self, rows: slice | np.ndarray, observation: Tree) -> tuple[np.ndarray, dict[str, Tree]]:
         """Ask the policy, and advance its state. A compiled one is asked about everyone, so its shapes never change."""

@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict
 
 from voltrl.core.record import Window, step_record, to_device
-from voltrl.core.spec import Discrete, Spec
+from voltrl.core.spec import Spec
 from voltrl.data.buffers.windows import WindowSampler
 from voltrl.data.collector import Transition
 from voltrl.system.tree import Tree, leaves, map_tree
@@ -36,9 +36,8 @@ RESERVED = (
 
 def blank_rows(spec: Spec, count: int) -> Rows:
     """The columns of `count` first rows, without their observations."""
-    discrete = isinstance(spec.action, Discrete)
     return {
-        "action": np.zeros(count, np.int64) if discrete else np.zeros((count, spec.action.size), np.float32),
+        "action": spec.blank_actions(count),
         "reward": np.zeros(count, np.float32),
         "terminated": np.zeros(count, bool),
         "truncated": np.zeros(count, bool),
@@ -48,7 +47,7 @@ def blank_rows(spec: Spec, count: int) -> Rows:
 
 
 def row_bytes(spec: Spec, blank_state: Rows | None = None) -> int:
-    observation = map_tree(lambda space: space.encode(np.zeros(space.shape)), spec.observation)
+    observation = spec.blank_observations(1)
     columns = {"observation": observation, "ahead": np.int32(0), "state": blank_state or {}, **blank_rows(spec, 1)}
     return sum(array.nbytes for _, array in leaves(columns))
 

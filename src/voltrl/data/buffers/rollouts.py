@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from voltrl.core.record import on_host
-from voltrl.core.spec import Discrete, Spec
+from voltrl.core.spec import Spec
 from voltrl.data.buffers.segments import read_file, write_new_file
 from voltrl.system import distributed
 from voltrl.system.tree import Tree, leaves, map_tree
@@ -19,8 +19,8 @@ from voltrl.system.tree import Tree, leaves, map_tree
 def blank_step(spec: Spec) -> Tree:
     """Return the columns of one step, as zeros. `continues` says that the next row is the same episode's next step."""
     return {
-        "observation": map_tree(lambda space: space.encode(np.zeros(space.shape)), spec.observation),
-        "action": np.int64(0) if isinstance(spec.action, Discrete) else np.zeros(spec.action.size, np.float32),
+        "observation": map_tree(lambda rows: rows[0, ...], spec.blank_observations(1)),
+        "action": spec.blank_actions(1)[0, ...],
         "continues": np.False_,
         **dict.fromkeys(("log_prob", "value", "advantage", "target"), np.float32(0)),
     }
