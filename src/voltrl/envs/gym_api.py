@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from voltrl.envs.checks import as_array, as_flags, describe
+from voltrl.envs.arrays import as_array, as_flags, describe
 from voltrl.errors import UserError
 
 _API = (

@@ -13,7 +13,8 @@ from voltrl.core import EnvConfig
 from voltrl.core.env_config import EnvFromPython
 from voltrl.core.record import on_host
 from voltrl.core.seeding import episode_seed
-from voltrl.envs.checks import LARGEST, Checks
+from voltrl.envs.arrays import LARGEST
+from voltrl.envs.checks import Checks
 from voltrl.envs.generators import OwnGenerators
 from voltrl.envs.gym import env_facts, make_env
 from voltrl.envs.infos import as_number, success_in
@@ -99,9 +100,7 @@ class SequentialEnvs(BatchedEnv):
         """Return the observations as arrays, and the other fields of an `Outcome` as plain sequences."""
         if len(rows) != len(indices):
             raise ValueError(f"There are {len(rows)} actions for {len(indices)} copies of {self.config.id}.")
-        sent: Any = self._checks.actions(rows)
-        if sent.ndim == 1 and rows.ndim == 2:  # a Box without axes holds arrays, and not NumPy's scalars
-            sent = list(map(np.asarray, sent))
+        sent = self._checks.actions.each(rows)
         results = [self._copies[index].step(sent[row], rows[row]) for row, index in enumerate(indices)]
         observations, rewards, terminated, truncated, infos, steps = zip(*results, strict=True)
         if not sum(map(abs, rewards)) <= LARGEST:  # for a few numbers, Python is quicker than NumPy

@@ -52,7 +52,7 @@ class TaskSetEnv(gymnasium.Env):
 
     def step(self, action: np.ndarray) -> Any:
         observation, *outcome = self._env.step(
-            self._checks.actions(action[None, : self._checks.spec.action.size])[0, ...]
+            self._checks.actions.each(action[None, : self._checks.spec.action.size])[0]
         )
         self._steps += 1
         return self._padded(observation), *outcome

@@ -13,10 +13,11 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from torch import Tensor
 
 from voltrl.core import EnvConfig
-from voltrl.core.record import on_host, to_device
+from voltrl.core.record import on_host
 from voltrl.core.seeding import episode_seed
+from voltrl.envs.arrays import as_flags
 from voltrl.envs.batched.base import NativeBatch, numbers_in
-from voltrl.envs.checks import Checks, as_flags
+from voltrl.envs.checks import Checks
 from voltrl.envs.generators import OwnGenerators
 from voltrl.envs.gym_api import reset_result, step_result
 from voltrl.envs.protocol import Outcome, chosen, mask_of
@@ -228,8 +229,7 @@ class LockstepEnvs(NativeBatch):
 
     def _step_all(self, actions: np.ndarray) -> tuple[list[np.ndarray], dict[str, Any]]:
         """Return the rewards and the two flags of all copies, and the info."""
-        name, checked = self.config.id, self._checks.actions(actions)
-        sent = checked if self._device is None else to_device(torch.from_numpy(checked), self._device)
+        name, sent = self.config.id, self._checks.actions.batch(actions, self._device)
         if self.can_resume:
             self._history.add(np.arange(len(self)), actions)
         self._rounds += 1

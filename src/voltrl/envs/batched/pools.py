@@ -93,7 +93,7 @@ class PoolEnvs(NativeBatch):
     def step(self, actions: Tensor, mask: Tensor | None = None) -> Outcome:
         indices = chosen(mask, len(self))
         self._require_running(indices)
-        sent = self._checks.actions(on_host(actions).numpy())
+        sent = self._checks.actions.batch(on_host(actions).numpy())
         shares = [(pool, rows) for pool in self._pools if len(rows := np.flatnonzero(pool.members[indices]))]
         results = [self._call(pool, indices[rows], sent[rows]) for pool, rows in shares]
         if len(results) > 1:
