@@ -94,13 +94,13 @@ def test_dict_observations_with_tuples_images_and_text(capsys):
 
     create("mixed-v0", observe, 3, observation_space=space, action_space=spaces.Box(-1, 1, (1,)))
     facts = described(capsys, "mixed-v0")
-    assert facts["observation_shape"] == {"arm": {"0": [3], "1": []}, "image": [32, 32, 3]}
+    assert facts["observation_shape"] == {"arm": {"0": [3], "1": []}, "image": [32, 32, 3], "order": []}
     assert facts["arrays"]["observations"]["image"]["max"] == 90
-    assert "observations/order" in facts["assumed"][0]
+    assert facts["texts"] == {"order": {"count": 1, "first": ["go"]}}
     assert read("mixed-v0", columns={"observations": "arm/1"}).final_observations.tolist() == [1, 2, 3]
-    assert (
-        result(train("run", "experiment=qtransformer", "data.dataset=mixed-v0", "trainer.max_steps=2"))["env"] is None
-    )
+    keys = "+data.columns.observations=[arm,image]"
+    outcome = result(train("run", "experiment=qtransformer", "data.dataset=mixed-v0", keys, "trainer.max_steps=2"))
+    assert outcome["env"] is None
 
 
 def test_a_download_is_retried_and_appears_only_when_whole(root, monkeypatch):

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from voltrl.core.composite import Composite
 from voltrl.core.env_config import EnvConfig
 from voltrl.core.policy import Policy
 from voltrl.core.seeding import episode_seed, seed_generators
@@ -19,6 +20,7 @@ from voltrl.core.spec import Spec
 from voltrl.data.buffers.replay import row_bytes
 from voltrl.data.collector import Collector, Transition
 from voltrl.datasets.formats import d4rl
+from voltrl.datasets.texts import STRINGS
 from voltrl.envs import BatchedEnv, make_envs
 from voltrl.errors import require
 from voltrl.limits import require_sizes
@@ -68,7 +70,7 @@ def record_dataset(
     with make_envs(env, count, can_resume=False, seed=seed) as envs, task_bar() as bar:
         progress, spec = bar.add_task(path.name, total=steps), envs.spec
         require(steps >= spec.task_count, f"{key}={steps} is less than one for each of the {spec.task_count} tasks.")
-        size = steps * row_bytes(spec) * (2 if write is d4rl.write else 1)  # that layout has each observation twice
+        size = steps * row_bytes(spec) * (2 if write is d4rl.write and d4rl.repeats_observations(spec) else 1)
         require_disk(size, path.absolute().parent, f"{key}={steps}", "Lower it, or write to a larger disk.")
         facts = {"env": envs.config.to_dict(), "policy": origin, "explore": explore, "seed": seed}
         write(path, chunks(), steps, spec, facts)
@@ -153,9 +155,9 @@ def _by_episode(played: _Played, width: int, limit: int, folder: Path) -> Iterat
 
 def _as_dataset(steps: Tree, spec: Spec, task: int) -> Tree:
     arrays = {
-        "observations": spec.decode_observation(steps["observation"]),
-        "next_observations": spec.decode_observation(steps["next_observation"]),
-        "actions": spec.action.decode(steps["action"]),
+        "observations": _observations(steps["observation"], spec),
+        "next_observations": _observations(steps["next_observation"], spec),
+        "actions": _actions(steps["action"], spec),
         "rewards": steps["reward"].astype(np.float32),
         "terminals": steps["terminated"],
         "timeouts": steps["truncated"] & ~steps["terminated"],
@@ -164,3 +166,14 @@ def _as_dataset(steps: Tree, spec: Spec, task: int) -> Tree:
         arrays["actions"][:, spec.tasks[task].spec.action.size :] = 0  # a policy may put anything in the padding
         arrays["tasks"] = np.full(len(steps["action"]), task)
     return arrays
+
+
+def _observations(encoded: Tree, spec: Spec) -> Tree:
+    return map_tree(lambda a: a.astype(STRINGS) if a.dtype.kind == "U" else a, spec.decode_observation(encoded))
+
+
+def _actions(encoded: np.ndarray, spec: Spec) -> np.ndarray:
+    space = spec.action
+    if not isinstance(space, Composite):
+        return space.decode(encoded)
+    return space.flatten(space.decode(encoded)).astype(np.float32 if space.continuous else np.int64)

@@ -70,6 +70,7 @@ class MixedDataModule(ReplayDataModule):
 
     def prepare_data(self) -> None:
         if self.offline and self.needs_dataset():
+            self.offline.read_for(self.spec)
             self.offline.prepare_data()
 
     def setup(self, stage: str) -> None:
@@ -77,6 +78,7 @@ class MixedDataModule(ReplayDataModule):
         require(self.offline or not self.needs_dataset(), "This run learns from a dataset too. Set data.dataset.")
         self.offline = self.offline if self.needs_dataset() else None
         if self.offline:
+            self.offline.read_for(self.spec)
             self.sampler = self.dataset_sampler(self.offline)
             self.offline.note_episode_length()
 

@@ -1,7 +1,7 @@
 """Offline methods learn from an `OfflineDataModule`."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -20,18 +20,19 @@ from voltrl.data.buffers.prefetch import Prefetcher
 from voltrl.data.generated import find_or_generate
 from voltrl.data.windowed import WindowedDataModule
 from voltrl.datasets.catalog import dataset_env, is_generated
-from voltrl.datasets.episodes import Episodes
+from voltrl.datasets.episodes import Episodes, step_bytes
+from voltrl.datasets.inference import infer_spec, require_action_kind
 from voltrl.datasets.pipeline import Dataset, load, members, name_of
-from voltrl.datasets.settings import ActionUnits, Columns, Reading, Select, Storage, Terminals
-from voltrl.datasets.validation import infer_spec
+from voltrl.datasets.settings import ActionKind, ActionUnits, Columns, Reading, Select, Storage, Terminals
 from voltrl.envs import env_spec
 from voltrl.errors import UserError, require
 from voltrl.system.console import say
-from voltrl.system.tree import map_tree
+from voltrl.system.tree import leaves, map_tree
 
 AUTO = EnvConfig("auto")
 
 _CHUNK = 4096
+_CHUNK_BYTES = 1 << 27
 
 
 class OfflineDataModule(WindowedDataModule):
@@ -46,6 +47,7 @@ class OfflineDataModule(WindowedDataModule):
         terminals: What a flagged end is: a true termination (`terminate`), a time limit (`truncate`), or a termination
             after which the recording goes on (`continue`).
         action_units: Whether the actions are in the environment's units, or `normalized` to [−1, 1].
+        actions: Whether whole-number actions are choices (`discrete`) or amounts (`continuous`), if no space says so.
         num_episodes: How many episodes to keep. `select` chooses the `first`, a `random` subset or the `best`.
         select_seed: Seeds the random subset, in place of the run's seed.
         storage: By default, large data is memory-mapped from a cache on `disk`, and small data is held in `memory`.
@@ -61,6 +63,7 @@ class OfflineDataModule(WindowedDataModule):
         episode_length: int | None = None,
         terminals: Terminals | None = None,
         action_units: ActionUnits | None = None,
+        actions: ActionKind | None = None,
         num_episodes: int | None = None,
         select: Select | None = None,
         select_seed: int | None = None,
@@ -87,8 +90,10 @@ class OfflineDataModule(WindowedDataModule):
             storage,
             generated_steps,
             select_seed,
+            actions,
         )
         self._prefetcher: Prefetcher | None = None
+        self._owner = self.env.id if self.env else ""  # whose spaces the data is fitted to
 
     def bootstraps(self) -> bool:
         """Whether the loss reads next observations. If so, steps for which the file lacks one are left out."""
@@ -100,7 +105,7 @@ class OfflineDataModule(WindowedDataModule):
 
     @cached_property
     def spec(self) -> Spec:
-        return self._task[0] or infer_spec(self.episodes)
+        return self._task[0] or infer_spec(self.episodes, self._reading.actions)[0]
 
     @cached_property
     def episodes(self) -> Episodes:
@@ -110,7 +115,7 @@ class OfflineDataModule(WindowedDataModule):
         require(
             not loaded.questions, "\n".join([f"{self.dataset} can be read in more than one way.", *loaded.questions])
         )
-        episodes = loaded.fitted(self.dataset, spec, self.env.id if self.env else "")
+        episodes = loaded.fitted(self.dataset, spec, self._owner)
         if episodes.store.entry is not None:  # fill the shared cache before a subclass can change its own view
             _ = episodes.returns, episodes.checksum()
         return episodes
@@ -120,6 +125,38 @@ class OfflineDataModule(WindowedDataModule):
         for start in range(0, self.episodes.steps, _CHUNK):
             rows = self.episodes.take(("observations",), slice(start, start + _CHUNK))["observations"]
             yield self.spec.features(map_tree(torch.tensor, self.spec.encode_observation(rows)))
+
+    def observations(self, parts: Collection[str]) -> Iterator[dict[str, Tensor]]:
+        """Yield these `spec.parts` of every step's observation, encoded, a few thousand at a time. No other is read."""
+        stored = dict(leaves(self.episodes.observations))
+        arrays = {path: stored[path] for path in parts}
+        encoders = {path: self.episodes.part_encoder(self.spec, path) for path in parts}
+        size = min(_CHUNK, max(1, _CHUNK_BYTES // max(1, step_bytes(arrays))))
+        for start in range(0, self.episodes.steps, size):
+            yield {path: torch.tensor(encoders[path](array[start : start + size])) for path, array in arrays.items()}
+
+    def read_for(self, spec: Spec) -> bool:
+        """Read the data in a model's spaces, if they are not ours and the data fits them. Return whether it did so.
+
+        A run from an earlier release needs this, because that release may have found other spaces in the same data.
+        """
+        with suppress(UserError):
+            if spec == self.spec:
+                return False
+        require_action_kind(spec.action, self._reading.actions, "the model has")
+        usual, time_limit = dict(vars(self)), self._task[1]
+        self._forget_data()
+        vars(self).update(spec=spec, _task=(spec, time_limit), _owner="the model")
+        if self.env is None:  # without an environment, actions are not scaled
+            self._reading = replace(self._reading, action_units="env")
+        try:
+            _ = self.episodes
+        except UserError:
+            vars(self).clear()
+            vars(self).update(usual)
+            return False
+        say(f"{self.dataset}: It is read in the spaces that the model was built for: {spec}.")
+        return True
 
     @cached_property
     def _task(self) -> tuple[Spec | None, int | None]:
@@ -140,6 +177,7 @@ class OfflineDataModule(WindowedDataModule):
 
     def prepare_data(self) -> None:
         """Load the data here, where the other ranks wait without a time limit, because a conversion may be slow."""
+        self._follow_the_model()
         for note in self.episodes.notes:
             say(f"{self.dataset}: {note}")
 
@@ -155,6 +193,7 @@ class OfflineDataModule(WindowedDataModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
+        self._follow_the_model()
         self.replay = EpisodeSampler(
             self.episodes, self.spec, self.window(), self.extras(), bootstraps=self.bootstraps()
         )
@@ -192,6 +231,15 @@ class OfflineDataModule(WindowedDataModule):
             "Use the original file, or start a new run from these weights with init_from=.",
         )
 
+    def _follow_the_model(self) -> None:
+        model = getattr(self.trainer, "lightning_module", None)
+        if isinstance(spec := getattr(model, "spec", None), Spec):
+            self.read_for(spec)
+
+    def _forget_data(self) -> None:
+        for name in ("episodes", "_checksum"):
+            vars(self).pop(name, None)
+
     def _read_as_the_run_did(self, checksum: int) -> None:
         """Read the data as a run from an earlier release did, so that the run can continue.
 
@@ -200,8 +248,7 @@ class OfflineDataModule(WindowedDataModule):
         usual = self._reading
         for earlier in (replace(usual, episode_length=sys.maxsize), replace(usual, columns={"timeouts": None})):
             self._reading = earlier
-            for name in ("episodes", "_checksum"):
-                vars(self).pop(name, None)
+            self._forget_data()
             with suppress(UserError):
                 if self._checksum == checksum:
                     say(f"{self.dataset}: The episodes are split as when this run began, and not as noted above.")

@@ -9,8 +9,9 @@ from voltrl.datasets.cache import Store
 from voltrl.datasets.episodes import Episodes, step_bytes
 from voltrl.datasets.formats.joining import conform
 from voltrl.datasets.formats.source import MARKED, Block, Column, Source
+from voltrl.datasets.texts import STRINGS, IndexedText, TextTable
 from voltrl.errors import require
-from voltrl.system.tree import Tree, map_tree
+from voltrl.system.tree import Tree, leaves, map_tree
 
 _STEP_ARRAYS = ("observations", "actions", "rewards")
 
@@ -38,11 +39,17 @@ def convert(named: Sequence[tuple[str, Source]], joined: Source, store: Store) -
 
     def produce() -> Iterator[dict[str, Tree]]:
         written = 0
+        tables = map_tree(lambda empty: TextTable() if empty.dtype == STRINGS else None, joined.observations)
         for origin, (name, source) in enumerate(named):
             for block in source.blocks():
-                yield _arrays(block, joined, name, origin, written)
+                arrays = _arrays(block, joined, name, origin, written)
+                for key in ("observations", "final_observations"):
+                    arrays[key] = map_tree(_stored, tables, arrays[key])
+                yield arrays
                 written += len(block.rewards)
         require(written, f"{named[0][0]} holds no steps. Give a dataset with at least one episode.")
+        if texts := {path: table.as_bytes() for path, table in leaves(tables) if table is not None}:
+            yield {"texts": texts}
 
     arrays = store.keep("steps", produce, size_of(joined), ", ".join(name for name, _ in named))
     origins, causes, last_steps, has_final = (arrays.pop(key) for key in ("origin", "cause", "last_step", "has_final"))
@@ -52,7 +59,8 @@ def convert(named: Sequence[tuple[str, Source]], joined: Source, store: Store) -
         arrays["has_final"] = has_final
     if "terminals" in arrays and not arrays["terminals"].any():
         del arrays["terminals"]
-    episodes = Episodes(**arrays, lengths=np.diff(last_steps, prepend=-1), spec=joined.spec)
+    texts = {path: tuple(np.strings.decode(table).tolist()) for path, table in arrays.pop("texts", {}).items()}
+    episodes = Episodes(**arrays, texts=texts, lengths=np.diff(last_steps, prepend=-1), spec=joined.spec)
     return Converted(episodes.kept_in(store), origins, causes)
 
 
@@ -61,15 +69,26 @@ def source_of(episodes: Episodes) -> Source:
 
     def blocks() -> Iterator[Block]:
         for part in episodes.parts(1 if episodes.has_final is not None else 1 << 18):
-            seen, acted, rewards = (Column(getattr(part, key), key, "The episodes").read() for key in _STEP_ARRAYS)
-            final = part.final_observations if part.known_finals.all() else None
+            seen, acted, rewards = (_column(part, key).read() for key in _STEP_ARRAYS)
+            final = _column(part, "final_observations").read() if part.known_finals.all() else None
             yield Block(seen, acted, rewards, part.last_steps, part.terminated, final, part.tasks, None, part.terminals)
 
-    observations, actions, rewards = (Column(getattr(episodes, key), key, "The episodes") for key in _STEP_ARRAYS)
-    for column in (observations, actions, rewards.require_scalars()):
+    observations, actions, rewards = (_column(episodes, key) for key in _STEP_ARRAYS)
+    for column in (observations, actions.require_array(), rewards.require_scalars()):
         column.require_rows(int(episodes.lengths.sum()), "the sum of lengths")
     has = {"has_tasks": episodes.tasks is not None, "has_terminals": episodes.terminals is not None}
     return Source("episodes", episodes.steps, observations.empty, actions.empty, blocks, spec=episodes.spec, **has)  # type: ignore[arg-type]
+
+
+def _column(episodes: Episodes, key: str) -> Column:
+    """Open one of the attributes, with strings in place of their indices."""
+    tree, texts = getattr(episodes, key), episodes.texts if key.endswith("observations") else {}
+    arrays = (IndexedText(array, texts[path]) if path in texts else array for path, array in leaves(tree))
+    return Column(map_tree(lambda _: next(arrays), tree), key, "The episodes")
+
+
+def _stored(table: TextTable | None, values: np.ndarray) -> np.ndarray:
+    return values if table is None else table.indices(values)
 
 
 def _arrays(block: Block, like: Source, name: str, origin: int, first_step: int) -> dict[str, Tree]:

@@ -29,6 +29,7 @@ def describe(episodes: Episodes, env: EnvConfig | None) -> dict[str, Any]:
         "observation_shape": map_tree(lambda array: list(array.shape[1:]), episodes.observations),
         "action_shape": list(episodes.actions.shape[1:]),
         "arrays": {name: _arrays(episodes, name) for name in ("observations", "actions", "rewards")},
+        "texts": {path: {"count": len(texts), "first": list(texts[:3])} for path, texts in episodes.texts.items()},
         "lengths": _quantiles(episodes.lengths),
         "return_mean": float(returns.mean()),
         "return_std": float(returns.std()),
@@ -54,6 +55,7 @@ def _arrays(episodes: Episodes, name: str) -> dict[str, Any]:
             "constant": int((least[key] == greatest[key]).sum()),
         }
         for key, array in leaves(getattr(episodes, name))
+        if name != "observations" or key not in episodes.texts
     }
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import math
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from voltrl.core.spaces import Text
 from voltrl.core.spec import Spec
 from voltrl.datasets.cache import Store
 from voltrl.system.tree import Tree, leaves, map_tree
@@ -28,7 +30,7 @@ class Episodes:
 
     Attributes:
         observations: `[N, ...]`. Each is the observation that its step's action was chosen from.
-        actions: `[N, ...]`.
+        actions: `[N, ...]`. An action of several parts is one row, as `Composite.flatten` gives it.
         rewards: `[N]`.
         lengths: `[E]`, in steps.
         terminated: `[E]`. The other episodes were truncated.
@@ -38,6 +40,7 @@ class Episodes:
         has_final: `[E]`. It is set if only some of the `final_observations` are known.
         tasks: `[E]` task ids, in multi-task data.
         terminals: `[N]`. It is set if the recording continues after a termination, as in antmaze.
+        texts: The distinct strings of each observation that is text, by its path. Its array holds indices into them.
     """
 
     observations: Tree
@@ -51,6 +54,7 @@ class Episodes:
     has_final: np.ndarray | None = None
     tasks: np.ndarray | None = None
     terminals: np.ndarray | None = None
+    texts: dict[str, tuple[str, ...]] = field(default_factory=dict)
     # This is not a field, so `dataclasses.replace` drops it, together with the results cached for the old values.
     store = Store()
 
@@ -116,6 +120,27 @@ class Episodes:
         present = {name: values for name in names if (values := getattr(self, name)) is not None}
         return map_tree(lambda array: array[index], present)
 
+    def encoder(self, spec: Spec) -> Callable[[Tree], Tree]:
+        """Return a function that converts rows of `observations` to our units. It encodes each text only once."""
+        if not self.texts:
+            return spec.encode_observation
+        encoders = {path: self.part_encoder(spec, path) for path in spec.parts}
+        paths = iter(encoders)
+        nested = map_tree(lambda _: encoders[next(paths)], spec.observation)
+        return lambda rows: map_tree(lambda encode, values: encode(values), nested, rows)
+
+    def part_encoder(self, spec: Spec, path: str) -> Callable[[np.ndarray], np.ndarray]:
+        """Return the same for one of `spec.parts`."""
+        space = spec.parts[path]
+        if not isinstance(space, Text) or path not in self.texts:
+            return space.encode
+        table = space.encode(self.texts[path])
+        return lambda indices: table.take(indices, 0)
+
+    def encode_observations(self, spec: Spec, rows: Tree) -> Tree:
+        """Convert rows of `observations` or `final_observations` to our units."""
+        return self.encoder(spec)(rows)
+
     def changed(self, change: str, **values: Any) -> Episodes:
         """Return a copy with new `values` in the same store. `change` goes into the cache key, so it must be unique."""
         return replace(self, **values).kept_in(self.store.after(change) if change else self.store)
@@ -141,7 +166,7 @@ class Episodes:
 
     def checksum(self) -> int:
         def produce() -> Iterator[dict[str, np.ndarray]]:
-            checksum = 0
+            checksum = zlib.crc32(json.dumps(self.texts).encode()) if self.texts else 0
             for _, array in leaves(self.take(("observations", "actions", "rewards", "lengths"), slice(None))):
                 for rows in chunks(array):
                     checksum = zlib.crc32(np.ascontiguousarray(rows).data, checksum)
@@ -177,7 +202,7 @@ class Episodes:
         }
         observations = map_tree(lambda array, last: np.insert(array, ends, last, 0), self.observations, final)
         rows = {name: np.insert(column, starts, 0, 0) for name, column in steps.items()}
-        rows["observation"] = spec.encode_observation(observations)
+        rows["observation"] = self.encode_observations(spec, observations)
         if self.tasks is not None:
             rows["task"] = np.repeat(self.tasks, self.lengths + 1)
         keep = np.insert(usable, starts, True)

@@ -22,10 +22,10 @@ def infer_tasks(episodes: Episodes, spec: Spec) -> Spec:
         0 <= episodes.tasks.min() <= episodes.tasks.max() < _MOST_TASKS,
         "The data's task ids must count from 0. Renumber them, or leave them out with +data.columns.tasks=null.",
     )
-    tasks, bounds = [], (spec.action.low, spec.action.high)
+    tasks, low, high = [], spec.action.low, spec.action.high
     for number, width in enumerate(_used_widths(episodes)[:, 1].tolist()):
         size, lengths = width or spec.action.size, episodes.lengths[episodes.tasks == number]
-        action = Box((size,), "float32", *(bound[:size] for bound in bounds))
+        action = Box((size,), "float32", low[:size], high[:size])
         own = replace(spec, action=action, episode_length=int(lengths.max()) if len(lengths) else None)
         tasks.append(Task(f"task {number}", own))
     return replace(spec, tasks=tuple(tasks))

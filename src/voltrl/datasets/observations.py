@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from voltrl.core.spec import Box, Spec
+from voltrl.core.spaces import Box, Text
+from voltrl.core.spec import Spec
 from voltrl.datasets.episodes import Episodes, step_bytes
-from voltrl.system.tree import Tree
+from voltrl.system.tree import Tree, leaves, map_tree
 
 _ANT_V2_COLUMNS, _ANT_V4_COLUMNS = 111, 27
 
@@ -25,7 +26,12 @@ def map_observations(episodes: Episodes, change: str, function: Callable[[Tree],
     """Apply `function` to the observations and the final observations. It must return views, not copies."""
     final = episodes.final_observations
     final = None if final is None else function(final)
-    return episodes.changed(change, observations=function(episodes.observations), final_observations=final)
+    observations, texts = function(episodes.observations), episodes.texts
+    if texts:  # a text may have been dropped, or have another path now
+        before = dict(leaves(episodes.observations))
+        pairs = ((path, old) for path, array in leaves(observations) for old in texts if array is before[old])
+        texts = {path: texts[old] for path, old in pairs}
+    return episodes.changed(change, observations=observations, final_observations=final, texts=texts)
 
 
 def _keep_observed_keys(episodes: Episodes, spec: Spec) -> Episodes:
@@ -34,16 +40,24 @@ def _keep_observed_keys(episodes: Episodes, spec: Spec) -> Episodes:
     if not isinstance(stored, dict):
         return episodes
     if isinstance(wanted, dict):
-        kept = [key for key in stored if key in wanted]
-        if not wanted.keys() < stored.keys():
+        found, kept = [path for path, _ in leaves(stored)], [path for path, _ in leaves(stored) if path in spec.parts]
+        if len(kept) == len(found) or len(kept) < len(spec.parts):
             return episodes
-        episodes = map_observations(episodes, f"only {kept}", lambda tree: {key: tree[key] for key in kept})
+        episodes = map_observations(episodes, f"only parts {kept}", lambda tree: _only(tree, wanted))
     else:
-        kept = [key for key, a in stored.items() if wanted.shape in (_shape(a), _channels_first(_shape(a)))]
+        found, shape = list(stored), () if isinstance(wanted, Text) else wanted.shape
+        kept = [key for key, a in stored.items() if shape in (_shape(a), _channels_first(_shape(a)))]
+        kept = [key for key in kept if (key in episodes.texts) == isinstance(wanted, Text)]
         if len(kept) != 1:
             return episodes
         episodes = map_observations(episodes, f"only {kept[0]}", lambda tree: tree[kept[0]])
-    return episodes.noting(f"Of the observations {', '.join(stored)}, the environment has only {', '.join(kept)}.")
+    return episodes.noting(f"Of the observations {', '.join(found)}, the environment has only {', '.join(kept)}.")
+
+
+def _only(tree: Tree, wanted: Tree) -> Tree:
+    if not isinstance(tree, dict):
+        return tree
+    return {key: _only(branch, wanted[key]) for key, branch in tree.items() if key in wanted}
 
 
 def join_state_keys(episodes: Episodes, spec: Spec) -> Episodes:
@@ -58,7 +72,7 @@ def join_state_keys(episodes: Episodes, spec: Spec) -> Episodes:
     stored = episodes.observations
     if not isinstance(stored, dict) or any(isinstance(array, dict) for array in stored.values()):
         return episodes
-    keys = [key for key, array in stored.items() if array.ndim < 4]
+    keys = [key for key, array in stored.items() if array.ndim < 4 and key not in episodes.texts]
     if len(keys) < 2 or spec.observation != Box((sum(stored[key][:1].size for key in keys),)):
         return episodes
 
@@ -71,7 +85,9 @@ def join_state_keys(episodes: Episodes, spec: Spec) -> Episodes:
             }
 
     change, size = f"joined {keys}", episodes.steps * step_bytes({key: stored[key] for key in keys})
-    episodes = episodes.changed(change, **episodes.store.after(change).keep("state", produce, size, "the states"))
+    episodes = episodes.changed(
+        change, texts={}, **episodes.store.after(change).keep("state", produce, size, "the states")
+    )
     return episodes.noting(f"The environment's state is taken to be {', '.join(keys)}, joined in that order.")
 
 
@@ -91,14 +107,21 @@ def _as_pixels_and_state(episodes: Episodes, spec: Spec, adapt: Callable[[Episod
     final = episodes.final_observations and {key: part.final_observations for key, part in found.items()}
     observations = {key: part.observations for key, part in found.items()}
     note = f"The observations {', '.join(episodes.observations)} are read as the environment's pixels and state."
-    return episodes.changed(f"as {spec}", observations=observations, final_observations=final).noting(note)
+    return episodes.changed(f"as {spec}", observations=observations, final_observations=final, texts={}).noting(note)
 
 
 def _put_channels_first(episodes: Episodes, spec: Spec) -> Episodes:
-    shape, wanted = _shape(episodes.observations), getattr(spec.observation, "shape", None)
-    if wanted is None or shape == wanted or _channels_first(shape) != wanted:
+    shapes = {path: array.shape[1:] for path, array in leaves(episodes.observations)}
+    wanted = {path: space.shape for path, space in spec.parts.items() if path in shapes}
+    moved = [path for path, shape in wanted.items() if shapes[path] != shape == _channels_first(shapes[path])]
+    if not moved:
         return episodes
-    episodes = map_observations(episodes, "channels first", lambda images: np.moveaxis(images, -1, 1))
+
+    def move(tree: Tree) -> Tree:
+        arrays = (np.moveaxis(array, -1, 1) if path in moved else array for path, array in leaves(tree))
+        return map_tree(lambda _: next(arrays), tree)
+
+    episodes = map_observations(episodes, f"channels first {' '.join(moved)}".strip(), move)
     return episodes.noting("The images' channels are moved to the front, as the environment has them.")
 
 

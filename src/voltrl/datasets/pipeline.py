@@ -17,11 +17,12 @@ from voltrl.datasets.episodes import Episodes
 from voltrl.datasets.formats.joining import join
 from voltrl.datasets.formats.recognition import files_of, read_content, read_path
 from voltrl.datasets.formats.source import Source
+from voltrl.datasets.inference import infer_spec, require_action_kind
 from voltrl.datasets.observations import join_state_keys
 from voltrl.datasets.selection import select_episodes
-from voltrl.datasets.settings import Reading
+from voltrl.datasets.settings import ActionKind, Reading
 from voltrl.datasets.terminations import resolve_episode_ends
-from voltrl.datasets.validation import fit_to_spec, infer_spec
+from voltrl.datasets.validation import fit_to_spec
 from voltrl.errors import require
 
 LARGE_BYTES = 256_000_000  # A larger dataset is kept on disk, unless `storage` says otherwise.
@@ -37,13 +38,16 @@ class Loaded(NamedTuple):
     questions: tuple[str, ...]
     normalized_actions: bool | None
     keys_are_ordered: bool
+    action_kind: ActionKind | None = None
 
     def fitted(self, name: str, spec: Spec | None, env: str) -> Episodes:
         if spec is None:
-            episodes = self.episodes
+            spec, notes = infer_spec(self.episodes, self.action_kind)
+            episodes = self.episodes.noting(*notes)
             if episodes.tasks is not None and episodes.spec is None:
                 episodes = episodes.noting("With no task set, a task's time limit is taken to be its longest episode.")
-            return fit_to_spec(episodes, infer_spec(episodes), name, "its own spaces")
+            return fit_to_spec(episodes, spec, name, "its own spaces")
+        require_action_kind(spec.action, self.action_kind, f"{env} has")
         episodes = join_state_keys(self.episodes, spec) if self.keys_are_ordered else self.episodes
         return fit_to_spec(episodes, spec, name, env, normalized=self.normalized_actions)
 
@@ -83,7 +87,8 @@ def load(
     sources = [_source(member, name, reading, spec) for member, name in zip(found, _names(listed), strict=True)]
     named = list(zip(_names(listed), sources, strict=True))
     joined = join(named)
-    store = Store(on_disk=reading.storage == "disk" or (reading.storage is None and size_of(joined) > LARGE_BYTES))
+    is_large = joined.prefers_disk or size_of(joined) > LARGE_BYTES
+    store = Store(on_disk=is_large if reading.storage is None else reading.storage == "disk")
     if store.on_disk and len(paths) == len(found):
         store = Store.for_files(
             paths, [*(file for path in paths for file in files_of(path)), *joined.linked], joined.choices
@@ -103,7 +108,8 @@ def load(
         episodes = select_episodes(episodes, reading.num_episodes, reading.select or "first", seed, name_of(listed))
     # HDF5 sorts its keys, so their order counts only in Dreamer's files, or if the user listed them.
     is_ordered = joined.format == "dreamer" or isinstance(reading.columns.get("observations"), list)
-    return Loaded(episodes, joined.format, tuple(questions), _are_normalized(sources, reading, spec), is_ordered)
+    normalized = _are_normalized(sources, reading, spec)
+    return Loaded(episodes, joined.format, tuple(questions), normalized, is_ordered, reading.actions)
 
 
 def _names(listed: Sequence[Any]) -> list[str]:

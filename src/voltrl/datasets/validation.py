@@ -1,35 +1,22 @@
 """This module checks that a dataset fits an environment."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
-from voltrl.core.spec import Box, Discrete, Spec
+from voltrl.core.composite import Composite
+from voltrl.core.spaces import Box, Discrete, Mask, MultiDiscrete, Space, Text
+from voltrl.core.spec import Spec
 from voltrl.datasets.episodes import Episodes, chunks
 from voltrl.datasets.formats.joining import without_unit_axes
-from voltrl.datasets.multitask import check_tasks, infer_tasks
-from voltrl.datasets.observations import adapt_observations, map_observations
+from voltrl.datasets.masks import adapt_with_masks, note_forbidden_actions
+from voltrl.datasets.multitask import check_tasks
+from voltrl.datasets.observations import map_observations
 from voltrl.errors import UserError, require
 from voltrl.system.tree import leaves, map_tree
 
 _FIX = "Set env.id to the environment that the data comes from, or to null to train offline without evaluation."
-
-
-def infer_spec(episodes: Episodes) -> Spec:
-    """Infer the spaces of data that has no environment. Actions span [−1, 1], or the data's range if that is wider."""
-    if episodes.spec is not None:
-        return episodes.spec
-    observation = map_tree(
-        lambda a: Box(a.shape[1:], "uint8" if a.dtype == np.uint8 else "float32"), episodes.observations
-    )
-    low, high = (extreme.reshape(-1) for extreme in episodes.extremes("actions"))
-    bounds = tuple(np.minimum(low, -1.0).tolist()), tuple(np.maximum(high, 1.0).tolist())
-    action: Box | Discrete = Box(episodes.actions.shape[1:] or (1,), "float32", *bounds)
-    if low.dtype.kind != "f" and len(low) == 1:
-        start = min(0, int(low[0]))
-        action = Discrete(int(high[0]) + 1 - start, start)
-    spec = Spec(observation, action, (), int(episodes.lengths.max()), bool(episodes.terminated.any()))
-    return spec if episodes.tasks is None else infer_tasks(episodes, spec)
 
 
 def fit_to_spec(episodes: Episodes, spec: Spec, dataset: str, env: str, *, normalized: bool | None = False) -> Episodes:
@@ -38,16 +25,35 @@ def fit_to_spec(episodes: Episodes, spec: Spec, dataset: str, env: str, *, norma
     `normalized` says whether the actions span [−1, 1] instead of the environment's bounds. It is None if that is
     unknown.
     """
-    episodes = _from_one_hot(adapt_observations(episodes, spec), spec)
+    episodes = _with_shapes(_from_one_hot(adapt_with_masks(episodes, spec, env), spec), spec, dataset, env)
+    subject, arrays = f"{dataset} does not fit {env}:", dict(leaves(episodes.observations))
+    for name, space in spec.parts.items():
+        part, is_bytes = f"{subject} observation {name}".strip(), arrays[name].dtype == np.uint8
+        if isinstance(space, Text):
+            longest = max(len(text.encode()) for text in episodes.texts[name])
+            require(longest <= space.length, f"{part} has a text of {longest:,} bytes, and {space.length:,} fit.")
+        elif not isinstance(space, Box):
+            _check_choices(arrays[name], *_range_of(space), part)
+        elif space.dtype == "uint8" and not is_bytes:
+            _check_choices(arrays[name], 0, 255, part)
+        elif space.dtype != "uint8" and is_bytes and len(space.shape) > 1:
+            episodes = episodes.noting(f"Observation {name} is bytes, and {env} gives floats. It is not rescaled.")
+    episodes = _fit_actions(check_tasks(episodes, spec, dataset, env), spec, f"{subject} the action", env, normalized)
+    return note_forbidden_actions(episodes, spec)
+
+
+def _with_shapes(episodes: Episodes, spec: Spec, dataset: str, env: str) -> Episodes:
+    """Add or drop axes of length 1, and refuse any other difference."""
     shapes = {name: array.shape[1:] for name, array in leaves(episodes.observations)}
-    wanted, action_shape = {name: space.shape for name, space in leaves(spec.observation)}, episodes.actions.shape[1:]
-    if map_tree(without_unit_axes, {0: shapes, 1: action_shape}) != map_tree(
+    wanted = {name: () if isinstance(space, Text) else space.shape for name, space in spec.parts.items()}
+    action_shape, texts = episodes.actions.shape[1:], {name for name, s in spec.parts.items() if isinstance(s, Text)}
+    if texts != episodes.texts.keys() or map_tree(without_unit_axes, {0: shapes, 1: action_shape}) != map_tree(
         without_unit_axes, {0: wanted, 1: spec.action.shape}
     ):
-        found = ", ".join(f"{name} {list(shape)}".strip() for name, shape in shapes.items())
+        found = (f"{name} {'text' if name in episodes.texts else list(shape)}" for name, shape in shapes.items())
         raise UserError(
-            f"{dataset} does not fit {env}. The data has observations {found} and actions {list(action_shape)}; "
-            f"the environment has {spec}.\n{_FIX}"
+            f"{dataset} does not fit {env}. The data has observations {', '.join(map(str.strip, found))} and actions "
+            f"{list(action_shape)}; the environment has {spec}.\n{_FIX}"
         )
     if shapes != wanted:
         episodes = map_observations(
@@ -55,22 +61,43 @@ def fit_to_spec(episodes: Episodes, spec: Spec, dataset: str, env: str, *, norma
         )
     if action_shape != spec.action.shape:
         episodes = episodes.changed(f"actions {spec.action.shape}", actions=_shaped(episodes.actions, spec.action))
-    subject, arrays = f"{dataset} does not fit {env}:", dict(leaves(episodes.observations))
-    for name, space in leaves(spec.observation):
-        if isinstance(space, Discrete) or (space.dtype == "uint8" and arrays[name].dtype != np.uint8):
-            choices = space if isinstance(space, Discrete) else Discrete(256)
-            _check_choices(arrays[name], choices, f"{subject} observation {name}".strip())
-        elif space.dtype != "uint8" and arrays[name].dtype == np.uint8 and len(space.shape) > 1:
-            episodes = episodes.noting(f"Observation {name} is bytes, and {env} gives floats. It is not rescaled.")
-    episodes = check_tasks(episodes, spec, dataset, env)
-    if isinstance(spec.action, Discrete):
-        _check_choices(episodes.actions, spec.action, f"{subject} the action")
+    return episodes
+
+
+def _shaped(array: np.ndarray, space: Space | Composite) -> np.ndarray:
+    return array if isinstance(space, Text) else array.reshape(len(array), *space.shape)
+
+
+def _fit_actions(episodes: Episodes, spec: Spec, subject: str, env: str, normalized: bool | None) -> Episodes:
+    space = spec.action
+    if isinstance(space, Box):
+        return _clip(_to_env_units(episodes, space, env, normalized), space, env)
+    if isinstance(space, Discrete):
+        _check_choices(episodes.actions, *_range_of(space), subject)
         return episodes
-    return _clip(_to_env_units(episodes, spec.action, env, normalized), spec.action, env)
+    parts = [(np.ravel(low), np.ravel(high), part) for part in space.leaves.values() for low, high in [_range_of(part)]]
+    low, high = (np.concatenate([part[end] for part in parts]).astype(np.float64) for end in (0, 1))
+    is_choice = np.concatenate([np.full(len(lows), bool(part.choices)) for lows, _, part in parts])
+    for column in np.flatnonzero(is_choice):
+        _check_choices(episodes.actions[:, column], low[column], high[column], f"{subject}'s column {column}")
+    if not space.continuous:
+        return episodes
+
+    def box(low: np.ndarray, high: np.ndarray) -> Box:
+        return Box(space.shape, low=tuple(low.tolist()), high=tuple(high.tolist()))
+
+    amounts = box(np.where(is_choice, -1, low), np.where(is_choice, 1, high))  # scaling leaves the choices as they are
+    return _clip(_to_env_units(episodes, amounts, env, normalized), box(low, high), env)
 
 
-def _shaped(array: np.ndarray, space: Box | Discrete) -> np.ndarray:
-    return array.reshape(len(array), *space.shape)
+def _range_of(space: Box | Discrete | MultiDiscrete | Mask) -> tuple[Any, Any]:
+    """Return the lowest and the highest value of each element."""
+    if isinstance(space, Box):
+        return space.low, space.high
+    if isinstance(space, Mask):
+        return 0, 1
+    starts = np.reshape(space.start if isinstance(space, Discrete) else space.starts, space.shape)
+    return starts, starts + np.reshape(space.choices, space.shape) - 1
 
 
 def _map_actions(episodes: Episodes, change: str, function: Callable[[np.ndarray], np.ndarray]) -> Episodes:
@@ -81,12 +108,13 @@ def _map_actions(episodes: Episodes, change: str, function: Callable[[np.ndarray
     return episodes.changed(change, **arrays)
 
 
-def _check_choices(values: np.ndarray, space: Discrete, subject: str) -> None:
-    first_row, last = 0, space.start + space.size - 1
+def _check_choices(values: np.ndarray, low: Any, high: Any, subject: str) -> None:
+    first_row = 0
     for rows in chunks(values):
-        wrong = (rows % 1 != 0) | (rows < space.start) | (rows > last)
+        wrong = (rows % 1 != 0) | (rows < low) | (rows > high)
         at = np.unravel_index(wrong.argmax(), wrong.shape)
-        problem = f"{subject} in row {first_row + at[0]} is {rows[at]}, not one of {space.start} to {last}."
+        first, last = (int(np.broadcast_to(end, rows.shape)[at]) for end in (low, high))
+        problem = f"{subject} in row {first_row + at[0]} is {rows[at]}, not one of {first} to {last}."
         require(not wrong[at], f"{problem}\n{_FIX}")
         first_row += len(rows)
 

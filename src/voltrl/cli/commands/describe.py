@@ -1,6 +1,7 @@
 """`voltrl describe` shows what a dataset holds, and what was assumed in reading it."""
 
 import json as jsonlib
+from dataclasses import replace
 from typing import Any
 
 from voltrl.cli.config.build import build_env, overlay_env, quieten_libraries
@@ -11,7 +12,7 @@ from voltrl.data.offline import AUTO
 from voltrl.datasets.catalog import dataset_env
 from voltrl.datasets.description import describe
 from voltrl.datasets.pipeline import load, members, name_of
-from voltrl.datasets.settings import Reading
+from voltrl.datasets.settings import ActionKind, Reading
 from voltrl.envs import env_spec
 from voltrl.envs.gym import registered_time_limit
 from voltrl.errors import require
@@ -26,9 +27,13 @@ def run(config: Config, given: Given) -> None:
     call(_describe, config)
 
 
-def _describe(dataset: str | list[str], json: bool, seed: int, data: Config, env: Config) -> None:
+def _describe(
+    dataset: str | list[str], json: bool, seed: int, actions: ActionKind | None, data: Config, env: Config
+) -> None:
     """Build an environment only if the user names one. Otherwise the dataset's environment gives just a time limit."""
     listed, reading = members(dataset), call(Reading, data, prefix="data.")
+    require(len({actions, reading.actions} - {None}) < 2, "actions= and data.actions= differ. Give only one of them.")
+    reading = replace(reading, actions=actions or reading.actions)
     if env["id"] in (AUTO.id, None):
         found = dataset_env(listed, default=None) if env["id"] else None
         chosen, spec = build_env(overlay_env(found and found.to_dict(), env)), None  # type: ignore[arg-type]
@@ -69,6 +74,7 @@ def _lines(facts: dict[str, Any]) -> dict[str, list[str]]:
             role.capitalize(): [_array_line(*item) for item in arrays.items()]
             for role, arrays in facts["arrays"].items()
         },
+        "Text": [_text_line(*item) for item in facts["texts"].items()],
         "Returns": [f"mean {facts['return_mean']:.6g} ± {facts['return_std']:.4g}{score}", quantiles, *_bars(facts)],
         "Tasks": [
             f"{id}: {t['episodes']:,} episodes, mean return {t['return_mean']:.6g}" for id, t in facts["tasks"].items()
@@ -81,6 +87,11 @@ def _lines(facts: dict[str, Any]) -> dict[str, list[str]]:
 def _array_line(name: str, array: dict[str, Any]) -> str:
     constant = f", {array['constant']} of its values constant" if array["constant"] and array["shape"] else ""
     return f"{name} {array['shape']} {array['dtype']}, from {array['min']:.4g} to {array['max']:.4g}{constant}".strip()
+
+
+def _text_line(name: str, texts: dict[str, Any]) -> str:
+    more = ", …" if texts["count"] > len(texts["first"]) else ""
+    return f"{name} {texts['count']:,} distinct: {', '.join(map(repr, texts['first']))}{more}".strip()
 
 
 def _bars(facts: dict[str, Any]) -> list[str]:

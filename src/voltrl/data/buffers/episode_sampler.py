@@ -38,6 +38,7 @@ class EpisodeSampler:
         self._first_rows = np.cumsum(self._usable + 1) - (self._usable + 1)
         self._rows = int(self._usable.sum()) + len(self._usable)
         self._is_advised = False
+        self._encode = episodes.encoder(spec)
         require(
             self._usable.max() >= self._shape.length,
             f"The data holds no episode with {self._shape.length} consecutive steps and the observation after them.\n"
@@ -105,7 +106,7 @@ class EpisodeSampler:
             return values
 
         finals = [] if self.episodes.final_observations is None else [self.episodes.final_observations]
-        return self.spec.encode_observation(map_tree(gather, self.episodes.observations, *finals))
+        return self._encode(map_tree(gather, self.episodes.observations, *finals))
 
     def _terminals(self, steps: np.ndarray) -> np.ndarray | bool:
         return False if self.episodes.terminals is None else self.episodes.terminals[steps]

@@ -1,7 +1,7 @@
 """This module reads pickles without running their code.
 
 A pickle names the functions that rebuild its objects. Each name on the allow-list gets a stand-in from this module,
-which only copies numbers. Any other name is refused. Nothing that the file names is imported or called. NumPy's own
+which only copies data. Any other name is refused. Nothing that the file names is imported or called. NumPy's own
 functions are not safe to allow, because they accept arrays of pointers.
 """
 
@@ -61,8 +61,8 @@ class _DType(_StandIn):
         self.code = code
 
     def value(self) -> np.dtype | None:
-        """Return the dtype, or None if it is not a plain number type."""
-        return np.dtype(self.state[1] + self.code) if re.fullmatch(r"[biuf]\d+", self.code) else None
+        """Return the dtype, or None if it is neither a plain number type nor text."""
+        return np.dtype(self.state[1] + self.code) if re.fullmatch(r"[biuf]\d+|[SU][1-9]\d*", self.code) else None
 
 
 class _Array(_StandIn):
@@ -72,9 +72,9 @@ class _Array(_StandIn):
 
 
 def _from_buffer(content: Any, dtype: _DType, shape: tuple[int, ...], order: Any = "C", axes: Any = None) -> Any:
-    if (numeric := _DType.value(dtype)) is None:
+    if (plain := _DType.value(dtype)) is None:
         return None
-    values = np.frombuffer(content.encode("latin1") if isinstance(content, str) else content, numeric)
+    values = np.frombuffer(content.encode("latin1") if isinstance(content, str) else content, plain)
     return values.reshape(shape).transpose(axes) if axes else values.reshape(shape, order=order)
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from voltrl.core.spec import Spec
@@ -108,9 +108,23 @@ def open_column(arrays: Mapping[str, Any], keys: str | list[str], file: object) 
         require(find(arrays, key) is not None, f"{file} has no array {key}: it has {_listing(arrays)}.")
     if isinstance(keys, str):
         return Column(find(arrays, keys), keys, file)
+    return Column(_pick(arrays, keys), "", file)
+
+
+def narrowed(spec: Spec, keys: str | list[str]) -> Spec | None:
+    """Return `spec` with only the observations that these keys name, or None if it does not describe them all."""
+    spaces = {"observations": spec.observation}
+    if any(find(spaces, key) is None for key in ([keys] if isinstance(keys, str) else keys)):
+        return None
+    return replace(spec, observation=_pick(spaces, keys))
+
+
+def _pick(tree: Mapping[str, Any], keys: str | list[str]) -> Any:
+    if isinstance(keys, str):
+        return find(tree, keys)
     names = [key.rpartition("/")[2] for key in keys]
     names = names if len(set(names)) == len(names) else [key.replace("/", "_") for key in keys]
-    return Column({name: find(arrays, key) for name, key in zip(names, keys, strict=True)}, "", file)
+    return {name: find(tree, key) for name, key in zip(names, keys, strict=True)}
 
 
 def _candidates(arrays: Mapping[str, Any], role: str, choice: Choice) -> list[Any]:

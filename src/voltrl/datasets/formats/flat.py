@@ -123,7 +123,8 @@ def _jumps(observations: np.ndarray, following: np.ndarray) -> np.ndarray:
     actual, within_row = observations[1:], tuple(range(1, observations.ndim))
     stated = following[: len(actual)].reshape(actual.shape)
     jumps = (actual != stated).any(within_row)
-    jumps[jumps] = ~np.isclose(stated[jumps], actual[jumps], rtol=1e-5, atol=1e-6).all(within_row)
+    if observations.dtype.kind != "T":
+        jumps[jumps] = ~np.isclose(stated[jumps], actual[jumps], rtol=1e-5, atol=1e-6).all(within_row)
     return jumps
 
 

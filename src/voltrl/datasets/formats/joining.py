@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from voltrl.datasets.formats.source import Block, Source
+from voltrl.datasets.texts import STRINGS
 from voltrl.errors import UserError, require
 from voltrl.system.tree import Tree, leaves, map_tree
 
@@ -30,6 +31,7 @@ def join(named: Sequence[tuple[str, Source]]) -> Source:
         actions=_promote_dtypes(*(source.actions for source in sources)),
         blocks=blocks,
         has_terminals=any(source.has_terminals for source in sources),
+        prefers_disk=any(source.prefers_disk for source in sources),
         spec=model.spec if all(source.spec == model.spec for source in sources) else None,
         linked=tuple(sorted({file for source in sources for file in source.linked})),
         choices=" ".join(dict.fromkeys(source.choices for source in sources)),
@@ -66,7 +68,8 @@ def _shapes(tree: Tree) -> dict[str, tuple[int, ...]]:
 def _signature(source: Source) -> object:
     """Return what joined sources must agree on. Byte and float images do not mix, because their ranges differ."""
     images = {name for name, array in leaves(source.observations) if array.dtype == np.uint8 and array.ndim > 2}
-    return _shapes(source.observations), _shapes(source.actions), images, source.has_tasks
+    texts = {name for name, array in leaves(source.observations) if array.dtype == STRINGS}
+    return _shapes(source.observations), _shapes(source.actions), images, texts, source.has_tasks
 
 
 def _promote_dtypes(*arrays: np.ndarray) -> np.ndarray:

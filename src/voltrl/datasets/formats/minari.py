@@ -1,7 +1,7 @@
 """This module reads and writes Minari datasets (Younis et al., 2024). It imports `minari` only when one is used."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib import metadata as packages
 from pathlib import Path
@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from voltrl.core.composite import Composite
 from voltrl.core.env_config import EnvConfig
-from voltrl.core.spec import Spec
+from voltrl.core.spec import BESIDE_MASK, MASK, Spec
 from voltrl.datasets.containers import open_arrays
 from voltrl.datasets.containers.damage import reporting_damage
-from voltrl.datasets.formats import header
-from voltrl.datasets.formats.columns import open_column, unused_role_notes
+from voltrl.datasets.formats import header, minari_spaces
+from voltrl.datasets.formats.columns import narrowed, open_column, unused_role_notes
 from voltrl.datasets.formats.source import Block, Column, Source, whole_episode
 from voltrl.datasets.settings import Reading
-from voltrl.envs.gym import make_env, spec_of
+from voltrl.envs.gym import make_env
 from voltrl.envs.scores import reference_returns
 from voltrl.errors import UserError, require
 from voltrl.limits import MAX_STORED_NESTING, parse_json
@@ -48,19 +49,30 @@ def read_env(folder: Path) -> EnvConfig | None:
 def read(folder: Path, reading: Reading) -> Source:
     dataset = _open(folder)
     require(dataset.total_episodes > 0, f"{folder} holds no steps. Give a dataset with at least one episode.")
+    read_env(folder)  # refuses a header that is damaged or comes from a newer release
     keys = reading.columns.get("observations") or "observations"
-    left_out: list[str] = []
-    spaces = {"observations": _numeric(dataset.observation_space, "observations", left_out)}
-    require(dataset.action_space.shape is not None, f"{folder} acts in {dataset.action_space}. An action is one array.")
     if keys != "observations":  # the user named keys inside a dict observation
         keys = f"observations/{keys}" if isinstance(keys, str) else [f"observations/{key}" for key in keys]
+    space = dataset.observation_space
+    spec = minari_spaces.declared_spec(space, dataset.action_space, str(folder))
+    with reporting_damage(folder, Exception):  # the library and its storage back ends raise many error types
+        has_info_masks = bool(spec.action.choices) and MASK not in spec.parts and _has_masks(dataset[0], spec)
+    spec = spec.with_mask() if has_info_masks else spec
+
+    def observations(values: Any, masks: Any, name: object) -> Column:
+        tree = minari_spaces.our_observations(values, space, spec)
+        if has_info_masks:
+            require(masks is not None, f"{name} lacks the {MASK} that the first episode has in its infos.")
+            tree = {**(tree if isinstance(tree, dict) else {BESIDE_MASK: tree}), MASK: np.asarray(masks) != 0}
+        return open_column({"observations": tree}, keys, name)
 
     def blocks() -> Iterator[Block]:
-        with reporting_damage(folder, Exception):  # the library and its storage back ends raise many error types
+        with reporting_damage(folder, Exception):
             for episode in dataset.iterate_episodes():
                 name, arrays = f"{folder}, episode {episode.id}", vars(episode)
-                seen = open_column({"observations": _take(episode.observations, spaces["observations"])}, keys, name)
-                actions, rewards, ends = (Column(arrays[k], k, name) for k in ("actions", "rewards", "terminations"))
+                seen = observations(episode.observations, (episode.infos or {}).get(MASK), name)
+                actions = Column(minari_spaces.our_actions(episode.actions, spec.action), "actions", name)
+                rewards, ends = (Column(arrays[key], key, name) for key in ("rewards", "terminations"))
                 seen.require_rows(actions.rows + 1, "actions, with one more for the final observation,")
                 for column in (rewards, ends):
                     column.require_rows(actions.rows, "actions")
@@ -68,22 +80,24 @@ def read(folder: Path, reading: Reading) -> Source:
                     block = whole_episode(seen.read(), actions.read(), rewards.scalars(), ends.flags()[-1])
                     yield block._replace(terminals=ends.flags())
 
-    observations = open_column(spaces, keys, folder).empty
-    read_env(folder)  # refuses a header that is damaged or comes from a newer release
+    no_masks = np.empty((0, sum(spec.action.choices)), bool)
     return Source(
         "minari",
         dataset.total_steps,
-        observations,
-        Column(_numeric(dataset.action_space, "actions", left_out), "actions", folder).empty,
+        observations(minari_spaces.empty_arrays(space), no_masks, folder).empty,
+        Column(minari_spaces.empty_actions(dataset.action_space, spec.action), "actions", folder).empty,
         blocks,
-        spec=None if reading.columns or left_out else _spec(dataset),
-        choices=str(keys),
+        spec=narrowed(spec, keys),
+        choices=f"{keys}{' with text' * spec.has_text}{' with masks' * spec.has_mask}",
         has_terminals=True,
-        notes=(
-            *unused_role_notes(reading.columns, "observations"),
-            *(f"{name} is not numbers, and is left out." for name in left_out),
-        ),
+        notes=unused_role_notes(reading.columns, "observations"),
     )
+
+
+def _has_masks(episode: Any, spec: Spec) -> bool:
+    """Return whether the episode's infos have an action mask for each of its observations."""
+    masks = (episode.infos or {}).get(MASK)
+    return masks is not None and np.shape(masks) == (len(episode.rewards) + 1, sum(spec.action.choices))
 
 
 def write(
@@ -103,18 +117,25 @@ def write(
         **dict(zip(("ref_min_score", "ref_max_score"), reference_returns(config) or (), strict=False)),
     }
     with make_env(config) as env, replacing_folder(path) as partial:
-        types = _numeric(env.observation_space, "observations", [])
+        space = minari_spaces.storable(env.observation_space)
+        masks_are_info = spec.has_mask and MASK not in getattr(space, "spaces", ())
 
         def buffer(episode: Tree) -> Any:
+            seen = map_tree(_with_final, episode["observations"], episode["next_observations"])
+            infos = {MASK: seen.pop(MASK).astype(np.int8)} if masks_are_info else None
+            seen = seen[BESIDE_MASK] if masks_are_info and not hasattr(space, "spaces") else seen
+            acted = episode["actions"]
+            acted = spec.action.unflatten(acted) if isinstance(spec.action, Composite) else acted
             return EpisodeBuffer(
-                observations=map_tree(_with_final, types, episode["observations"], episode["next_observations"]),
-                actions=episode["actions"].astype(env.action_space.dtype),
+                observations=minari_spaces.as_declared(seen, space),
+                actions=minari_spaces.as_declared(acted, env.action_space),
+                infos=infos,
                 rewards=episode["rewards"],
                 terminations=episode["terminals"],
                 truncations=episode["timeouts"],
             )
 
-        spaces = env.observation_space, env.action_space
+        spaces = space, env.action_space
         storage = MinariStorage.new(
             partial / "data", *spaces, env_spec=_with_named_entry_point(env.spec), jpeg_encoding=False
         )
@@ -138,8 +159,8 @@ def _episodes(chunks: Iterator[Tree]) -> Iterator[Tree]:
             parts = []
 
 
-def _with_final(empty: np.ndarray, observations: np.ndarray, following: np.ndarray) -> np.ndarray:
-    return np.concatenate([observations, following[-1:]]).astype(empty.dtype)
+def _with_final(observations: np.ndarray, following: np.ndarray) -> np.ndarray:
+    return np.concatenate([observations, following[-1:]])
 
 
 def _metadata(folder: Path) -> dict[str, Any]:
@@ -196,28 +217,3 @@ def _storage_with_spaces(folder: Path, facts: dict[str, Any]) -> Any:
         keys = ("observation_space", "action_space")
         spaces = [deserialize_space(facts[key]) if key in facts else getattr(env, key) for key in keys]
     return get_minari_storage(facts["data_format"])(folder, *spaces, bool(facts.get("jpeg_encoding", True)))
-
-
-def _spec(dataset: Any) -> Spec | None:
-    try:
-        return spec_of(dataset, "")
-    except UserError:  # voltrl does not support these spaces, so the data's shapes are used instead
-        return None
-
-
-def _numeric(space: Any, name: str, left_out: list[str]) -> Tree:
-    """Return empty arrays for the numeric parts of a space. The parts of a tuple are named by their positions."""
-    if hasattr(space, "spaces"):
-        named = space.spaces.items() if isinstance(space.spaces, Mapping) else enumerate(space.spaces)
-        parts = {str(key): _numeric(part, f"{name}/{key}", left_out) for key, part in named}
-        return {key: part for key, part in parts.items() if part is not None} or None
-    if space.shape is None:
-        left_out.append(name)
-        return None
-    return np.empty((0, *space.shape), space.dtype)
-
-
-def _take(values: Any, wanted: Tree) -> Tree:
-    if not isinstance(wanted, dict):
-        return values
-    return {key: _take(values[key if isinstance(values, dict) else int(key)], part) for key, part in wanted.items()}

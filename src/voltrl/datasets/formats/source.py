@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 from voltrl.core.spec import Spec
 from voltrl.datasets.containers.hdf5 import files_behind
 from voltrl.datasets.containers.pickles import UNREAD_TENSOR
+from voltrl.datasets.texts import STRINGS, TABLE, IndexedText, as_strings, is_text
 from voltrl.errors import UserError, require
 from voltrl.limits import require_few_parts
 from voltrl.system.memory import require_memory
@@ -57,6 +59,7 @@ class Source:
             limits apart. With `two`, it has flags that may do so. With `one`, it has one flag for both. With `none`, it
             has no flag.
         normalized_actions: Whether the actions span [−1, 1], whatever the environment's bounds are.
+        prefers_disk: Whether the steps go to the cache, however few they are.
         linked: Other files that hold some of the steps.
         choices: Text that names everything that `blocks` depends on, besides the file. It is part of the cache key.
         notes: The assumptions that the reader made.
@@ -74,6 +77,7 @@ class Source:
     normalized_actions: bool = False
     has_tasks: bool = False
     has_terminals: bool = False
+    prefers_disk: bool = False
     spec: Spec | None = None
     linked: tuple[Path, ...] = ()
     choices: str = ""
@@ -82,7 +86,10 @@ class Source:
 
 
 class Column:
-    """An array, or a group of arrays of equal length, that is checked as it is read. Messages name `key` and `file`."""
+    """An array, or a group of arrays of equal length, that is checked as it is read. Messages name `key` and `file`.
+
+    Text of any type is read as `STRINGS`.
+    """
 
     def __init__(self, arrays: Any, key: str, file: object) -> None:
         self.key, self.file = key, file
@@ -105,6 +112,7 @@ class Column:
 
     def require_array(self) -> "Column":
         require(not isinstance(self.empty, dict), f"{self.file}: {self.key} must be an array, not a group.")
+        require(self.empty.dtype != STRINGS, f"{self.file}: {self.key} must be an array of numbers, not of text.")
         return self
 
     def require_scalars(self) -> "Column":
@@ -139,16 +147,33 @@ class Column:
             return {key: self._tree(child, f"{name}/{key}") for key, child in node.items()}
         require(node is not UNREAD_TENSOR, f"{self.file}: {name} is a tensor in a plain pickle. Save with torch.save.")
         array = as_array(node)
+        if TABLE in getattr(array, "attrs", ()):
+            with self._reporting_bad_text(name):
+                array = IndexedText(array, array.file[array.attrs[TABLE]])
+        if array.shape and is_text(array):
+            require(math.prod(array.shape[1:]) == 1, f"{self.file}: {name} must have one string in each row.")
+            return array
+        hint = " Save text as np.array(strings, dtype=str)." if array.dtype.kind == "O" else ""
         require(
             array.dtype.kind in "fiub" and array.shape,
-            f"{self.file}: {name} must be an array of numbers, with one row per step.",
+            f"{self.file}: {name} must be an array of numbers, with one row per step.{hint}",
         )
         return array
 
     def _read(self, node: Tree, name: str, start: int, stop: int) -> Tree:
         if isinstance(node, dict):
             return {key: self._read(child, f"{name}/{key}", start, stop) for key, child in node.items()}
+        if node.dtype.kind in "OUST":
+            with self._reporting_bad_text(name):
+                return as_strings(node[start:stop])
         return checked(node[start:stop], lambda index: f"{self.file}: {name} has {{}} in row {start + index[0]}")
+
+    @contextmanager
+    def _reporting_bad_text(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise UserError(f"{self.file}: {name} cannot be read as text ({error}). Save it as UTF-8.") from None
 
 
 def as_array(node: Any) -> Any:
@@ -194,4 +219,6 @@ def whole_episode(observations: Tree, actions: np.ndarray, rewards: np.ndarray, 
 
 
 def _stored_type(dtype: np.dtype) -> np.dtype:
+    if dtype.kind in "OUST":
+        return STRINGS
     return np.dtype(np.float32) if dtype.kind == "f" else dtype.newbyteorder("=")
