@@ -1,3 +1,7 @@
+defaults:
+  - encoding
+  - _self_
+
 _target_: voltrl.algorithms.dreamer.DreamerV3
 size: 200m  # 1m, 12m, 25m, 50m, 100m, 200m or 400m; the next five keys replace its values
 state_size: null

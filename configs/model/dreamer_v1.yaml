@@ -1,3 +1,7 @@
+defaults:
+  - encoding
+  - _self_
+
 _target_: voltrl.algorithms.dreamer.DreamerV1
 state_size: 200
 width: 400

@@ -1,5 +1,9 @@
 # The settings that ppo, daac, ppg, dcpg and ddcpg share
-encoder: impala  # for images; or conv, or mlp
+defaults:
+  - encoding
+  - _self_
+
+encoder: impala  # for images; encoding.yaml lists the others
 conv_layers: small  # of conv; or nature, which is DQN's network
 width: 256
 shared_encoder: null  # null leaves it to the method
@@ -14,3 +18,5 @@ max_grad_norm: 0.5
 normalize_rewards: true
 normalize_observations: false
 greedy: false  # in evaluation
+recurrent: false  # PPO remembers the episode, with a GRU
+sequence_length: 32  # of a recurrent agent's training

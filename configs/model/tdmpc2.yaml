@@ -1,3 +1,7 @@
+defaults:
+  - encoding
+  - _self_
+
 _target_: voltrl.algorithms.tdmpc2.TDMPC2
 size: 5  # 1, 5, 19, 48 or 317 million parameters; the next six keys replace its values
 encoder_width: null
@@ -29,3 +33,4 @@ elites: 64
 temperature: 0.5
 min_std: 0.05
 max_std: 2.0
+random_shift: null  # of images, in pixels; null is the paper's 3

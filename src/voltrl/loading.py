@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from voltrl.checkpoint.format import Checkpoint, PathLike, as_checkpoint, read_content
+from voltrl.checkpoint.networks import building_for
 from voltrl.checkpoint.references import importer_for
 from voltrl.compat.old_arguments import spelled_for, spelled_like
 from voltrl.core.algorithm import Algorithm
@@ -77,8 +78,9 @@ def load_weights(model: Algorithm, path: PathLike) -> None:
         return initialize(model, content, path)
     checkpoint = _as_weights(content, path, lambda: model.spec, {})
     require("state_dict" in checkpoint, f"{path} holds only a policy. init_from needs one of a run's checkpoints.")
-    spec = Spec.from_dict(checkpoint["voltrl"]["spec"])
+    spec = model.spec_from(checkpoint["voltrl"])
     require(spec == model.spec, f"{path} is for other spaces or action bounds: {spec}. This task has {model.spec}.")
+    model.take_spaces_from(checkpoint["voltrl"])
     saved, wanted = checkpoint["state_dict"], model.state_dict()
     origin = f"It was saved by {checkpoint['voltrl']['algorithm']} with {checkpoint['voltrl']['arguments']}."
     for name, tensor in wanted.items():
@@ -100,9 +102,9 @@ def _new_model(header: dict[str, Any]) -> Algorithm:
     kind = _algorithm_class(header["algorithm"])
     arguments = kind.arguments_from(header["arguments"])
     # The initial weights are thrown away, so they cost the caller no draws.
-    with torch.random.fork_rng(devices=[]), weights_within_memory(arguments):
+    with torch.random.fork_rng(devices=[]), weights_within_memory(arguments), building_for(header):
         try:
-            return kind(Spec.from_dict(header["spec"]), **arguments)
+            return kind(kind.spec_from(header), **arguments)
         except (TypeError, ValueError):
             _checked(arguments, [kind])  # names the argument, if one is the cause
             raise

@@ -11,6 +11,7 @@ import torch
 from rich.table import Column
 
 from voltrl.callbacks.evaluation import Evaluation
+from voltrl.core import Algorithm
 from voltrl.system.console import format_duration, say
 from voltrl.training.loop import data_of
 
@@ -37,7 +38,7 @@ class Progress(pl.callbacks.ProgressBar):
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not self._enabled:
             return
-        for label, text in _summary(trainer, pl_module).items():
+        for label, text in _summary(trainer, pl_module):
             say(f"{label:<12}{text}")
         self._last_line = time.monotonic()
         self._marks = deque([(self._last_line, trainer.global_step)], maxlen=120)  # a minute or more, for the rate
@@ -83,16 +84,18 @@ class Progress(pl.callbacks.ProgressBar):
             self._bar.update(self._task, completed=done, description="  ".join(parts))
 
 
-def _summary(trainer: pl.Trainer, model: pl.LightningModule) -> dict[str, str]:
+def _summary(trainer: pl.Trainer, model: Any) -> list[tuple[str, str]]:
     data, device = data_of(trainer), trainer.strategy.root_device
     parameters = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     threads = torch.get_num_threads()
     kind = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     kind += f" with {threads} thread{'s' * (threads > 1)}" * (device.type == "cpu")
-    return {
-        "Algorithm": f"{type(model).__name__}, {parameters:,} parameters, seed {data.seed}",
-        "Data": data.summary(),
-        "Task": f"{data.env.id if data.env else 'no environment, so no evaluation'}; {data.spec}",
-        "Devices": f"{trainer.world_size} × {kind}, precision {trainer.precision}",
-        "Run folder": trainer.default_root_dir,
-    }
+    parts = model.describe_observation() if isinstance(model, Algorithm) else {}
+    return [
+        ("Algorithm", f"{type(model).__name__}, {parameters:,} parameters, seed {data.seed}"),
+        ("Data", data.summary()),
+        ("Task", f"{data.env.id if data.env else 'no environment, so no evaluation'}; {data.spec}"),
+        *(("Observation", f"{name}: {line}" if name else line) for name, line in parts.items()),
+        ("Devices", f"{trainer.world_size} × {kind}, precision {trainer.precision}"),
+        ("Run folder", trainer.default_root_dir),
+    ]

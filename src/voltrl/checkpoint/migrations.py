@@ -13,3 +13,31 @@ def with_episode_seeds(collector: dict[str, Any], seed_of: Callable[[int, int], 
         for index, saved in enumerate(collector["episodes"])
     ]
     return {**collector, "episodes": episodes}
+
+
+def with_reading(spec: Any, algorithm: type | None) -> Any:
+    """Say how each array of a stored spec is read. The first release did not store that: each method had a rule.
+
+    It divided all bytes by 255, as a box without limits still does. A spec that is damaged is returned as it is.
+    """
+    names = {base.__name__ for base in getattr(algorithm, "__mro__", ()) if base.__module__.startswith("voltrl.")}
+
+    def part(saved: dict[str, Any], is_whole: bool) -> dict[str, Any]:
+        if saved["type"] == "Dict":
+            return {**saved, "spaces": {key: part(inner, False) for key, inner in saved["spaces"].items()}}
+        if saved["type"] != "Box" or "read_as" in saved:
+            return saved
+        shape = saved["shape"]
+        first, second, third = (1, 1, 1, *shape)[-3:]
+        if "TDMPC2" in names:
+            is_image, is_last = is_whole and len(shape) == 3, third < first
+        else:
+            is_last = third < min(first, 16)
+            is_image = len(shape) in (2, 3) and min(second, first if is_last else third) >= 16
+        is_image &= saved["dtype"] == "uint8" and not names & {"SAC", "Reward", "QTransformerBase"}
+        return {**saved, "read_as": "image" if is_image else "vector", "channels_last": is_last}
+
+    try:
+        return {**spec, "observation": part(spec["observation"], True)}
+    except (KeyError, TypeError, AttributeError):
+        return spec

@@ -49,5 +49,12 @@ METHODS = {
     "voltrl.core.policy.Policy": "voltrl.compat.old_methods.OldPolicy",
 }
 
+# The bundled configs gained these keys. A user's subclass that is built from such a config need not take them.
+ADDED_ARGUMENTS: dict[str, Any] = {
+    **dict.fromkeys(["encoder_pretrained", "encoder_lr", "read_as", "random_shift", "actions"]),
+    **{"encoder": "auto", "encoder_frozen": False, "text_encoder": "sentence-transformers/all-MiniLM-L6-v2"},
+    **{"conv_layers": "small", "anneal": False, "recurrent": False, "sequence_length": 32, "image_tokens": 4},
+}
+
 # A run that was stored before one of these keys existed behaved as it would with this value.
 ADDED_KEYS: dict[str, Any] = {"matmul_precision": "highest", "optimizers": {}}

@@ -14,8 +14,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from voltrl.checkpoint.format import FORMAT_VERSION, Checkpoint, read_checkpoint
+from voltrl.checkpoint.migrations import with_reading
+from voltrl.checkpoint.networks import building_for
 from voltrl.compat.old_arguments import spelled_for, spelled_like
 from voltrl.core.policy import Policy
+from voltrl.core.reading import describe, reads_alike, settled
 from voltrl.core.spec import Spec
 from voltrl.errors import require
 from voltrl.system.arguments import checked, parameters_of
@@ -108,8 +111,9 @@ class Algorithm(pl.LightningModule):
             arguments.keys() <= known.keys() or header["algorithm"].endswith(f".{cls.__qualname__}"),
             f"{checkpoint_path} holds a {header['algorithm']}, not a {cls.__name__}. voltrl.load_model opens any.",
         )
-        spec = settings.pop("spec", None) or Spec.from_dict(header["spec"], checkpoint_path)
-        model = cls(spec, **arguments | checked(spelled_for(cls, known, settings), known, cls.__name__))
+        spec = settings.pop("spec", None) or cls.spec_from(header, checkpoint_path)
+        with building_for(header):
+            model = cls(spec, **arguments | checked(spelled_for(cls, known, settings), known, cls.__name__))
         model.optimizer_settings = {} if settings else header.get("optimizers", {})  # they could override a new lr
         model.on_load_checkpoint(checkpoint)
         model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading if strict is None else strict)
@@ -122,6 +126,31 @@ class Algorithm(pl.LightningModule):
         hidden = {name for base in cls.__mro__ if issubclass(base, Algorithm) for name in parameters_of(base)[0]}
         arguments = spelled_for(cls, known, saved)
         return {name: value for name, value in arguments.items() if name in known or name not in hidden}
+
+    @classmethod
+    def spec_from(cls, header: Mapping[str, Any], file: object = "The checkpoint") -> Spec:
+        """Return a checkpoint's spec, whose parts are read as they were in its training."""
+        return Spec.from_dict(with_reading(header["spec"], cls), file)
+
+    def take_spaces_from(self, header: Mapping[str, Any]) -> None:
+        """Build the networks again, if the checkpoint with this header read its observations in another way."""
+        stored = self.spec_from(header)
+        if reads_alike(stored, self.spec):
+            return
+        spec = replace(self.spec, observation=stored.observation, action=stored.action)
+        with building_for(header):
+            rebuilt = type(self)(spec, **self.arguments_from(self.hparams))
+        kept = vars(pl.LightningModule()).keys() - vars(torch.nn.Module()).keys() | {"metrics", "total_updates"}
+        vars(self).update({name: value for name, value in vars(rebuilt).items() if name not in kept})
+        say("The observations are read as they were when the checkpoint was trained.")
+
+    def graph_inputs(self, batch: Any) -> Any:
+        """Return the batch as a compiled `training_step` gets it."""
+        return batch
+
+    def describe_observation(self) -> dict[str, str]:
+        """Return a line for each part of the observation, by its path. A run prints them when it starts."""
+        return {name: describe(space) for name, space in self.spec.parts.items()}
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as that of weight averaging, leaves out what belongs to the running Trainer."""
@@ -165,13 +194,15 @@ class Algorithm(pl.LightningModule):
             "algorithm": f"{type(self).__module__}.{type(self).__qualname__}",
             "arguments": dict(self.hparams),
             "optimizers": dict(self.optimizer_settings),
-            "spec": self.spec.to_dict(),
+            "spec": settled(self.spec).to_dict(),
             "policy": self.policy().state_dict(),  # shares its storage with `state_dict`, so it takes no space
         }
         if self.compilation is not None:
             checkpoint["voltrl"]["compilation"] = self.compilation.state_dict()
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        if self._trainer is not None and "voltrl" in checkpoint and self.spec_from(checkpoint["voltrl"]) == self.spec:
+            self.take_spaces_from(checkpoint["voltrl"])
         if statistics := checkpoint.get("voltrl", {}).get("spec", {}).get("statistics"):
             self.set_env_statistics(statistics)
         if self._trainer is None:

@@ -1,6 +1,8 @@
 """Everything that acts does so through a `Policy`."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,10 +11,13 @@ import torch
 from tensordict import TensorDict
 from torch import nn
 
+from voltrl.core.composite import one_action
 from voltrl.core.record import on_host, unchecked
-from voltrl.core.spec import Spec
+from voltrl.core.spaces import Text
+from voltrl.core.spec import BESIDE_MASK, MASK, Spec
 from voltrl.errors import UserError, did_you_mean, require
 from voltrl.graphs.function import NO_GRAPH, GraphedFunction, History
+from voltrl.system.console import say_once
 from voltrl.system.tree import Tree, leaves, map_tree
 
 _WITHOUT_MODES = {nn.Linear, nn.Conv2d, nn.LayerNorm, nn.Sequential, nn.Tanh, nn.ReLU, nn.ELU, nn.SiLU}
@@ -62,6 +67,8 @@ class Policy(nn.Module):
             inputs, device = [observation, is_init, task], self.device
             if device.type != "cpu":
                 inputs = [each if each is None else map_tree(partial(_as_tensor, device), each) for each in inputs]
+            if self.spec.has_text:
+                inputs[0] = map_tree(self._embedded, self.spec.observation, inputs[0])
             if (result := self._graphs(*inputs, state, explore)) is not NO_GRAPH:
                 return result
         return self._act_eagerly(observation, is_init, task, state, explore)
@@ -85,6 +92,11 @@ class Policy(nn.Module):
         """A copy has weights of its own, which the graphs do not know."""
         return {name: value for name, value in super().__getstate__().items() if name != "_graphs"}
 
+    def _embedded(self, space: Any, values: Any) -> Any:
+        """A graph cannot read text, so it is given the embeddings."""
+        is_text = isinstance(space, Text) and self.text_encoder is not None
+        return self.text_encoder(_as_tensor(self.device, values)) if is_text else values
+
     def _act_eagerly(
         self, observation: Tree, is_init: Any, task: Any, state: TensorDict, explore: bool
     ) -> tuple[TensorDict, TensorDict]:
@@ -106,16 +118,19 @@ class Policy(nn.Module):
         """Start a new episode for `act`."""
         self._act_state = None
 
-    def act(self, observation: Any, *, explore: bool = False, task: int | str | None = None) -> Any:
+    def act(
+        self, observation: Any, *, explore: bool = False, task: int | str | None = None, action_mask: Any = None
+    ) -> Any:
         """The action for one observation, or for a batch of them: NumPy in and out, in the environment's units.
 
+        Text is given as a string. If the task's masks are not in its observations, pass each as `action_mask`.
         A policy for a task set also needs the `task`'s id or name. Padding is added and removed here.
         If training used Gymnasium's `NormalizeObservation`, give the raw observation: it is normalised here.
         """
         number = self.task_number(task)
         own = self.spec if number is None else self.spec.tasks[number].spec
         is_padded = number is not None and np.shape(observation)[-1:] == (self.spec.feature_size,)
-        encoded, count = as_batch(self.spec if is_padded else own, observation)
+        encoded, count = as_batch(self.spec if is_padded else own, observation, action_mask)
         encoded = self.spec.normalize_observation(encoded)
         if number is not None:
             encoded = np.pad(encoded, ((0, 0), (0, self.spec.feature_size - encoded.shape[1])))
@@ -126,7 +141,17 @@ class Policy(nn.Module):
         output, self._act_state = self.act_batch(encoded, is_init, state, explore=explore, task=tasks)
         actions = on_host(output["action"]).numpy()
         actions = own.action.decode(actions if number is None else actions[:, : own.action.size])
-        return actions[0] if count is None else actions
+        return one_action(actions, 0) if count is None else actions
+
+    def embed(self, text: str | list[str]) -> np.ndarray:
+        """Return the embedding of an instruction, or of each in a list. An exported policy takes it for the text."""
+        require(self.text_encoder is not None, "This policy reads no text.")
+        length = max(len(each.encode()) for each in ([text] if isinstance(text, str) else text)) + 1
+        return self.text_encoder(torch.from_numpy(Text(length).encode(text))).numpy()
+
+    @property
+    def text_encoder(self) -> Any:
+        return next((each for each in self._members[0] if hasattr(each, "embed_text")), None)
 
     def task_number(self, task: int | str | None) -> int | None:
         """The id of a task of the set, from its id or name."""
@@ -150,8 +175,29 @@ def _as_tensor(device: torch.device, values: Any) -> torch.Tensor:
     return torch.from_numpy(values) if is_quick else torch.as_tensor(values, device=device)
 
 
-def as_batch(spec: Spec, observation: Any) -> tuple[Tree, int | None]:
+def as_batch(spec: Spec, observation: Any, action_mask: Any = None) -> tuple[Tree, int | None]:
     """The encoded observation with a batch axis, and that axis's size if it came with one."""
+    if not spec.has_mask:
+        require(action_mask is None, "This model was trained without action masks, so it takes no action_mask.")
+        return _as_batch(spec, observation)
+    assert isinstance(spec.observation, dict)
+    own = {key: space for key, space in spec.observation.items() if key != MASK}
+    if isinstance(observation, Mapping) and action_mask is None:
+        action_mask = observation.get(MASK)
+    is_bare = list(own) == [BESIDE_MASK] and not isinstance(observation, Mapping)
+    encoded, count = _as_batch(replace(spec, observation=own), {BESIDE_MASK: observation} if is_bare else observation)
+    space, rows = spec.observation[MASK], 1 if count is None else count
+    if action_mask is None:
+        say_once("Warning: act() got no action_mask, so it takes all actions to be allowed.")
+    mask = np.ones((rows, space.size), bool) if action_mask is None else space.encode(action_mask)
+    require(mask.size == rows * space.size, f"An action_mask has {space.size} flags, and this has shape {mask.shape}.")
+    mask = mask.reshape(rows, -1)
+    has_option = np.logical_or.reduceat(mask, np.cumsum([0, *spec.action.choices[:-1]]), 1)
+    require(has_option.all(), "This action_mask allows no action.")
+    return {**encoded, MASK: mask}, count
+
+
+def _as_batch(spec: Spec, observation: Any) -> tuple[Tree, int | None]:
     expected = f"This model is for {spec}"
     try:
         encoded = spec.encode_observation(observation)

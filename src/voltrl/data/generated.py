@@ -7,6 +7,7 @@ import torch
 from voltrl.core.policy import Policy, RandomPolicy
 from voltrl.data.dataset_writer import record_dataset
 from voltrl.data.scripted import ScriptedPolicy
+from voltrl.data.wandering import WanderingPolicy
 from voltrl.datasets.catalog import GENERATED, create_once, dataset_file
 from voltrl.datasets.folders import data_folder
 from voltrl.envs import env_spec
@@ -16,6 +17,7 @@ from voltrl.system.console import say
 _BUILT_IN: dict[str, tuple[type[Policy], str]] = {
     "random": (RandomPolicy, "random actions"),
     "scripted": (ScriptedPolicy, "scripted controllers with noise"),
+    "wandering": (WanderingPolicy, "a scripted controller that heads for any block"),
 }
 
 

@@ -86,6 +86,13 @@ class Schedule:
         self.auxiliary = Passes(aux_epochs, steps, size, run)
         self._passes = self.policy, self.auxiliary
 
+    def in_sequences(self, length: int) -> Self:
+        """Return the schedule whose policy phase trains on runs of `length` consecutive steps."""
+        changed = copy(self)
+        changed.policy = self.policy._replace(length=length)
+        changed._passes = self._passes[0]._replace(length=length), self._passes[1]
+        return changed
+
     def joining(self, count: int) -> Self:
         """Return the schedule in which each update takes `count` of the minibatches that the user set."""
         joined = copy(self)

@@ -125,6 +125,7 @@ class RolloutDataModule(OnlineDataModule):
             f"{name} learns from consecutive steps. Set data.aux_length to 2 or more, and to a number that divides "
             "each device's shard of data.aux_batch_size.",
         )
+        self._fit_sequences()
         super().setup(stage)
         self._directory = new_scratch(self.trainer, self.storage)
         size, fix = self._buffer_bytes // self.trainer.num_nodes, "data.num_envs, data.length or data.aux_rollouts"
@@ -189,6 +190,20 @@ class RolloutDataModule(OnlineDataModule):
         untrained = max(0, self.env_steps - self._rollouts * steps)  # left over by an earlier budget, or by this one
         return (self.budget - untrained) // steps
 
+    def _fit_sequences(self) -> None:
+        """A recurrent learner's sequences must divide both a rollout and each rank's minibatch."""
+        learner: Any = self._learner
+        if (wanted := getattr(learner, "sequence_length", 1)) == 1:
+            return
+        shard = self.batch_size // distributed.world_size()
+        common = math.gcd(self.length, shard)
+        length = learner.sequence_length = max(n for n in range(1, min(wanted, common) + 1) if common % n == 0)
+        amounts = f"data.length ({self.length}) and each device's share of data.batch_size ({shard})"
+        require(length > 1, f"A memory learns from sequences, whose length must divide {amounts}. Change either.")
+        if length != wanted:
+            say(f"model.sequence_length is lowered from {wanted} to {length}, to divide {amounts}.")
+        self.schedule = self.schedule.in_sequences(length)
+
     def _check_budget(self) -> None:
         total, steps = self.total_updates, self.rollout_size * self._repeat
         require(
@@ -237,11 +252,13 @@ class RolloutDataModule(OnlineDataModule):
             transitions = aligned(partial(self._step, everyone), len(everyone), self.length)
         for time, step in enumerate(transitions):
             is_last = time == self.length - 1
+            memories = [step.extras.pop("next_memory")] if "next_memory" in step.extras else []
             steps.append((step.extras, step.action, step.reward, step.terminated, step.truncated, step.step_count))
             map_tree(partial(_set_step, time), observations, step.observation)
             is_cut = is_last or np.count_nonzero(step.truncated)
             if is_cut and len(ends := np.flatnonzero((step.truncated | is_last) & ~step.terminated)):
-                final_values[time, ends] = value_of(map_tree(itemgetter(ends), step.next_observation)).cpu()
+                arrays = (map_tree(itemgetter(ends), each) for each in (step.next_observation, *memories))
+                final_values[time, ends] = value_of(*arrays).cpu()
         outputs, *others = zip(*steps, strict=True)
         action, reward, terminated, truncated, step_count = map(np.array, others)
         extras = _stack_extras(outputs)
@@ -269,9 +286,10 @@ class RolloutDataModule(OnlineDataModule):
                 self._sum_rewards(step.indices, step.reward[None], step.step_count[None])
             self._count(count)
 
-    def _on_device(self, method: Callable[[Tree], T]) -> Callable[[Tree], T]:
-        """Wrap a method of the learner, so that it takes observations that are on the host."""
-        return lambda arrays: method(map_tree(partial(torch.as_tensor, device=self._learner.device), arrays))
+    def _on_device(self, method: Callable[..., T]) -> Callable[..., T]:
+        """Wrap a method of the learner, so that it takes arrays that are on the host."""
+        moved = partial(torch.as_tensor, device=self._learner.device)
+        return lambda *trees: method(*(map_tree(moved, tree) for tree in trees))
 
     def _make_buffer(self, saved: list[dict[str, Any]]) -> None:
         shape = (self.num_envs // distributed.world_size(), self.length)

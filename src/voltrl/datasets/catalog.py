@@ -12,7 +12,7 @@ from voltrl.datasets.containers import open_arrays
 from voltrl.datasets.d4rl_names import D4RL_FILES, d4rl_env
 from voltrl.datasets.download import download
 from voltrl.datasets.folders import d4rl_folder, data_folder, minari_folder
-from voltrl.datasets.formats import header, minari, tdmpc2
+from voltrl.datasets.formats import header, lerobot_meta, minari, robomimic, tdmpc2
 from voltrl.datasets.formats.recognition import files_of
 from voltrl.datasets.minari_hub import download_minari, is_minari_id
 from voltrl.envs.task_sets import tasks_of
@@ -28,7 +28,7 @@ _UNKNOWN = EnvConfig("unknown")
 
 class _GeneratedDataset(NamedTuple):
     env: str
-    policy: str  # random, scripted, or a file in policies/
+    policy: str  # random, scripted, wandering, or a file in policies/
     steps: int
     action_repeat: int | None = None
 
@@ -43,6 +43,8 @@ GENERATED = {
     "pendulum-random-local": _GeneratedDataset("Pendulum-v1", "random", 100_000),
     "pendulum-expert-local": _GeneratedDataset("Pendulum-v1", "pendulum-expert.ckpt", 2000),
     "cup-catch-expert-local": _GeneratedDataset("dmc/ball_in_cup-catch", "cup-catch-expert.ckpt", 10_000, 1),
+    "reach-scripted-local": _GeneratedDataset("voltrl.envs.tasks:Reach-v0", "wandering", 20_000),
+    "instructed-scripted-local": _GeneratedDataset("voltrl.envs.tasks:Instructed-v0", "wandering", 60_000),
     "mt3-scripted-local": _GeneratedDataset("mt3", "scripted", 90_000),
     "mt30-random-local": _GeneratedDataset("mt30", "random", 150_000),
     "mt80-random-local": _GeneratedDataset("mt80", "random", 400_000),
@@ -104,10 +106,14 @@ def _env(dataset: str, default: EnvConfig | None) -> EnvConfig | None:
         path = dataset_file(dataset)
         if folder := minari.data_folder(path):
             return minari.read_env(folder)
+        if lerobot_meta.root_folder(path):
+            return None
         first = files_of(path)[0]
         with open_arrays(first) as arrays:
             if tdmpc2.recognizes(arrays) and "task" in arrays:
                 return _UNKNOWN if default and tasks_of(default) else None
+            if robomimic.recognizes(arrays) and robomimic.env_name(arrays, first):
+                return None
             if "voltrl" in getattr(arrays, "attrs", {}) and (env := header.load(arrays.attrs["voltrl"], first)[1]):
                 return env
     return d4rl_env(Path(dataset).name, default=_UNKNOWN)

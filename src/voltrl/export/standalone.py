@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from voltrl.core import Box, Discrete, Policy
+from voltrl.core import Box, Mask, Policy, Text
+from voltrl.core.composite import named_parts
 from voltrl.core.record import unchecked
 from voltrl.system.tree import leaves, map_tree
 
@@ -14,6 +15,7 @@ class Standalone(nn.Module):
     """(*observation, is_init, *state) → (action, *next state). A policy with no state has no `is_init` either.
 
     Where `is_init` is set, the state that is passed in does not count, so zeros will do for a first call.
+    A text is given as its embedding, and an action of several parts has an output for each.
 
     Args:
         task: The one task of a task set that it acts in, with that task's own spaces.
@@ -27,15 +29,14 @@ class Standalone(nn.Module):
 
     def example(self, count: int) -> dict[str, Tensor]:
         """The inputs, by name and in order."""
-        inputs = {
-            name: torch.full((count,), space.start) if isinstance(space, Discrete) else _zeros(count, space)
-            for name, space in leaves(self.spec.observation, "observation", "_")
-        }
+        spaces = leaves(self.spec.observation, "observation", "_")
+        inputs = {name: self._example(space, count) for name, space in spaces}
         state = {name: part.new_zeros(count, *part.shape[1:]) for name, part in leaves(self.initial, "state", "_")}
         return inputs | ({"is_init": torch.ones(count, dtype=torch.bool), **state} if state else {})
 
     def output_names(self) -> list[str]:
-        return ["action", *(name for name, _ in leaves(self.initial, "next_state", "_"))]
+        actions = named_parts(getattr(self.spec.action, "parts", None), "action", "_")
+        return [name for name, _ in (*actions, *leaves(self.initial, "next_state", "_"))]
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         given, count = iter(inputs), inputs[0].shape[0]
@@ -55,12 +56,15 @@ class Standalone(nn.Module):
         output, state = self.policy(unchecked(step, [count]), unchecked(state, [count]), explore=False)
         parts = leaves(map_tree(lambda _, part: part, self.initial, state))
         action = output["action"] if self.task is None else output["action"][:, : self.spec.action.size]
-        return self.spec.action.decode(action), *(part for _, part in parts)
+        return tuple(part for _, part in (*named_parts(self.spec.action.decode(action)), *parts))
 
-
-def _zeros(count: int, space: Box) -> Tensor:
-    return torch.zeros(count, *space.shape, dtype=getattr(torch, space.dtype))
+    def _example(self, space: Any, count: int) -> Tensor:
+        if isinstance(space, Text):
+            return torch.zeros(count, self.policy.text_encoder.size)
+        zeros = torch.zeros(count, *space.shape, dtype=getattr(torch, space.dtype))
+        return ~zeros if isinstance(space, Mask) else space.decode(zeros)
 
 
 def _encode(space: Any, values: Tensor) -> Tensor:
-    return values - space.start if isinstance(space, Discrete) else values
+    """Choices count from 0 inside voltrl."""
+    return values if isinstance(space, Box | Mask | Text) else values - space.decode(torch.zeros_like(values))

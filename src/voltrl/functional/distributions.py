@@ -1,12 +1,15 @@
 """Action distributions. Those of torch.distributions take longer to build than a small actor takes to run."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
+from torch.nn.functional import pad, softplus
 
 LOG_ROOT_TAU = math.log(2 * math.pi) / 2
+NEVER = -1e9
+"""This is the logit of an option that is not allowed. With −inf, an entropy would be NaN."""
 
 
 def draw_category(weights: Tensor) -> Tensor:
@@ -67,3 +70,60 @@ class Normal:
     def kl(self, other: "Normal") -> Tensor:
         spread = (self.std.square() + (self.mode - other.mode).square()) / other.std.square()
         return ((spread - 1) / 2 + other.log_std - self.log_std).sum(-1)
+
+
+class MaskedCategorical(Categorical):
+    """Gives no probability to the options where `allowed` is False."""
+
+    def __init__(self, logits: Tensor, allowed: Tensor | None = None) -> None:
+        super().__init__(logits if allowed is None else logits.where(allowed, NEVER))
+
+    def sample(self) -> Tensor:
+        """The Gumbel noise is bounded, so that even a random number of exactly 0 cannot lift a masked option."""
+        return (self.log_probs - torch.empty_like(self.log_probs).exponential_().log().clamp(-50, 50)).argmax(-1)
+
+
+class Joint:
+    """An action of independent parts, `[..., C + D]`: C values from `amounts`, and then D choices as floats.
+
+    Args:
+        amounts: A distribution such as `Normal`, or None if there are only choices.
+        logits, allowed: `[..., sum(choices)]`, for the options of each choice in turn.
+    """
+
+    def __init__(self, amounts: Any, logits: Tensor, choices: tuple[int, ...], allowed: Tensor | None = None) -> None:
+        self.amounts, self.count = amounts, len(choices)
+        self.options = MaskedCategorical(
+            by_choice(logits if allowed is None else logits.where(allowed, NEVER), choices)
+        )
+
+    @property
+    def mode(self) -> Tensor:
+        chosen = self.options.mode.float()
+        return chosen if self.amounts is None else torch.cat([self.amounts.mode, chosen], -1)
+
+    def sample(self) -> Tensor:
+        chosen = self.options.sample().float()
+        return chosen if self.amounts is None else torch.cat([self.amounts.sample(), chosen], -1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        total = self.options.log_prob(action[..., -self.count :].long()).sum(-1)
+        return total if self.amounts is None else total + self.amounts.log_prob(action[..., : -self.count])
+
+    def entropy(self) -> Tensor:
+        total = self.options.entropy().sum(-1)
+        return total if self.amounts is None else total + self.amounts.entropy()
+
+    def kl(self, other: "Joint") -> Tensor:
+        total = self.options.kl(other.options).sum(-1)
+        return total if self.amounts is None else total + self.amounts.kl(other.amounts)
+
+
+def by_choice(values: Tensor, choices: tuple[int, ...], width: int | None = None, fill: float = NEVER) -> Tensor:
+    """Lay `[..., sum(choices)]` out as `[..., len(choices), width]`. Shorter choices are padded with `fill`."""
+    width = width or max(choices)
+    if set(choices) == {width}:
+        return values.unflatten(-1, (len(choices), width))
+    return torch.stack(
+        [pad(part, (0, width - part.shape[-1]), value=fill) for part in values.split(list(choices), -1)], -2
+    )

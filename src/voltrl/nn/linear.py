@@ -1,4 +1,4 @@
-"""Output layers for mixed precision."""
+"""Linear layers: one with orthogonal weights, and an output layer for mixed precision."""
 
 import torch
 from torch import Tensor, nn
@@ -12,3 +12,10 @@ class Float32Linear(nn.Linear):
             return super().forward(input)
         with torch.autocast(input.device.type, enabled=False):
             return super().forward(input.float())
+
+
+def orthogonal_linear(inputs: int, outputs: int, gain: float = 2**0.5, kind: type[nn.Linear] = nn.Linear) -> nn.Linear:
+    layer = kind(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer

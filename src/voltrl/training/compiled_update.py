@@ -31,7 +31,7 @@ class CompiledUpdate:
     def run(self, step: Callable[..., Any], batch: Any, *counters: int) -> Any:
         """Do the work of `step(batch, *counters)`. Lightning passes the batch's index to a step that asks for it."""
         self._step, self._counters, model = step, counters, self._model
-        if (result := self.function(batch)) is NO_GRAPH:
+        if (result := self.function(model.graph_inputs(batch))) is NO_GRAPH:
             return step(batch, *counters)
         output, names, means, numbers, logs, added = result
         for key, value in added.items():

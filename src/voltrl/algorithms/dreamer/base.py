@@ -12,10 +12,9 @@ from torch import Tensor
 from voltrl.algorithms.dreamer.parts import Parts
 from voltrl.algorithms.dreamer.policy import DreamerPolicy
 from voltrl.algorithms.dreamer.world_model import State, WorldModel
-from voltrl.core import Algorithm
+from voltrl.encoders import EncoderAlgorithm
 from voltrl.errors import require, require_fraction
 from voltrl.limits import require_sizes
-from voltrl.system.console import say
 
 
 class Filtered(NamedTuple):
@@ -36,9 +35,10 @@ class Filtered(NamedTuple):
         return self.states.map(lambda part: part.detach().flatten(0, 1))
 
 
-class Dreamer(Algorithm):
+class Dreamer(EncoderAlgorithm):
     """Both versions build their networks, filter a batch and compute their prediction losses in this way."""
 
+    own_encoder = "the paper's convolutions"
     exploration_std = 0.0
 
     def build(self, parts: Parts, horizon: int, discount: float, td_lambda: float) -> None:
@@ -46,15 +46,8 @@ class Dreamer(Algorithm):
         require(horizon >= 2, f"model.horizon must be at least 2, not {horizon}.")
         require_sizes("model", horizon=horizon)
         self.horizon, self.discount, self.td_lambda = horizon, discount, td_lambda
-        self.model = WorldModel(self.spec, parts)
+        self.model = WorldModel(self.spec, parts, self.encoding)
         self.actor, self.critic = parts.actor(self.spec.action), parts.critic()
-
-    def on_fit_start(self) -> None:
-        for name, space in self.model.inputs.vectors.items():
-            if len(space.shape) > 1 and space.size >= 1024:
-                say(
-                    f"Observation {name} {space} is flattened. To count as an image, it must be uint8 with 2 or 3 axes."
-                )
 
     def filter(self, batch: TensorDict) -> Filtered:
         """Infer the state after each step of the batch. That state has seen the action that earned the row's reward.

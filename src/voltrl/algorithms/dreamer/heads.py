@@ -4,6 +4,7 @@ Each one is built from a network's float32 output.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -18,12 +19,16 @@ from voltrl.functional.two_hot import symexp
 class Head(nn.Module):
     """A network whose output describes a distribution of this `kind`."""
 
-    def __init__(self, network: nn.Module, kind: type) -> None:
+    def __init__(self, network: nn.Module, kind: Callable[..., Any]) -> None:
         super().__init__()
         self.network, self.kind = network, kind
 
-    def forward(self, features: Tensor) -> Any:
-        return self.kind(self.network(features))
+    def forward(self, features: Tensor, allowed: Tensor | None = None) -> Any:
+        """`allowed` is an action mask."""
+        output = self.network(features)
+        if allowed is None:
+            return self.kind(output)
+        return (Masked if self.kind is Categorical else self.kind)(output, allowed)
 
 
 class Scalar(Protocol):
@@ -135,3 +140,17 @@ class Categorical(distributions.Categorical):
         return (self.log_probs[..., :-1].exp().cumsum(-1) <= torch.rand_like(self.log_probs[..., :1])).sum(-1)
 
     for_evaluation = sample
+
+
+class Masked(distributions.MaskedCategorical):
+    for_evaluation = distributions.MaskedCategorical.sample
+
+
+class Mixed(distributions.Joint):
+    """An action of several parts has a `BoundedNormal` for its continuous values, and a categorical for each choice."""
+
+    def __init__(self, choices: tuple[int, ...], output: Tensor, allowed: Tensor | None = None) -> None:
+        amounts, logits = output[..., : -sum(choices)], output[..., -sum(choices) :]
+        super().__init__(BoundedNormal(amounts) if amounts.shape[-1] else None, logits, choices, allowed)
+
+    for_evaluation = distributions.Joint.sample

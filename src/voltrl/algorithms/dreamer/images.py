@@ -116,11 +116,6 @@ class EnlargingConv(nn.Conv2d):
 def _pyramid(shape: Shape, depth: int) -> tuple[list[int], tuple[int, int]]:
     """Return V3's channel counts, from the image to the smallest map, and the sides of that map."""
     stages = stages_for(shape)
-    require(
-        shape[1] % 2**stages == shape[2] % 2**stages == 0,
-        f"DreamerV3 halves {shape[1]}×{shape[2]} images {stages} times, so their sides must be multiples of "
-        f"{2**stages}.\nSet env.image_size=64, or resize them with one of env.wrappers.",
-    )
     return [shape[0], *(depth * factor for factor in (2, 3, 4, 4)[:stages])], (shape[1] >> stages, shape[2] >> stages)
 
 

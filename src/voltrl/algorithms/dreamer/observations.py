@@ -12,35 +12,43 @@ from torch import Tensor, nn
 from voltrl.algorithms.dreamer.images import Shape
 from voltrl.algorithms.dreamer.parts import Parts
 from voltrl.core import Box, Discrete, Spec
-from voltrl.errors import require
-from voltrl.system.tree import Tree, leaves
+from voltrl.encoders import Encoding, ObservationEncoder
+from voltrl.system.tree import Tree
 
 
 class Inputs:
-    """Stacks an observation's images as channels, and joins its other arrays into one vector."""
+    """Prepares an observation. Its images are stacked as channels, and its other arrays are joined into one vector.
 
-    def __init__(self, spec: Spec, parts: Parts) -> None:
-        self._spec, self._parts = spec, parts
-        spaces = dict(leaves(spec.observation))
-        self.images: dict[str, Shape] = {name: space.image_shape for name, space in spaces.items() if space.image_shape}
-        self.vectors: dict[str, Box | Discrete] = {name: spaces[name] for name in spaces if name not in self.images}
-        self.discrete = {name for name, space in spaces.items() if isinstance(space, Discrete)}
-        self._spaces = spaces
-        sides = {shape[1:] for shape in self.images.values()}
-        require(
-            len(sides) <= 1, f"Dreamer needs images of one size, and this task has {spec}. Resize them in a wrapper."
-        )
-        self.image_shape = (sum(shape[0] for shape in self.images.values()), *sides.pop()) if sides else None
-        self.vector_size = sum(space.size for space in self.vectors.values())
+    Attributes:
+        images: The shape of each image. All are brought to the largest height and width among them.
+        vectors: The size of each other array. A text counts as its embedding.
+        padded_shape: The networks are built for the stacked images at this size, which may have a margin.
+    """
+
+    def __init__(self, spec: Spec, parts: Parts, encoding: Encoding) -> None:
+        self.spec, self._parts = spec, parts
+        shapes = {name: space.image_shape for name, space in spec.parts.items() if space.image_shape}
+        height, width = (max((shape[axis] for shape in shapes.values()), default=0) for axis in (1, 2))
+        self.images: dict[str, Shape] = {name: (shape[0], height, width) for name, shape in shapes.items()}
+        self.text_encoder = encoding.text if spec.has_text else None
+        self.vectors = {
+            name: encoding.text.size if space.kind == "text" else space.feature_size
+            for name, space in spec.parts.items()
+            if space.kind not in ("image", "mask")
+        }
+        self.discrete = {name for name, space in spec.parts.items() if isinstance(space, Discrete)}
+        self.sides, self.vector_size = (height, width), sum(self.vectors.values())
+        channels = sum(shape[0] for shape in shapes.values())
+        self.padded_shape = parts.padded((channels, height, width)) if shapes else None
 
     def __call__(self, observation: Tree) -> dict[str, Tensor]:
         """Return each array in the form that is encoded and reconstructed.
 
         Images have their channels first and lie in [0, 1]. Discrete values are one-hot. The rest is flat and squashed.
         """
-        arrays = self._spec.arrays(observation)
-        vectors = {name: self._vector(space, arrays[name]) for name, space in self.vectors.items()}
-        return {**vectors, **{name: self._spaces[name].channels_first(arrays[name]) / 255 for name in self.images}}
+        arrays = self.spec.arrays(observation)
+        vectors = {name: self._vector(name, arrays[name]) for name in self.vectors}
+        return {**vectors, **{name: self._image(name, arrays[name]) for name in self.images}}
 
     def shown(self, arrays: dict[str, Tensor]) -> dict[str, Tensor]:
         """Join the prepared arrays into one `image` and one `vector` for display. The vector is unsquashed."""
@@ -48,28 +56,49 @@ class Inputs:
         kinds: dict[str, Any] = {"image": (self.images, -3), "vector": (self.vectors, -1)}
         return {kind: _join(arrays | plain, names, axis) for kind, (names, axis) in kinds.items() if names}
 
-    def _vector(self, space: Box | Discrete, values: Tensor) -> Tensor:
-        if isinstance(space, Discrete):
-            return F.one_hot(values, space.size).float()
-        flat = values.reshape(*values.shape[: values.ndim - len(space.shape)], space.size)
-        return self._parts.squash(flat / 255 if space.dtype == "uint8" else flat)
+    def _vector(self, name: str, values: Tensor) -> Tensor:
+        space: Any = self.spec.parts[name]
+        if self.text_encoder is not None and space.kind == "text":
+            return self._parts.squash(self.text_encoder(values) * self.text_encoder.size**0.5)
+        return space.features(values) if name in self.discrete else self._parts.squash(space.features(values))
+
+    def _image(self, name: str, values: Tensor) -> Tensor:
+        images = cast(Any, self.spec.parts[name]).pixels(values)
+        images = images if images.is_floating_point() else images / 255
+        if images.shape[-2:] == self.sides:
+            return images
+        return F.interpolate(images.flatten(0, -4), self.sides, mode="bilinear").unflatten(0, images.shape[:-3])
 
 
 class Encoder(nn.Module):
-    def __init__(self, inputs: Inputs, parts: Parts) -> None:
+    """With `encoder=auto`, the version's own network takes the stacked images. Any other takes each camera apart."""
+
+    def __init__(self, inputs: Inputs, parts: Parts, encoding: Encoding) -> None:
         super().__init__()
-        self.inputs = inputs
+        self.inputs, self.text_encoder = inputs, inputs.text_encoder
         self.vector = parts.vector_encoder(inputs.vector_size) if inputs.vectors else None
-        self.image = parts.image_encoder(inputs.image_shape) if inputs.image_shape else None
+        self.image: Any = None
+        if inputs.padded_shape and encoding.encoder == "auto":
+            self.image = encoding.adopt(parts.image_encoder(inputs.padded_shape))
+        elif inputs.padded_shape:
+            cameras = {name: Box(shape, read_as="image", channels_last=False) for name, shape in inputs.images.items()}
+            self.image = ObservationEncoder(
+                Spec(cameras, inputs.spec.action), encoding, width=parts.width, normalized=True
+            )
         self.size = parts.width * bool(inputs.vectors) + cast(int, getattr(self.image, "size", 0))
 
     def forward(self, arrays: dict[str, Tensor]) -> Tensor:
         """Embed the `arrays` that `Inputs` prepared."""
-        embeddings = []
+        embeddings, inputs = [], self.inputs
         if self.vector is not None:
-            embeddings.append(self.vector(_join(arrays, self.inputs.vectors, -1)))
-        if self.image is not None:
-            images = _join(arrays, self.inputs.images, -3)
+            embeddings.append(self.vector(_join(arrays, inputs.vectors, -1)))
+        if isinstance(self.image, ObservationEncoder):
+            embeddings.append(self.image(arrays))
+        elif inputs.padded_shape is not None:
+            images = _join(arrays, inputs.images, -3)
+            if inputs.padded_shape[1:] != inputs.sides:
+                below, right = (full - side for full, side in zip(inputs.padded_shape[1:], inputs.sides, strict=True))
+                images = F.pad(images, (0, right, 0, below), value=0.5)
             embeddings.append(self.image(images.flatten(0, -4)).unflatten(0, images.shape[:-3]))
         return torch.cat(embeddings, -1)
 
@@ -79,16 +108,17 @@ class Decoder(nn.Module):
         super().__init__()
         self.inputs, self.error_weight = inputs, parts.error_weight
         self.vector = parts.vector_decoder(inputs.vector_size) if inputs.vectors else None
-        self.image = parts.image_decoder(inputs.image_shape) if inputs.image_shape else None
+        self.image = parts.image_decoder(inputs.padded_shape) if inputs.padded_shape else None
 
     def forward(self, features: Tensor) -> dict[str, Tensor]:
         """Reconstruct the arrays that `Inputs` prepares. For a discrete array, return logits."""
         inputs = self.inputs
         outputs: list[Tensor] = []
         if self.vector is not None:
-            outputs += self.vector(features).split([space.size for space in inputs.vectors.values()], -1)
+            outputs += self.vector(features).split(list(inputs.vectors.values()), -1)
         if self.image is not None:
             images = self.image(features.flatten(0, -2)).unflatten(0, features.shape[:-1])
+            images = images[..., : inputs.sides[0], : inputs.sides[1]]
             outputs += images.split([shape[0] for shape in inputs.images.values()], -3)
         return dict(zip([*inputs.vectors, *inputs.images], outputs, strict=True))
 

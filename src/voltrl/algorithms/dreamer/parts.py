@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from voltrl.algorithms.dreamer.heads import Head
 from voltrl.algorithms.dreamer.images import Shape
 from voltrl.algorithms.dreamer.latents import Latent
-from voltrl.core import Box, Discrete
+from voltrl.core.composite import Action
+from voltrl.core.spaces import SMALLEST_SIDE
 from voltrl.errors import require_positive
 from voltrl.limits import MAX_SIZES, require_sizes
 
@@ -76,6 +78,10 @@ class Parts:
     def vector_decoder(self, outputs: int) -> nn.Module:
         return self.mlp(self.feature_size, 3, self.width, outputs)
 
+    def padded(self, shape: Shape) -> Shape:
+        """Return the smallest shape that holds such an image, and that the image networks can be built for."""
+        return shape[0], max(shape[1], SMALLEST_SIDE), max(shape[2], SMALLEST_SIDE)
+
     def image_encoder(self, shape: Shape) -> nn.Module:
         """Build a network whose attribute `size` is its number of outputs."""
         raise NotImplementedError
@@ -92,14 +98,14 @@ class Parts:
     def critic(self) -> Head:
         raise NotImplementedError
 
-    def actor(self, space: Box | Discrete) -> Head:
+    def actor(self, space: Action) -> Head:
         raise NotImplementedError
 
     def mlp(self, inputs: int, layers: int, width: int, outputs: int | None = None) -> nn.Sequential:
         network = nn.Sequential(*(self.hidden(width if layer else inputs, width) for layer in range(layers)))
         return network if outputs is None else network.append(self.output(width, outputs))
 
-    def head(self, kind: type, layers: int, outputs: int, scale: float = 1.0) -> Head:
+    def head(self, kind: Callable[..., Any], layers: int, outputs: int, scale: float = 1.0) -> Head:
         """Build a network from f to a distribution. `scale` multiplies the initial weights of its output layer."""
         network = self.mlp(self.feature_size, layers, self.width, outputs)
         network[-1].get_parameter("weight").detach().mul_(scale)

@@ -5,7 +5,7 @@ from tensordict import TensorDict
 from torch import nn
 
 from voltrl.algorithms.dreamer.world_model import State, WorldModel
-from voltrl.core import Box, Policy, Spec
+from voltrl.core import Policy, Spec
 
 
 class DreamerPolicy(Policy):
@@ -23,10 +23,7 @@ class DreamerPolicy(Policy):
         self.exploration_std = exploration_std
 
     def initial_state(self, count: int) -> TensorDict:
-        shape, dtype = (
-            ((self.spec.action.size,), torch.float32) if isinstance(self.spec.action, Box) else ((), torch.int64)
-        )
-        state = {**self.rssm.initial(count)._asdict(), "action": torch.zeros(count, *shape, dtype=dtype)}
+        state = {**self.rssm.initial(count)._asdict(), "action": torch.from_numpy(self.spec.blank_actions(count))}
         return TensorDict(state, [count], self.device)
 
     def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
@@ -35,10 +32,12 @@ class DreamerPolicy(Policy):
             State(state["h"], state["z"]), state["action"][None], embedding[None], step["is_init"].T
         )
         now = states.map(lambda part: part[0])
-        actions = self.actor(now.features)
+        allowed = [self.spec.action_mask(step["observation"])] if self.spec.has_mask else []
+        actions = self.actor(now.features, *allowed)
         action = actions.sample() if explore else actions.for_evaluation()
         if explore and self.exploration_std:
             action = action + self.exploration_std * torch.randn_like(action)
-        action = action.clamp(-1, 1) if action.is_floating_point() else action
+        if amounts := self.spec.action.continuous:
+            action = torch.cat([action[:, :amounts].clamp(-1, 1), action[:, amounts:]], 1)
         state = TensorDict({**now._asdict(), "action": action.clone()}, step.batch_size, self.device)
         return TensorDict(action=action, batch_size=step.batch_size), state

@@ -18,7 +18,8 @@ from voltrl.algorithms.dreamer.latents import GaussianLatent, Latent
 from voltrl.algorithms.dreamer.layers import GRUCore, glorot
 from voltrl.algorithms.dreamer.parts import Parts
 from voltrl.algorithms.dreamer.world_model import State
-from voltrl.core import Box, Discrete, Optimization, Spec
+from voltrl.core import Optimization, Spec
+from voltrl.core.composite import Action
 from voltrl.errors import require, require_not_negative, require_positive
 from voltrl.functional.returns import lambda_return
 from voltrl.nn import Float32Linear
@@ -62,9 +63,9 @@ class V1Parts(Parts):
     def critic(self) -> Head:
         return self.head(heads.UnitGaussian, 3, 1)
 
-    def actor(self, space: Box | Discrete) -> Head:
+    def actor(self, space: Action) -> Head:
         require(
-            isinstance(space, Box),
+            not space.choices,
             f"DreamerV1 needs continuous actions, and this task's are discrete ({space}). Try experiment=dreamer.",
         )
         return self.head(heads.TanhNormal, 4, 2 * space.size)
@@ -101,8 +102,9 @@ class DreamerV1(Dreamer):
         critic_lr: float = 8e-5,
         max_grad_norm: float = 100.0,
         exploration_std: float = 0.0,
+        **encoding: Any,
     ) -> None:
-        super().__init__(spec)
+        super().__init__(spec, **encoding)
         require_positive(lr=lr, actor_lr=actor_lr, critic_lr=critic_lr, max_grad_norm=max_grad_norm)
         require_not_negative(free_nats=free_nats, kl_weight=kl_weight, exploration_std=exploration_std)
         self.build(self.parts_class(state_size, width, rssm_width, depth, latents), horizon, discount, td_lambda)
@@ -151,7 +153,8 @@ class DreamerV1(Dreamer):
     def optimizations(self) -> dict[str, Optimization]:
         return {
             name: Optimization(
-                torch.optim.Adam(self.get_submodule(name).parameters(), lr, eps=1e-7, fused=True), self.max_grad_norm
+                torch.optim.Adam(self.groups(self.get_submodule(name).parameters()), lr, eps=1e-7, fused=True),
+                self.max_grad_norm,
             )
             for name, lr in self.rates.items()
         }

@@ -18,7 +18,8 @@ from voltrl.algorithms.dreamer.images import Shape
 from voltrl.algorithms.dreamer.latents import CategoricalLatent, Latent
 from voltrl.algorithms.dreamer.layers import BLOCKS, BlockGRUCore, normed_layer, truncated
 from voltrl.algorithms.dreamer.parts import Parts
-from voltrl.core import Box, Discrete, Optimization, Spec
+from voltrl.core import Discrete, Optimization, Spec
+from voltrl.core.composite import Action
 from voltrl.errors import require, require_fraction, require_not_negative, require_positive
 from voltrl.functional.percentiles import outer_percentiles
 from voltrl.functional.returns import lambda_return
@@ -71,6 +72,13 @@ class V3Parts(Parts):
     def unsquash(self, vector: Tensor) -> Tensor:
         return symexp(vector)
 
+    def padded(self, shape: Shape) -> Shape:
+        """The networks halve and double the sides several times, so those must be multiples of a power of 2."""
+        shape = super().padded(shape)
+        multiple = 2 ** images.stages_for(shape)
+        padded = shape[0], shape[1] + -shape[1] % multiple, shape[2] + -shape[2] % multiple
+        return shape if padded == shape else self.padded(padded)  # a larger image may get one more stage
+
     def image_encoder(self, shape: Shape) -> nn.Module:
         return images.PooledEncoder(shape, self.depth)
 
@@ -86,9 +94,11 @@ class V3Parts(Parts):
     def critic(self) -> Head:
         return self.head(heads.TwoHot, 3, heads.TwoHot.BINS, scale=0)
 
-    def actor(self, space: Box | Discrete) -> Head:
+    def actor(self, space: Action) -> Head:
         if isinstance(space, Discrete):
             return self.head(heads.Categorical, 3, space.size, scale=0.01)
+        if space.choices:
+            return self.head(partial(heads.Mixed, space.choices), 3, space.continuous + space.size, scale=0.01)
         return self.head(heads.BoundedNormal, 3, 2 * space.size, scale=0.01)
 
 
@@ -136,8 +146,9 @@ class DreamerV3(Dreamer):
         lr_warmup: int = 1000,
         lr_decay: bool = False,
         adaptive_clip: float = 0.3,
+        **encoding: Any,
     ) -> None:
-        super().__init__(spec)
+        super().__init__(spec, **encoding)
         require_positive(lr=lr, adaptive_clip=adaptive_clip)
         require_fraction(target_rate=target_rate, range_rate=range_rate)
         require_not_negative(lr_warmup=lr_warmup, free_nats=free_nats, entropy_weight=entropy_weight)
@@ -216,6 +227,5 @@ class DreamerV3(Dreamer):
         return (~rows.is_last[:-1] * self.critic(rows.features[:-1]).loss(returns, slow_value[:-1])).mean()
 
     def optimizations(self) -> dict[str, Optimization]:
-        weights = [weight for weight in self.parameters() if weight.requires_grad]
-        optimizer = LaProp(weights, self.lr, clip=self.adaptive_clip, warmup=self.lr_warmup)
+        optimizer = LaProp(self.groups(self.parameters()), self.lr, clip=self.adaptive_clip, warmup=self.lr_warmup)
         return {"total": Optimization(optimizer, schedule=self.schedule)}

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from voltrl.algorithms.dreamer.observations import Decoder, Encoder, Inputs
 from voltrl.algorithms.dreamer.parts import Parts
-from voltrl.core import Discrete, Spec
+from voltrl.core import Spec
+from voltrl.encoders import Encoding
 
 
 class State(NamedTuple):
@@ -82,18 +82,18 @@ class RSSM(nn.Module):
         return State(packed["h"].float(), self.latent.unpack(packed["z"]))
 
     def _as_input(self, action: Tensor) -> Tensor:
-        if isinstance(self.action_space, Discrete):
-            return F.one_hot(action, self.action_space.size).float()
+        if self.action_space.choices:
+            return self.action_space.as_vector(action)
         return action / action.detach().abs().clamp(min=1)
 
 
 class WorldModel(nn.Module):
     """`continuation` predicts the chance that the episode goes on from a state."""
 
-    def __init__(self, spec: Spec, parts: Parts) -> None:
+    def __init__(self, spec: Spec, parts: Parts, encoding: Encoding | None = None) -> None:
         super().__init__()
-        self.inputs = Inputs(spec, parts)
-        self.encoder = Encoder(self.inputs, parts)
+        self.inputs = Inputs(spec, parts, encoding := encoding or Encoding())
+        self.encoder = Encoder(self.inputs, parts, encoding)
         self.rssm = RSSM(spec, self.encoder.size, parts)
         self.decoder = Decoder(self.inputs, parts)
         self.reward, self.continuation = parts.reward(), parts.continuation()

@@ -75,7 +75,7 @@ class GACDataModule(MixedDataModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        self._starts, self._has_warned = getattr(self, "_starts", torch.empty(0, self.spec.feature_size)), False
+        self._starts, self._has_warned = getattr(self, "_starts", torch.empty(0)), False
         if self.offline is None:
             return
         require(
@@ -83,12 +83,7 @@ class GACDataModule(MixedDataModule):
             "G learns from the learner's steps and the expert's. Give both a share with data.dataset_fraction, and "
             "each device a data.batch_size of 2 or more.",
         )
-        episodes = self.offline.episodes
-        first = episodes.take(("observations", "actions"), episodes.first_steps)
-        state = self._features(self.spec.encode_observation(first["observations"]))
-        action = torch.from_numpy(self.spec.action.encode(first["actions"]))
-        self._expert_starts = TensorDict(expert_state=state, expert_action=action, batch_size=[len(state)])
-        self._warn_of_survival_bias(episodes.terminated)
+        self._warn_of_survival_bias(self.offline.episodes.terminated)
 
     def train_dataloader(self) -> Any:
         model = self.model
@@ -98,6 +93,12 @@ class GACDataModule(MixedDataModule):
                 f"Warning: model.reward_stop={model.reward_stop} fixes a reward that is still random, as its "
                 f"first step would be at update {first}. Raise that, or give a reward with init_from=reward.pt."
             )
+        if self.offline is not None:  # not in `setup`, because a resumed encoder has its weights only now
+            episodes = self.offline.episodes
+            steps = episodes.take(("observations", "actions"), episodes.first_steps)
+            state = self._features(episodes.encode_observations(self.spec, steps["observations"]))
+            action = torch.from_numpy(self.spec.action.encode(steps["actions"]))
+            self._expert_starts = TensorDict(expert_state=state, expert_action=action, batch_size=[len(state)])
         return super().train_dataloader()
 
     def state_dict(self) -> dict[str, Any]:
@@ -109,7 +110,10 @@ class GACDataModule(MixedDataModule):
         self._starts = starts[distributed.rank()] if len(starts) == distributed.world_size() else torch.cat(starts)
 
     def _features(self, observation: Tree) -> Tensor:
-        return self.spec.features(map_tree(lambda part: torch.as_tensor(part).cpu().clone(), observation))
+        model = self.model
+        return model.encoder(
+            map_tree(lambda part: torch.as_tensor(part).to(model.device, copy=True), observation)
+        ).cpu()
 
     def _warn_of_survival_bias(self, terminated: np.ndarray) -> None:
         """Gymnasium does not say which of its tasks can terminate, so this waits for an episode that does."""

@@ -34,14 +34,14 @@ class Steps(NamedTuple):
 
     @classmethod
     def recorded(cls, episode: Episodes, spec: Spec) -> Steps:
-        observations = spec.encode_observation(episode.observations)
+        observations = episode.encode_observations(spec, episode.observations)
         return cls(observations, spec.action.encode(episode.actions), episode.rewards.astype(np.float64))
 
     def pairs(self, model: GAC) -> tuple[Tensor, Tensor]:
         observations, actions = map_tree(
             lambda a: torch.tensor(a, device=model.device), {0: self[0], 1: self[1]}
         ).values()
-        return model.spec.features(observations), actions
+        return model.encoder(observations), actions
 
 
 @torch.no_grad()

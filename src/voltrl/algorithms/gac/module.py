@@ -24,6 +24,9 @@ from voltrl.nn import Target
 class GAC(SAC):
     """Also takes the arguments of `SAC`. G has the critics' sizes, rate and target settings.
 
+    G has an output for each of the reward's weights, so no image network can be among those. Images therefore go
+    through one frozen encoder, which the actor, the critics, the reward and G share.
+
     Args:
         reward_width: The hidden layer of the paper's reward network.
         reward_network, reward_kwargs: Another network in its place: see `Reward`.
@@ -55,9 +58,18 @@ class GAC(SAC):
         self.reward_lr, self.reward_every, self.reward_stop = reward_lr, reward_every, reward_stop
         self.q_gradient_steps, self.head_start = q_gradient_steps, head_start
         require(reward_network or not reward_kwargs, "model.reward_kwargs are for your own model.reward_network.")
-        self.reward = Reward(spec, reward_network, reward_kwargs if reward_network else {"width": reward_width})
-        self.q_gradient = QGradient(spec.feature_size, spec.action.size, self.width, self.layers, self.reward.size)
+        require(
+            not (sac.get("encoder_lr") or sac.get("random_shift")),
+            "GAC does not train its encoder, so it takes no model.encoder_lr or model.random_shift.",
+        )
+        kwargs = reward_kwargs if reward_network else {"width": reward_width}
+        self.reward = Reward(self.spec, reward_network, kwargs, self.encoder.requires_grad_(False).eval())
+        self.q_gradient = QGradient(self.encoder.size, spec.action.size, self.width, self.layers, self.reward.size)
         self.target_q_gradient = Target(self.q_gradient, self.target_critic.rate)
+
+    def describe_observation(self) -> dict[str, str]:
+        lines, is_said = super().describe_observation(), self.encoding.encoder_frozen
+        return {name: line + ", frozen" * (name in self.encoder.images and not is_said) for name, line in lines.items()}
 
     def learns_q_gradient(self, update: int) -> bool:
         return self.reward_stop is None or update <= self.reward_stop
@@ -79,7 +91,7 @@ class GAC(SAC):
             self.optimize("reward", self.reward_loss(batch["starts"]))
             self.reward.is_learned.fill_(True)
         with torch.no_grad():
-            batch["next", "reward"] = self.reward(self.spec.features(batch["observation"]), batch["action"])
+            batch["next", "reward"] = self.reward(self.encoder(batch["observation"]), batch["action"])
         super().training_step(batch)
 
     def q_gradient_loss(self, steps: TensorDict) -> Tensor:
@@ -87,9 +99,9 @@ class GAC(SAC):
 
         a′ is the demonstration's for the expert's steps, and a fresh sample of the actor for the learner's.
         """
-        state, is_expert, outcome = self.spec.features(steps["observation"]), steps["from_dataset"], steps["next"]
+        state, is_expert, outcome = self.encoder(steps["observation"]), steps["from_dataset"], steps["next"]
         with torch.no_grad():
-            next_state = self.spec.features(outcome["observation"])
+            next_state = self.encoder(outcome["observation"])
             next_action = torch.where(is_expert, steps["next_action"], self.actor.sample(next_state)[0])
             later = self.target_q_gradient(next_state, next_action, is_expert)
             target = self.reward.gradients(state, steps["action"]).addcmul_(
@@ -115,7 +127,7 @@ class GAC(SAC):
         NumPy in and out, in the environment's units. The expectation is over `samples` actions.
         """
         require_positive(samples=samples)
-        state, action, is_single = encode_pairs(self.spec, observation, action, self.device)
+        state, action, is_single = encode_pairs(self.encoder, observation, action, self.device)
         expected = sum(self.q_gradient(state, self.actor.sample(state)[0], False) for _ in range(samples)) / samples
         score = self.q_gradient(state, action, False) - expected
         return (score[0] if is_single else score).cpu().numpy()

@@ -6,6 +6,7 @@ from voltrl.algorithms.gac.module import GAC
 from voltrl.algorithms.gac.reward_file import is_reward_file, reward_of, unpack
 from voltrl.compat.old_env import upgraded_env
 from voltrl.core import Algorithm, Spec
+from voltrl.core.reading import settled
 from voltrl.errors import UserError, require
 from voltrl.system.console import say
 
@@ -18,9 +19,8 @@ def recognizes(content: Any) -> bool:
 
 def arguments(content: dict[str, Any], path: object) -> dict[str, Any]:
     saved = unpack(content, path)
-    if saved["network"] is None:
-        return {"reward_network": None, "reward_width": saved["kwargs"]["width"]}
-    return {"reward_network": saved["network"], "reward_kwargs": saved["kwargs"]}
+    own = {"reward_kwargs": saved["kwargs"]} if saved["network"] else {"reward_width": saved["kwargs"]["width"]}
+    return {"reward_network": saved["network"], **own, **saved.get("encoding", {})}
 
 
 def environment(content: dict[str, Any]) -> dict[str, Any] | None:
@@ -31,6 +31,7 @@ def initialize(model: Algorithm, content: dict[str, Any], path: object) -> None:
     if not isinstance(model, GAC):
         raise UserError(f"{path} holds a reward. Train on it with experiment=gac.")
     saved = reward_of(content, path, model.spec)
+    model.take_spaces_from({**unpack(content, path), "spec": settled(saved.encoder.spec).to_dict()})
     shapes = [{name: tensor.shape for name, tensor in reward.state_dict().items()} for reward in (saved, model.reward)]
     require(
         shapes[0] == shapes[1] and saved.arguments["network"] == model.reward.arguments["network"],

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 
 from voltrl.algorithms.gac.networks import RewardMLP
-from voltrl.core import Spec
+from voltrl.core import Composite, Spec
 from voltrl.core.policy import as_batch
+from voltrl.encoders import Encoding, ObservationEncoder
 from voltrl.errors import UserError, require
 from voltrl.system.console import say
 from voltrl.system.imports import load_class
@@ -22,23 +23,31 @@ class Reward(nn.Module):
     Args:
         network: `my_module:MyReward`, a module that is built from `(state_size, action_size, **kwargs)` and maps
             `state [B, S]` and `action [B, A]` to B rewards. None is the paper's.
+        encoder: Turns observations into states, and is frozen. By default they are only flattened.
     """
 
     is_learned: Tensor
 
-    def __init__(self, spec: Spec, network: str | None = None, kwargs: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        network: str | None = None,
+        kwargs: dict[str, Any] | None = None,
+        encoder: ObservationEncoder | None = None,
+    ) -> None:
         super().__init__()
+        self.encoder = encoder or ObservationEncoder(spec, Encoding("mlp"))
         self.spec, self.arguments = spec, {"network": network, "kwargs": dict(kwargs or {})}
         kind = RewardMLP if network is None else load_class(network, nn.Module, "Check model.reward_network.")
         try:
-            self.network = kind(spec.feature_size, spec.action.size, **(kwargs or {})).eval()
+            self.network = kind(self.encoder.size, spec.action.size, **(kwargs or {})).eval()
         except TypeError as error:
             raise UserError(f"Cannot build the reward network: {error}\nCheck model.reward_kwargs.") from None
         self.register_buffer("is_learned", torch.tensor(False))
         self._trained = [name for name, weight in self.network.named_parameters() if weight.requires_grad]
         self.size = sum(weight.numel() for weight in self.theta().values())
         require(self.size, f"The reward network {network} has no trainable parameters.")
-        pairs = torch.zeros(2, spec.feature_size), torch.zeros(2, spec.action.size)
+        pairs = torch.zeros(2, self.encoder.size), torch.zeros(2, spec.action.size)
         shape, self._can_batch = self.network(*pairs).shape, True
         require(shape.numel() == 2, f"The reward network must give one reward for each pair. For 2 it gave {[*shape]}.")
         try:
@@ -76,14 +85,21 @@ class Reward(nn.Module):
     @torch.no_grad()
     def of(self, observation: Any, action: Any) -> np.ndarray:
         """The reward of one step, or of a batch: NumPy in and out, in the environment's units."""
-        state, action, is_single = encode_pairs(self.spec, observation, action, self.is_learned.device)
+        state, action, is_single = encode_pairs(self.encoder, observation, action, self.is_learned.device)
         return self(state, action).reshape(() if is_single else -1).cpu().numpy()
 
 
-def encode_pairs(spec: Spec, observation: Any, action: Any, device: torch.device) -> tuple[Tensor, Tensor, bool]:
+def encode_pairs(
+    encoder: ObservationEncoder, observation: Any, action: Any, device: torch.device
+) -> tuple[Tensor, Tensor, bool]:
     """From the environment's units to features `[B, S]` and actions `[B, A]`, and whether there was no batch axis."""
-    encoded, count = as_batch(spec, observation)
-    state = spec.features(map_tree(lambda array: torch.as_tensor(array, device=device), encoded))
+    encoded, count = as_batch(spec := encoder.spec, observation)
+    state = encoder(map_tree(lambda array: torch.as_tensor(array, device=device), encoded))
+    action = (
+        spec.action.flatten(action)
+        if isinstance(action, dict | tuple) and isinstance(spec.action, Composite)
+        else action
+    )
     require(
         np.size(action) == len(state) * spec.action.size,
         f"{len(state)} observations need as many actions {spec.action}, and these have shape {list(np.shape(action))}.",

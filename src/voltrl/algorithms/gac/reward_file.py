@@ -1,5 +1,6 @@
 """Rewards on disk: voltrl's own files, GAC's checkpoints, and the reference's `reward_step_N.pt`."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,11 @@ import torch
 
 from voltrl.algorithms.gac.reward import Reward
 from voltrl.checkpoint.format import PathLike, as_checkpoint, read_content, write_tensors
+from voltrl.checkpoint.migrations import with_reading
+from voltrl.checkpoint.networks import building_for
 from voltrl.core import Box, EnvConfig, Spec
+from voltrl.core.reading import settled
+from voltrl.encoders import Encoding, ObservationEncoder
 from voltrl.envs import env_spec
 from voltrl.errors import UserError, require
 
@@ -16,8 +21,12 @@ FORMAT_VERSION = 1
 
 def save_reward(reward: Reward, path: Path, updates: int, env: EnvConfig | None) -> None:
     weights = {name: tensor.cpu() for name, tensor in reward.network.state_dict().items()}
-    header = {"format": FORMAT_VERSION, "spec": reward.spec.to_dict(), "updates": updates}
+    header = {"format": FORMAT_VERSION, "spec": settled(reward.encoder.spec).to_dict(), "updates": updates}
     header |= {"env": env and env.to_dict(), "is_learned": bool(reward.is_learned)}
+    if not reward.encoder.is_plain:
+        encoding, tensors = reward.encoder.encoding, reward.encoder.state_dict()
+        header |= {"encoding": asdict(encoding), "encoder": {name: tensor.cpu() for name, tensor in tensors.items()}}
+        header["networks"] = encoding.networks(reward.spec)
     write_tensors(path, {"voltrl_reward": {**header, **reward.arguments, "weights": weights}})
 
 
@@ -41,12 +50,14 @@ def reward_of(content: Any, path: object, spec: Spec | None) -> Reward:
             f"{path} is a reward of {inputs} observation and action values, and this task has {spec}.",
         )
     else:
-        own = Spec.from_dict(saved["spec"])
+        own = Spec.from_dict(with_reading(saved["spec"], Reward))
         require(spec in (None, own), f"{path} is for other spaces or action bounds: {own}. This task has {spec}.")
         spec = own
-    with torch.random.fork_rng(devices=[]):
-        reward = Reward(spec, saved["network"], saved["kwargs"])
+    with torch.random.fork_rng(devices=[]), building_for(saved):
+        encoder = ObservationEncoder(spec, Encoding(**saved.get("encoding", {"encoder": "mlp"})), normalized=True)
+        reward = Reward(spec, saved["network"], saved["kwargs"], encoder.requires_grad_(False).eval())
     try:
+        encoder.load_state_dict(saved.get("encoder", {}))
         reward.network.load_state_dict(saved["weights"])
     except RuntimeError as error:
         raise UserError(f"The weights in {path} do not fit their network. {error}") from None
@@ -69,4 +80,7 @@ def unpack(content: Any, path: object) -> dict[str, Any]:
     require(weights, f"{path} holds no learned reward. Give a GAC run's reward.pt, or one of its checkpoints.")
     network = header["arguments"].get("reward_network")
     kwargs = header["arguments"].get("reward_kwargs") if network else {"width": len(weights["output.0.weight"])}
-    return {"spec": header["spec"], "network": network, "kwargs": kwargs, "weights": weights}
+    encoder = {k.removeprefix("encoder."): v for k, v in content["state_dict"].items() if k.startswith("encoder.")}
+    encoding = {key: value for key, value in header["arguments"].items() if key in asdict(Encoding())}
+    saved = {"spec": header["spec"], "network": network, "kwargs": kwargs, "weights": weights, "encoder": encoder}
+    return saved | {"encoding": encoding, "networks": header.get("networks", {})}

@@ -71,9 +71,14 @@ def value_statistics(model: PolicyGradient, episodes: list[EpisodeResult]) -> di
 @torch.enable_grad()
 def stiffness(model: PolicyGradient, steps: TensorDict) -> float:
     """Return the mean cosine between the gradients of ½(V − R)² at pairs of states. Low values suggest memorising."""
-    parameters, total, squares = list(model.parameters()), torch.zeros((), device=model.device), 0.0
+    parameters, total, squares = (
+        [p for p in model.parameters() if p.requires_grad],
+        torch.zeros((), device=model.device),
+        0.0,
+    )
     for step in steps.split(1):
-        loss = (model.value(step["observation"]) - step["target"]).square().sum() / 2
+        memory = [step["memory"]] if model.network.memory_size else []
+        loss = (model.value(step["observation"], *memory) - step["target"]).square().sum() / 2
         gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
         direction = torch.nn.functional.normalize(torch.cat([g.flatten() for g in gradients if g is not None]), dim=0)
         total, squares = total + direction, squares + direction.square().sum().item()

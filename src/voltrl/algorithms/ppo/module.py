@@ -6,17 +6,19 @@ in `algorithms/dcpg/` add them up in other ways.
 
 from copy import deepcopy
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from voltrl.algorithms.ppo.encoders import ConvLayers, Inputs, Kind, image_network
+from voltrl.algorithms.ppo.memory import Past
 from voltrl.algorithms.ppo.moments import Moments
-from voltrl.algorithms.ppo.networks import ActorCritic
+from voltrl.algorithms.ppo.networks import ActorCritic, tanh_layers
 from voltrl.algorithms.ppo.policy import ActorPolicy
-from voltrl.core import Algorithm, Optimization, Spec
+from voltrl.core import Optimization, Spec
+from voltrl.encoders import EncoderAlgorithm, ObservationEncoder
+from voltrl.encoders.convolutions import NatureConv, Shape
 from voltrl.errors import require, require_fraction, require_not_negative, require_positive
 from voltrl.functional.returns import rollout_return
 from voltrl.functional.schedules import warmup_cosine, warmup_linear
@@ -25,7 +27,7 @@ from voltrl.system import distributed
 from voltrl.system.tree import Tree
 
 
-class PolicyGradient(Algorithm):
+class PolicyGradient(EncoderAlgorithm):
     """A subclass defines `policy_loss`, and `auxiliary_loss` if it has that phase. Each phase has its own Adam.
 
     A batch has `[B]` steps. Each step has the `observation`, the `action` as it was drawn, its `log_prob` and `value`
@@ -33,7 +35,7 @@ class PolicyGradient(Algorithm):
     is the next step of the same episode. The auxiliary phase adds the columns that `annotate` returned.
 
     Args:
-        encoder: Images go through `impala`, `conv`, or `mlp` on flat pixels. Vectors always use the MLP.
+        encoder: See `EncoderAlgorithm`, whose other arguments it takes too. Vectors go through two tanh layers.
         conv_layers: The three convolutions of `conv` are `small` ones, or those of the `nature` CNN.
         width: The width of the features, and of the MLP's two layers.
         shared_encoder: Whether actor and critic have one encoder. None leaves it to the method.
@@ -45,6 +47,8 @@ class PolicyGradient(Algorithm):
             ±10.
         normalize_observations: Standardises vectors by their running moments, and clips them at ±10.
         greedy: Evaluates with the most probable action instead of a sampled one.
+        recurrent: The actor and the critic remember the episode so far, with a GRU.
+        sequence_length: A recurrent agent trains on sequences of so many steps. No gradient reaches further back.
     """
 
     shares_encoder: bool | None = True
@@ -60,8 +64,8 @@ class PolicyGradient(Algorithm):
         self,
         spec: Spec,
         *,
-        encoder: Kind = "impala",
-        conv_layers: ConvLayers = "small",
+        encoder: str = "impala",
+        conv_layers: Literal["small", "nature"] = "small",
         width: int = 256,
         shared_encoder: bool | None = None,
         discount: float = 0.999,
@@ -75,10 +79,19 @@ class PolicyGradient(Algorithm):
         normalize_rewards: bool = True,
         normalize_observations: bool = False,
         greedy: bool = False,
+        recurrent: bool = False,
+        sequence_length: int = 32,
+        **encoding: Any,
     ) -> None:
-        super().__init__(spec)
+        super().__init__(spec, encoder=encoder, **encoding)
         require_sizes("model", width=width)
-        require_positive(clip=clip, lr=lr, max_grad_norm=max_grad_norm)
+        require_positive(clip=clip, lr=lr, max_grad_norm=max_grad_norm, sequence_length=sequence_length)
+        require(conv_layers in ("small", "nature"), f"model.conv_layers is small or nature, not {conv_layers}.")
+        require(
+            not (recurrent and self.auxiliary_purpose),
+            f"{type(self).__name__}'s auxiliary phase trains on steps out of order, so it has no model.recurrent. "
+            "Use experiment=ppo.",
+        )
         require_fraction(discount=discount, gae_lambda=gae_lambda)
         require_not_negative(entropy_weight=entropy_weight)
         require(not (anneal and lr_decay), "model.anneal and model.lr_decay both lower the learning rate. Choose one.")
@@ -86,12 +99,21 @@ class PolicyGradient(Algorithm):
         self.lr, self.lr_decay, self.anneal = lr, lr_decay, anneal
         self.max_grad_norm, self.greedy = max_grad_norm, greedy
         self.register_buffer("clip_factor", torch.ones(()) if anneal else None, persistent=False)
-        inputs = Inputs(spec, encoder, normalize_observations)
-        shared = next(c for c in (shared_encoder, self.shares_encoder, bool(inputs.images)) if c is not None)
-        self.network = ActorCritic(inputs, spec.action, image_network(encoder, conv_layers), width, shared)
+        self.sequence_length = sequence_length if recurrent else 1
+        has_images = any(space.image_shape for space in self.spec.parts.values())
+        shared = next(c for c in (shared_encoder, self.shares_encoder, has_images) if c is not None)
+
+        def image_network(shape: Shape) -> torch.nn.Module:
+            is_nature = conv_layers == "nature" and encoder in ("auto", "conv")
+            encoding = self.encoding
+            return encoding.adopt(NatureConv(shape, width)) if is_nature else encoding.image_network(shape, width)
+
+        networks: dict[str, Any] = {"image_network": image_network, "vector_network": partial(tanh_layers, width=width)}
+        new_encoder = partial(ObservationEncoder, self.spec, self.encoding, width=width, **networks)
+        self.network = ActorCritic(new_encoder, shared=shared, standardize=normalize_observations, recurrent=recurrent)
         self.width, self.feature_size = width, self.network.encoder.size
         self.reward_moments = Moments() if normalize_rewards else None
-        self.observation_moments = deepcopy(inputs.moments)
+        self.observation_moments = deepcopy(self.network.inputs.moments)
 
     def training_step(self, batch: TensorDict) -> None:
         phase = batch.get_non_tensor("phase")
@@ -116,12 +138,13 @@ class PolicyGradient(Algorithm):
         δ_t = r_t + γ(1 − terminated)V(s′) − V(s_t), A_t = δ_t + γλ(1 − done)A_{t+1}, and R_t = A_t + V(s_t). The
         advantages are then standardised over the whole rollout, on all ranks together.
         """
-        reward, inputs = rollout["reward"], self.network.inputs
+        reward, encoder = rollout["reward"], self.network.encoder
         if self.reward_moments is not None:
             variances = self.reward_moments.update(rollout["reward_sum"])
             reward = Moments.scale(reward, variances[:, None])
         if self.observation_moments is not None:
-            self.observation_moments.update(inputs.vector(observations).to(self.device).flatten(0, 1)[None])
+            vectors: Any = encoder.vector(self.spec.arrays(observations))
+            self.observation_moments.update(vectors.to(self.device).flatten(0, 1)[None])
         continuation, gae_lambda = self.discount * ~rollout["terminated"], self.gae_lambda * ~rollout["truncated"]
         target = rollout_return(reward.float(), continuation, rollout["next_value"], gae_lambda)
         advantage = target - rollout["value"]
@@ -134,7 +157,7 @@ class PolicyGradient(Algorithm):
 
     def surrogate_loss(self, features: Tensor, batch: TensorDict) -> Tensor:
         """L_π = −min(ρÂ, clip(ρ, 1 ± ε)Â) − β·entropy, with ρ = π(a|s) / π_old(a|s)."""
-        policy, advantage = self.network.actor.policy(features), batch["advantage"]
+        policy, advantage = self.network.actor.policy(features, self.allowed(batch)), batch["advantage"]
         log_ratio, entropy = policy.log_prob(batch["action"]) - batch["log_prob"], policy.entropy().mean()
         ratio = log_ratio.exp()
         clip: Any = self.clip if self.clip_factor is None else self.clip * self.clip_factor
@@ -154,13 +177,25 @@ class PolicyGradient(Algorithm):
 
     def policy_drift(self, features: Tensor, batch: TensorDict) -> Tensor:
         """C_π = KL(π_frozen ‖ π), where π_frozen is the policy at the start of the auxiliary phase."""
-        actor = self.network.actor
-        drift = actor.distribution(batch["frozen_policy"]).kl(actor.policy(features)).mean()
+        actor, allowed = self.network.actor, self.allowed(batch)
+        drift = actor.distribution(batch["frozen_policy"], allowed).kl(actor.policy(features, allowed)).mean()
         self.record(policy_drift=drift)
         return drift
 
-    def value(self, observation: Tree) -> Tensor:
-        return self.network.value(observation)
+    def allowed(self, batch: TensorDict) -> Tensor | None:
+        return self.spec.action_mask(batch["observation"]) if self.spec.has_mask else None
+
+    def past(self, batch: TensorDict) -> Past | None:
+        return Past(batch["memory"], batch["continues"], self.sequence_length) if self.network.memory_size else None
+
+    def value(self, observation: Tree, memory: Tensor | None = None) -> Tensor:
+        """A recurrent agent that is given no `memory` takes the observations to be the first of their episodes."""
+        if not self.network.memory_size:
+            return self.network.value(observation)
+        if memory is None:
+            count = len(next(iter(self.spec.arrays(observation).values())))
+            memory = torch.zeros(count, self.network.memory_size, device=self.device)
+        return self.network(observation, Past(memory))[1]
 
     def scale_rewards(self, reward: Tensor) -> Tensor:
         """Convert rewards to the critic's units, without updating the normaliser."""
@@ -171,7 +206,9 @@ class PolicyGradient(Algorithm):
         schedule = partial(curve, warmup_fraction=0) if self.anneal or self.lr_decay else None
         return {
             phase: Optimization(
-                torch.optim.Adam(self.parameters(), self.lr, eps=1e-5, fused=True), self.max_grad_norm, schedule
+                torch.optim.Adam(self.groups(self.parameters()), self.lr, eps=1e-5, fused=True),
+                self.max_grad_norm,
+                schedule,
             )
             for phase in ("policy", "auxiliary")[: 1 + bool(self.auxiliary_purpose)]
         }
@@ -197,5 +234,5 @@ class PPO(PolicyGradient):
 
     def policy_loss(self, batch: TensorDict) -> Tensor:
         """L_π + ½·L_Vclip"""
-        features, value = self.network(batch["observation"])
+        features, value = self.network(batch["observation"], self.past(batch))
         return self.surrogate_loss(features, batch) + self.value_weight * self.value_loss(value, batch, self.value_clip)

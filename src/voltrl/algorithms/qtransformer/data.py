@@ -91,7 +91,8 @@ def _calibrate(model: QTransformerBase, dataset: OfflineDataModule) -> None:
     """Fit the model's scales to the data. Weights from another run keep the scales that they were trained with."""
     fresh = not model.calibrated
     if fresh:
-        model.calibrate(dataset.features())
+        encoder = model.network.encoder
+        model.calibrate(cast(Tensor, encoder.vector(arrays)) for arrays in dataset.observations(encoder.vectors))
     if not isinstance(model, QTransformer):
         return
     values = (_values(part, model.discount) for part in dataset.episodes.parts())

@@ -12,30 +12,38 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from voltrl.algorithms.qtransformer.networks import QNetwork
+from voltrl.algorithms.qtransformer.actions import ActionTokens
+from voltrl.algorithms.qtransformer.film import FiLMConv, LateFiLM
+from voltrl.algorithms.qtransformer.networks import QNetwork, States
 from voltrl.algorithms.qtransformer.policy import QTransformerPolicy
 from voltrl.algorithms.qtransformer.scaling import ValueScale
-from voltrl.core import Algorithm, Discrete, Optimization, Spec
+from voltrl.core import Optimization, Spec
+from voltrl.encoders import EncoderAlgorithm, ObservationEncoder
+from voltrl.encoders.convolutions import Shape
 from voltrl.errors import require, require_fraction, require_positive
-from voltrl.functional.bins import to_bins
+from voltrl.functional.distributions import NEVER
 from voltrl.functional.returns import n_step_return
 from voltrl.functional.schedules import warmup_cosine
 from voltrl.limits import require_sizes
 from voltrl.nn import Standardizer, Target
+from voltrl.system.tree import Tree, map_tree
 
 
-class QTransformerBase(Algorithm):
-    """The network, its inputs and its optimiser, which both objectives share.
+class QTransformerBase(EncoderAlgorithm):
+    """The network, its inputs and its optimiser, which both objectives share. See also `EncoderAlgorithm`.
 
     Args:
-        bins: K, for each dimension of a continuous action. A discrete action is one dimension with a bin per choice.
+        bins: K, for each dimension of a continuous action. A choice is one dimension with a bin per option.
         history: L, the states that the network sees.
         step_embeddings: Steps of an episode that have an embedding of their own. Later ones share the last.
         standardize: Standardise states with the dataset's mean and deviation.
         warmup_fraction: The share of the run over which the rate rises, before its cosine decay.
         exploration: T. When the policy explores, it draws bins in proportion to Q^(1/T). At 0 it takes the best.
+        image_tokens: The tokens that each image becomes.
+        random_shift: In an update, each image moves by up to so many pixels. None is 1/21 of its side.
     """
 
+    own_encoder = "convolutions with FiLM and TokenLearner"
     calibrated: Tensor
     lookahead = 0
     """Steps after the one being learned that the loss reads."""
@@ -59,10 +67,14 @@ class QTransformerBase(Algorithm):
         warmup_fraction: float = 0.1,
         max_grad_norm: float | None = 1.0,
         exploration: float = 0.0,
+        image_tokens: int = 4,
+        random_shift: int | None = None,
+        **encoding: Any,
     ) -> None:
-        super().__init__(spec)
-        action_size, bins = (1, spec.action.size) if isinstance(spec.action, Discrete) else (spec.action.size, bins)
+        super().__init__(spec, **encoding)
+        bins = bins if spec.action.continuous else max(spec.action.choices)
         require(bins >= 2, f"bins must be at least 2, not {bins}.")
+        require_sizes("model", image_tokens=image_tokens)
         require_sizes("model", bins=bins, history=history, width=width, layers=layers, step_embeddings=step_embeddings)
         require_positive(heads=heads, rotary_base=rotary_base, lr=lr, max_grad_norm=max_grad_norm)
         require_fraction(
@@ -72,10 +84,11 @@ class QTransformerBase(Algorithm):
         self.history, self.standardize, self.exploration = history, standardize, exploration
         self.lr, self.weight_decay = lr, weight_decay
         self.warmup_fraction, self.max_grad_norm = warmup_fraction, max_grad_norm
+        self.tokens, cameras = ActionTokens(self.spec, bins), partial(self.image_network, image_tokens, width)
         self.network = QNetwork(
-            spec.feature_size,
-            action_size,
-            bins,
+            ObservationEncoder(self.spec, self.encoding, shift=random_shift, image_network=cameras, conditioned=True),
+            self.tokens.length,
+            self.tokens.bins,
             history=history,
             width=width,
             layers=layers,
@@ -85,37 +98,58 @@ class QTransformerBase(Algorithm):
             step_embeddings=step_embeddings,
             rotary_base=rotary_base,
         )
-        self.state_scale = Standardizer(spec.feature_size)
+        self.state_scale = Standardizer(self.network.encoder.vector_size)
         self.register_buffer("calibrated", torch.tensor(False))
 
+    def image_network(self, tokens: int, width: int, shape: Shape) -> torch.nn.Module:
+        encoding, texts = self.encoding, sum(space.kind == "text" for space in self.spec.parts.values())
+        text_size = texts and texts * encoding.text.size
+        if encoding.encoder == "auto":
+            return encoding.adopt(FiLMConv(shape, text_size, tokens, width))
+        return LateFiLM(encoding.image_network(shape, tokens * width, normalized=True), tokens * width, text_size)
+
     def calibrate(self, states: Iterable[Tensor]) -> None:
-        """Fit the state scale to a dataset, given in chunks."""
-        if self.standardize:
+        """Fit the state scale to a dataset's vectors, given in chunks."""
+        if self.standardize and self.network.encoder.vector_size:
             self.state_scale.fit(states)
         self.calibrated.fill_(True)
 
-    def history_at(self, batch: TensorDict, ahead: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The states `[B, L, S]` and step number `[B]` at the step being learned, or `ahead` steps after it."""
+    def history_at(self, batch: TensorDict, ahead: Tensor | None = None) -> tuple[States, Tensor]:
+        """The states `[B, L]` and step number `[B]` at the step being learned, or `ahead` steps after it."""
         step = batch["step_count"][:, self.history - 1, 0]
-        states = self.spec.features(batch["observation"])[:, : self.history]
-        if ahead is not None:
-            later = self.spec.features(batch["next", "observation"])[:, self.history - 1 :]
-            positions = ahead[:, None] + torch.arange(self.history, device=ahead.device)
-            states, step = torch.cat([states, later], 1).take_along_dim(positions[..., None], 1), step + ahead
-        return self.state_scale(states), step
+        return self.network.read(
+            self.observed_at(batch, ahead), self.state_scale
+        ), step if ahead is None else step + ahead
+
+    def observed_at(self, batch: TensorDict, ahead: Tensor | None) -> Tree:
+        def frames(_: Any, first: Tensor, later: Tensor) -> Tensor:
+            if ahead is None:
+                return first[:, : self.history]
+            rows, offsets = (torch.arange(size, device=ahead.device) for size in (len(ahead), self.history))
+            joined = torch.cat([first[:, : self.history], later[:, self.history - 1 :]], 1)
+            return joined[rows[:, None], ahead[:, None] + offsets]
+
+        return map_tree(frames, self.spec.observation, batch["observation"], batch["next", "observation"])
 
     def logged_bins(self, batch: TensorDict) -> Tensor:
         """The bins of the actions from the step being learned onwards, `[B, 1 + lookahead, A]`."""
-        action = batch["action"][:, self.history - 1 :]
-        return action[..., None] if isinstance(self.spec.action, Discrete) else to_bins(action, self.network.bins)
+        return self.tokens.of(batch["action"][:, self.history - 1 :])
+
+    def only_allowed(self, logits: Tensor, batch: TensorDict, ahead: Tensor | None = None) -> Tensor:
+        """Rule out the bins of `[B, P, K]` that a dimension lacks, and those that the step's action mask forbids."""
+        allowed = self.tokens.allowed(self.observed_at(batch, ahead) if self.spec.has_mask else None)
+        if allowed is None:
+            return logits
+        return logits.where((allowed[:, -1] if self.spec.has_mask else allowed)[..., : logits.shape[1], :], NEVER)
 
     def optimizations(self) -> dict[str, Optimization]:
-        optimizer = torch.optim.AdamW(self.network.parameters(), self.lr, weight_decay=self.weight_decay, fused=True)
+        groups = self.groups(self.network.parameters())
+        optimizer = torch.optim.AdamW(groups, self.lr, weight_decay=self.weight_decay, fused=True)
         schedule = partial(warmup_cosine, warmup_fraction=self.warmup_fraction)
         return {"network": Optimization(optimizer, self.max_grad_norm, schedule)}
 
     def policy(self) -> QTransformerPolicy:
-        return QTransformerPolicy(self.spec, self.network, self.state_scale, self.exploration)
+        return QTransformerPolicy(self.spec, self.network, self.state_scale, self.tokens, self.exploration)
 
 
 class QTransformerBC(QTransformerBase):
@@ -126,7 +160,8 @@ class QTransformerBC(QTransformerBase):
 
     def loss(self, batch: TensorDict) -> Tensor:
         bins = self.logged_bins(batch)[:, 0]
-        return cloning_loss(self.network(*self.history_at(batch), bins[:, :-1]), bins)
+        logits = self.network(*self.history_at(batch), bins[:, :-1])
+        return cloning_loss(logits.where(self.tokens.exists, NEVER) if self.tokens.is_ragged else logits, bins)
 
 
 class QTransformer(QTransformerBase):
@@ -170,14 +205,15 @@ class QTransformer(QTransformerBase):
         """½·mean (Q_i(b_i) − y_i)² + ½·α·mean over the other bins of Q_i(b)²."""
         history, bins = self.history_at(batch), self.logged_bins(batch)
         values = self.network(*history, bins[:, 0, :-1]).sigmoid()
+        values = values * self.tokens.exists if self.tokens.is_ragged else values
         logged = values.take_along_dim(bins[:, 0, :, None], -1).squeeze(-1)
         td = (logged - self.targets(batch, history, bins)).square().mean()
-        conservative = (values.square().sum(-1) - logged.square()).mean() / (self.network.bins - 1)
+        conservative = (values.square().sum(-1) - logged.square()).mean() / self.tokens.others
         self.record(td=td, conservative=conservative, logged_q=logged)
         return (td + self.conservative_weight * conservative) / 2
 
     @torch.no_grad()
-    def targets(self, batch: TensorDict, history: tuple[Tensor, Tensor], bins: Tensor) -> Tensor:
+    def targets(self, batch: TensorDict, history: tuple[States, Tensor], bins: Tensor) -> Tensor:
         """y, `[B, A]`. Reward and discount apply at the last dimension; each other aims at the best of the next."""
         now = self.history - 1
         summed = slice(now, now + self.n_step)
@@ -186,7 +222,7 @@ class QTransformer(QTransformerBase):
         bootstrap = self.next_value(batch, mask.sum(1), bins)
         targets = n_step_return(rewards, terminated, mask, bootstrap, self.discount)[:, None]
         if not self.skip_dimensions and self.network.action_size > 1:
-            targets = torch.cat([self.best_values(history, bins[:, 0, :-1])[:, 1:], targets], 1)
+            targets = torch.cat([self.best_values(batch, history, bins[:, 0, :-1])[:, 1:], targets], 1)
         if self.monte_carlo_floor:
             floor = self.value_scale.returns(batch["return_to_go"][:, now], batch["tail_discount"][:, now])
             targets = targets.maximum(floor[:, None])
@@ -203,13 +239,15 @@ class QTransformer(QTransformerBase):
         truncated = batch["next", "truncated"][:, self.history - 1 :, 0].take_along_dim(ahead[:, None] - 1, 1)
         history = states, step - truncated[:, 0].long()
         if not self.skip_dimensions:
-            return self.best_values(history, bins[:, 0, :0])[:, 0]
-        best = self.best_values(history, bins[:, -1, :-1])
+            return self.best_values(batch, history, bins[:, 0, :0], ahead)[:, 0]
+        best = self.best_values(batch, history, bins[:, -1, :-1], ahead)
         return torch.where(batch["mask"][:, -1], best[:, -1], best[:, 0])
 
-    def best_values(self, history: tuple[Tensor, Tensor], prefix: Tensor) -> Tensor:
-        """max_b Q̄ for each dimension up to the one after `prefix`."""
-        return self.target_network(*history, prefix).amax(-1).sigmoid()
+    def best_values(
+        self, batch: TensorDict, history: tuple[States, Tensor], prefix: Tensor, ahead: Tensor | None = None
+    ) -> Tensor:
+        """max_b Q̄ over the allowed bins, for each dimension up to the one after `prefix`."""
+        return self.only_allowed(self.target_network(*history, prefix), batch, ahead).amax(-1).sigmoid()
 
 
 def cloning_loss(logits: Tensor, bins: Tensor) -> Tensor:

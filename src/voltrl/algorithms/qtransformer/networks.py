@@ -3,14 +3,20 @@
 Shapes: B batch, L history, S state size, A action dimensions, K bins, H width.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid, scaled_dot_product_attention, silu
 
-from voltrl.functional.distributions import draw_category
+from voltrl.encoders.observation import Inputs, ObservationEncoder
+from voltrl.functional.distributions import NEVER, MaskedCategorical, draw_category
 from voltrl.nn import Float32Linear
+from voltrl.system.tree import Tree
 
 KeysValues = tuple[Tensor, Tensor]
+States = Tensor | Inputs
+"""States are features `[B, L, S]`. With images they are `Inputs`, because each network has its own convolutions."""
 
 
 def attention_mask(history: int, action_size: int) -> Tensor:
@@ -73,7 +79,10 @@ class DuelingHead(nn.Module):
 
 
 class QNetwork(nn.Module):
-    """Reads L states, then the bins chosen so far, and gives K logits for the next action dimension."""
+    """Reads L states, then the bins chosen so far, and gives K logits for the next action dimension.
+
+    A state is one token for its vector, after the tokens that the `encoder` makes of its images.
+    """
 
     cos: Tensor
     sin: Tensor
@@ -81,7 +90,7 @@ class QNetwork(nn.Module):
 
     def __init__(
         self,
-        state_size: int,
+        encoder: ObservationEncoder,
         action_size: int,
         bins: int,
         *,
@@ -96,24 +105,37 @@ class QNetwork(nn.Module):
     ) -> None:
         super().__init__()
         self.action_size, self.bins, self.history = action_size, bins, history
-        self.state_embedding = nn.Linear(state_size, width)
+        vector_size = encoder.size - encoder.image_size
+        self.tokens_per_state = encoder.image_size // width + bool(vector_size)
+        self.state_tokens = history * self.tokens_per_state
+        self.state_embedding = nn.Linear(vector_size, width) if vector_size else None
         self.step_embedding = nn.Embedding(step_embeddings, width)
         self.bin_embedding = nn.Embedding(bins, width)
         self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
         self.norm = nn.RMSNorm(width, eps=1e-6)
         self.head = DuelingHead(width, bins) if dueling else Float32Linear(width, bins)
-        angles = rotary_angles(history + action_size - 1, width // heads, rotary_base)
+        angles = rotary_angles(self.state_tokens + action_size - 1, width // heads, rotary_base)
         sin = angles.sin().chunk(2, 1)[0]
         self.register_buffer("cos", angles.cos(), persistent=False)
         self.register_buffer("sin", torch.cat([-sin, sin], 1), persistent=False)
-        self.register_buffer("mask", attention_mask(history, action_size), persistent=False)
+        self.register_buffer("mask", attention_mask(self.state_tokens, action_size), persistent=False)
         for module in self.modules():
             if isinstance(module, nn.Linear | nn.Embedding):
                 nn.init.normal_(module.weight, std=0.02)
             if isinstance(module, nn.Linear):
                 nn.init.zeros_(module.bias)
+        self.encoder = encoder  # it keeps the weights that it came with
 
-    def forward(self, states: Tensor, step: Tensor, prefix: Tensor) -> Tensor:
+    def read(self, observation: Tree, scale: Callable[[Tensor], Tensor]) -> States:
+        """Prepare observations for this network and its copies alike. `scale` is applied to their vector."""
+        inputs = self.encoder.split(observation)
+        inputs = inputs if inputs.vector is None else inputs._replace(vector=scale(inputs.vector))
+        return inputs if inputs.images else self.encoder.join(inputs)
+
+    def encode(self, states: States) -> Tensor:
+        return states if isinstance(states, Tensor) else self.encoder.join(states)
+
+    def forward(self, states: States, step: Tensor, prefix: Tensor) -> Tensor:
         """Logits `[B, P + 1, K]`, in which row i depends on the states and on the first i bins only.
 
         `states` is `[B, L, S]`, `step` is the newest one's number in its episode, `[B]`, and `prefix` is `[B, P < A]`.
@@ -121,11 +143,14 @@ class QNetwork(nn.Module):
         tokens = torch.cat([self._state_tokens(states, step), self.bin_embedding(prefix)], 1)
         return self.head(self.norm(self._attend(tokens)[0]))
 
-    def greedy(self, states: Tensor, step: Tensor, exploration: float = 0.0) -> tuple[Tensor, Tensor]:
+    def greedy(
+        self, states: Tensor, step: Tensor, exploration: float = 0.0, allowed: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The best bin of each dimension in turn, `[B, A]`, and the logits that it was chosen from, `[B, A, K]`.
 
         Keys and values are cached, so each token passes through the network once. With an `exploration` T, a dimension
-        draws its bin in proportion to Q^(1/T) instead, and the later ones respond to that.
+        draws its bin in proportion to Q^(1/T) instead, and the later ones respond to that. Only bins that are
+        `allowed`, `[B, A, K]` or `[A, K]`, are chosen.
         """
         tokens, cache = self._attend(self._state_tokens(states, step))
         rows: list[Tensor] = []
@@ -134,25 +159,35 @@ class QNetwork(nn.Module):
             if dimension:
                 tokens, cache = self._attend(self.bin_embedding(bins[-1]), cache)
             rows.append(self.head(self.norm(tokens)))
-            bins.append(
-                draw_category((logsigmoid(rows[-1]) / exploration).softmax(-1)) if exploration else rows[-1].argmax(-1)
-            )
+            bins.append(_choose(rows[-1], exploration, None if allowed is None else allowed[..., dimension, None, :]))
         return torch.cat(bins, 1), torch.cat(rows, 1)
 
-    def _state_tokens(self, states: Tensor, step: Tensor) -> Tensor:
+    def _state_tokens(self, states: States, step: Tensor) -> Tensor:
         """States from before the episode count as zeros at step 0. Steps past the table share its last entry."""
         steps = step[:, None] + torch.arange(1 - self.history, 1, device=step.device)
         embedded_steps = self.step_embedding(steps.clamp(0, self.step_embedding.num_embeddings - 1))
-        return self.state_embedding(states * (steps >= 0)[..., None]) + embedded_steps
+        features, split = self.encode(states) * (steps >= 0)[..., None], self.encoder.image_size
+        if self.state_embedding is not None and not split:
+            return self.state_embedding(features) + embedded_steps
+        if self.state_embedding is not None:
+            features = torch.cat([features[..., :split], self.state_embedding(features[..., split:])], -1)
+        return (features.unflatten(-1, (self.tokens_per_state, -1)) + embedded_steps[:, :, None]).flatten(1, 2)
 
     def _attend(self, tokens: Tensor, cache: list[KeysValues] | None = None) -> tuple[Tensor, list[KeysValues]]:
-        """Pass tokens through the blocks, after those that `cache` holds. The older states have no output."""
+        """Pass tokens through the blocks, after those that `cache` holds. Only the last state token has an output."""
         start = 0 if cache is None else cache[0][0].shape[2]
         new = slice(start, start + tokens.shape[1])
-        mask = None if new.stop <= max(self.history, start + 1) else self.mask[new, : new.stop]  # or all see all
+        mask = None if new.stop <= max(self.state_tokens, start + 1) else self.mask[new, : new.stop]  # or all see all
         cos, sin, extended = self.cos[new], self.sin[new], []
         for index, block in enumerate(self.blocks):
-            unread = self.history - 1 if cache is None and index == len(self.blocks) - 1 else 0
+            unread = self.state_tokens - 1 if cache is None and index == len(self.blocks) - 1 else 0
             tokens, keys_values = block(tokens, cos, sin, mask, None if cache is None else cache[index], unread)
             extended.append(keys_values)
         return tokens, extended
+
+
+def _choose(logits: Tensor, exploration: float, allowed: Tensor | None) -> Tensor:
+    if not exploration:
+        return (logits if allowed is None else logits.where(allowed, NEVER)).argmax(-1)
+    scores = logsigmoid(logits) / exploration
+    return draw_category(scores.softmax(-1)) if allowed is None else MaskedCategorical(scores, allowed).sample()

@@ -1,6 +1,7 @@
 """Soft Actor-Critic with a learned temperature (Haarnoja et al., 2018)."""
 
 import math
+from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -8,18 +9,23 @@ from torch import Tensor, nn
 
 from voltrl.algorithms.sac.networks import Actor
 from voltrl.algorithms.sac.policy import SACPolicy
-from voltrl.core import Algorithm, Box, Optimization, Spec
+from voltrl.core import Optimization, Spec
+from voltrl.encoders import EncoderAlgorithm, ObservationEncoder
 from voltrl.errors import require, require_fraction, require_positive
 from voltrl.limits import require_sizes
 from voltrl.nn import Critics, Target
 
 
-class SAC(Algorithm):
-    """
+class SAC(EncoderAlgorithm):
+    """From pixels, it follows DrQ-v2 (Yarats et al., 2022): images are shifted, and only the critics train the encoder.
+
+    It also takes the arguments of `EncoderAlgorithm`.
+
     Args:
         width, layers: The hidden layers of the actor and of each critic.
         lr: Adam's rate for the actor, the critics and the temperature.
         target_rate, target_every: The target critics move this far towards the critics, every so many updates.
+        random_shift: In an update, each image moves by up to so many pixels. None is 1/21 of its side.
     """
 
     def __init__(
@@ -33,20 +39,23 @@ class SAC(Algorithm):
         target_rate: float = 0.005,
         target_every: int = 1,
         initial_temperature: float = 0.1,
+        random_shift: int | None = None,
+        **encoding: Any,
     ) -> None:
-        super().__init__(spec)
+        super().__init__(spec, **encoding)
         require(
-            isinstance(spec.action, Box),
+            not spec.action.choices,
             f"{type(self).__name__} needs continuous actions, and this task's are {spec.action}. "
-            "Choose another env.id or experiment.",
+            "experiment=ppo, dreamer and qtransformer take those.",
         )
         require_sizes("model", width=width, layers=layers)
         require_positive(lr=lr, target_every=target_every, initial_temperature=initial_temperature)
         require_fraction(discount=discount, target_rate=target_rate)
         self.width, self.layers = width, layers
         self.lr, self.discount, self.target_every = lr, discount, target_every
-        self.actor = Actor(spec.feature_size, spec.action.size, width, layers)
-        self.critic = Critics(spec.feature_size, spec.action.size, width, layers)
+        self.encoder = ObservationEncoder(self.spec, self.encoding, normalized=True, shift=random_shift)
+        self.actor = Actor(self.encoder.size, spec.action.size, width, layers)
+        self.critic = Critics(self.encoder.size, spec.action.size, width, layers)
         self.target_critic = Target(self.critic, target_rate)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(initial_temperature)))
         self.target_entropy = -spec.action.size
@@ -69,16 +78,17 @@ class SAC(Algorithm):
         """Σ_i mean (Q_i(s, a) − y)², with y = r + γ(1 − terminated)(min_i Q̄_i(s′, a′) − α log π(a′|s′))."""
         outcome = batch["next"]
         with torch.no_grad():
-            next_state = self.spec.features(outcome["observation"])
+            next_state = self.encoder(outcome["observation"])
             next_action, log_prob = self.actor.sample(next_state)
             next_value = self.target_critic(next_state, next_action).amin(0) - self.temperature * log_prob
             target = outcome["reward"] + self.discount * ~outcome["terminated"] * next_value
-        values = self.critic(self.spec.features(batch["observation"]), batch["action"])
+        values = self.critic(self.encoder(batch["observation"]), batch["action"])
         return (values - target).square().sum(0).mean()
 
     def actor_loss(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
         """mean(α log π(a|s) − min_i Q_i(s, a)) with a ∼ π, and those log-densities."""
-        state = self.spec.features(batch["observation"])
+        with torch.no_grad():
+            state = self.encoder(batch["observation"])
         action, log_prob = self.actor.sample(state)
         return (self.temperature * log_prob - self.critic(state, action).amin(0)).mean(), log_prob.detach()
 
@@ -87,12 +97,12 @@ class SAC(Algorithm):
         return self.log_temperature.exp() * (-log_prob.mean() - self.target_entropy)
 
     def optimizations(self) -> dict[str, Optimization]:
-        groups = {
-            "critic": self.critic.parameters(),
+        groups: dict[str, Any] = {
+            "critic": self.groups([*self.critic.parameters(), *self.encoder.parameters()]),
             "actor": self.actor.parameters(),
             "temperature": [self.log_temperature],
         }
         return {name: Optimization(torch.optim.Adam(group, self.lr, fused=True)) for name, group in groups.items()}
 
     def policy(self) -> SACPolicy:
-        return SACPolicy(self.spec, self.actor)
+        return SACPolicy(self.spec, self.actor, self.encoder)

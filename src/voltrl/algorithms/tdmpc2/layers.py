@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from voltrl.algorithms.tdmpc2.sizes import SIMNORM_GROUP
-from voltrl.errors import require
+from voltrl.core import Box
+from voltrl.encoders.convolutions import random_shift
 from voltrl.nn import Float32Linear
 
 _INITIAL_STD = 0.02
@@ -126,18 +127,18 @@ class Ensemble(nn.Module):
 
 
 class PixelEncoder(nn.Module):
-    """A random shift, also when acting, then four convolutions and SimNorm. Channels may come first or last.
+    """A random shift, also when acting, then four convolutions and SimNorm.
 
     64×64 images give 512 features. For any other latent size, one more layer maps to it.
     """
 
-    def __init__(self, shape: tuple[int, ...], latent_size: int) -> None:
+    SMALLEST_SIDE = 39
+
+    def __init__(self, space: Box, latent_size: int, shift: int | None) -> None:
         super().__init__()
-        self.channels_last = shape[-1] < shape[0]
-        channels, height, width = (shape[-1], *shape[:-1]) if self.channels_last else shape
-        require(
-            min(height, width) >= 39, f"TD-MPC2's encoder needs images of at least 39×39, and not {height}×{width}."
-        )
+        assert space.image_shape is not None
+        self.space, self.shift = space, _SHIFT if shift is None else shift
+        channels, height, width = space.image_shape
         layers: list[nn.Module] = []
         for kernel, stride in ((7, 2), (5, 2), (3, 2), (3, 1)):
             layers += [nn.Conv2d(channels, 32, kernel, stride), nn.ReLU()]
@@ -146,19 +147,8 @@ class PixelEncoder(nn.Module):
         features = channels * height * width
         self.head = SimNorm() if features == latent_size else NormedLinear(features, latent_size, simnorm=True)
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        images = pixels.reshape(-1, *pixels.shape[-3:])
-        images = random_shift(images.movedim(-1, 1) if self.channels_last else images)
-        return self.head(self.convolutions(images / 255 - 0.5)).unflatten(0, pixels.shape[:-3])
-
-
-def random_shift(images: Tensor) -> Tensor:
-    """Each of `[N, C, H, W]` moves by up to 3 pixels along each axis, and its edge repeats into the gap."""
-    count, _, height, width = images.shape
-    offsets = torch.randint(-_SHIFT, _SHIFT + 1, (2, count, 1), device=images.device)
-    rows, columns = (
-        (torch.arange(size, device=images.device) + offset).clamp(0, size - 1)
-        for size, offset in zip((height, width), offsets, strict=True)
-    )
-    each = torch.arange(count, device=images.device)[:, None, None]
-    return images[each, :, rows[:, :, None], columns[:, None, :]].movedim(-1, 1)
+    def forward(self, observation: Tensor) -> Tensor:
+        pixels = self.space.pixels(observation)
+        images = random_shift(pixels.flatten(0, -4), self.shift)
+        images = images if images.is_floating_point() else images / 255
+        return self.head(self.convolutions(images - 0.5)).unflatten(0, pixels.shape[:-3])

@@ -12,8 +12,9 @@ from voltrl.algorithms.tdmpc2.networks import TaskInputs, WorldModel, join
 from voltrl.algorithms.tdmpc2.planner import Planner
 from voltrl.algorithms.tdmpc2.policy import TDMPC2Policy
 from voltrl.algorithms.tdmpc2.sizes import sizes_of
-from voltrl.core import Algorithm, Box, Optimization, Spec
-from voltrl.errors import require, require_fraction, require_positive
+from voltrl.core import Optimization, Spec
+from voltrl.encoders import EncoderAlgorithm
+from voltrl.errors import require, require_fraction, require_not_negative, require_positive
 from voltrl.functional.percentiles import outer_percentiles
 from voltrl.functional.schedules import warmup_cosine
 from voltrl.functional.two_hot import two_hot_loss, two_hot_value
@@ -27,8 +28,11 @@ def discount_for(episode_length: int | None, highest: float = 0.995) -> float:
     return min(max(1 - 5 / (episode_length or 500), 0.95), highest)
 
 
-class TDMPC2(Algorithm):
+class TDMPC2(EncoderAlgorithm):
     """Batches are windows `[B, H]`. If the spec has tasks, it learns them all, with an embedding for each.
+
+    It also takes the arguments of `EncoderAlgorithm`. With `encoder=auto`, an observation that is one image of at least
+    39×39 goes through the paper's convolutions, and the images of any other go through `conv`.
 
     Args:
         size: A preset: 1, 5, 19, 48 or 317 million parameters. The next six arguments replace its values.
@@ -41,6 +45,7 @@ class TDMPC2(Algorithm):
         iterations: Of planning. Two more are made for 20 or more action values.
         samples, prior_samples, elites: Sequences in an iteration, those of them from the prior, and those kept.
         temperature: Multiplies the elites' returns before their softmax.
+        random_shift: Each image moves by up to so many pixels. None is the paper's 3, or with `conv` 1/21 of its side.
     """
 
     scale: Tensor
@@ -79,13 +84,17 @@ class TDMPC2(Algorithm):
         temperature: float = 0.5,
         min_std: float = 0.05,
         max_std: float = 2.0,
+        random_shift: int | None = None,
+        **encoding: Any,
     ) -> None:
-        super().__init__(spec)
+        super().__init__(spec, **encoding)
         require(
-            isinstance(spec.action, Box),
-            f"TD-MPC2 needs continuous actions, and this task's are discrete ({spec.action}). Choose another env.id.",
+            not spec.action.choices,
+            f"TD-MPC2 needs continuous actions, and this task's are discrete ({spec.action}). "
+            "experiment=ppo, dreamer and qtransformer take those.",
         )
         require_sizes("model", horizon=horizon, samples=samples, iterations=iterations)
+        require_not_negative(random_shift=random_shift or 0)
         require_positive(lr=lr, max_grad_norm=max_grad_norm, elites=elites)
         require_fraction(dropout=dropout, discount=discount or 0, rho=rho or 0, target_rate=target_rate)
         require(0 <= prior_samples <= samples >= elites, "model.samples must be at least elites and prior_samples.")
@@ -100,7 +109,10 @@ class TDMPC2(Algorithm):
         sizes = sizes_of(size, len(spec.tasks), encoder_layers=encoder_layers, num_q=num_q, **widths)
         lengths = [task.spec.episode_length for task in spec.tasks] or [spec.episode_length]
         discounts = [discount_for(n, 0.99 if episodic else 0.995) if discount is None else discount for n in lengths]
-        self.model = WorldModel(spec, sizes, discounts, dropout=dropout, episodic=episodic)
+        self.model = WorldModel(
+            self.spec, sizes, discounts, dropout=dropout, episodic=episodic, encoding=self.encoding, shift=random_shift
+        )
+        self.own_encoder = "the paper's convolutions" if self.model.features is None else "conv"
         self.target_q = Target(self.model.q, target_rate)
         self.register_buffer("scale", torch.tensor(1.0))
         iterations += 2 * (spec.action.size >= 20)
@@ -172,14 +184,12 @@ class TDMPC2(Algorithm):
         return self.model.task_inputs(batch["task"][:, 0] if self.spec.tasks else None)
 
     def optimizations(self) -> dict[str, Optimization]:
-        named = dict(self.model.named_parameters())
-        rest = [parameter for name, parameter in named.items() if not name.startswith(("encoder.", "prior."))]
-        encoder: dict[str, Any] = {
-            "params": list(self.model.encoder.parameters()),
-            "lr": self.lr * self.encoder_lr_scale,
-        }
+        named, encoders = dict(self.model.named_parameters()), ("encoder.", "features.")
+        rest = [parameter for name, parameter in named.items() if not name.startswith((*encoders, "prior."))]
+        encoder = [parameter for name, parameter in named.items() if name.startswith(encoders)]
+        groups = [*self.groups(rest), *self.groups(encoder, lr=self.lr * self.encoder_lr_scale)]
         optimizers = {
-            "model": torch.optim.Adam([{"params": rest}, encoder], self.lr, fused=True),
+            "model": torch.optim.Adam(groups, self.lr, fused=True),
             "prior": torch.optim.Adam(self.model.prior.parameters(), self.lr, eps=1e-5, fused=True),
         }
         return {name: Optimization(adam, self.max_grad_norm, self.schedule) for name, adam in optimizers.items()}

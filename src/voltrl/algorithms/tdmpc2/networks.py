@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from voltrl.algorithms.tdmpc2.layers import Ensemble, PixelEncoder, mlp, with_shared_input
 from voltrl.algorithms.tdmpc2.sizes import Sizes
 from voltrl.core import Box, Spec
+from voltrl.encoders import Encoding, ObservationEncoder
 from voltrl.functional.distributions import LOG_ROOT_TAU
 from voltrl.functional.two_hot import two_hot_value
-from voltrl.system.console import say
-from voltrl.system.tree import Tree, leaves
+from voltrl.system.tree import Tree
 
 BINS = 101
 _LOG_STD_MIN, _LOG_STD_RANGE = -10, 12
@@ -47,19 +47,34 @@ class WorldModel(nn.Module):
     action_masks: Tensor
     discounts: Tensor
 
-    def __init__(self, spec: Spec, sizes: Sizes, discounts: list[float], *, dropout: float, episodic: bool) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        sizes: Sizes,
+        discounts: list[float],
+        *,
+        dropout: float,
+        episodic: bool,
+        encoding: Encoding | None = None,
+        shift: int | None = None,
+    ) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, encoding = spec, encoding or Encoding()
         space, actions, hidden = spec.observation, spec.action.size, [sizes.width] * 2
-        state = sizes.latent_size + sizes.task_size
+        state, shape = sizes.latent_size + sizes.task_size, getattr(space, "image_shape", None)
+        self.features: ObservationEncoder | None = None
         self.encoder: nn.Module
-        if isinstance(space, Box) and _is_image(space):
-            self.encoder = PixelEncoder(space.shape, sizes.latent_size)
+        if (
+            isinstance(space, Box)
+            and shape
+            and min(shape[1:]) >= PixelEncoder.SMALLEST_SIDE
+            and encoding.encoder == "auto"
+        ):
+            self.encoder = encoding.adopt(PixelEncoder(space, sizes.latent_size, shift))
         else:
-            if images := [name for name, part in leaves(space) if _is_image(part)]:
-                say(f"Warning: TD-MPC2 convolves only an observation that is one image, so {images[0]} is flattened.")
+            self.features = ObservationEncoder(spec, encoding, width=sizes.encoder_width, normalized=True, shift=shift)
             widths = [sizes.encoder_width] * max(sizes.encoder_layers - 1, 1)
-            self.encoder = mlp(spec.feature_size + sizes.task_size, widths, sizes.latent_size, simnorm=True)
+            self.encoder = mlp(self.features.size + sizes.task_size, widths, sizes.latent_size, simnorm=True)
         self.dynamics = mlp(state + actions, hidden, sizes.latent_size, simnorm=True)
         self.reward = mlp(state + actions, hidden, BINS)
         self.termination = mlp(state, hidden, 1) if episodic else None
@@ -90,9 +105,9 @@ class WorldModel(nn.Module):
 
     def encode(self, observation: Tree, task: TaskInputs) -> Tensor:
         """z = h(o, e)."""
-        if isinstance(self.encoder, PixelEncoder):
+        if self.features is None:
             return self.encoder(observation)
-        return self.encoder(join(self.spec.features(observation), task))
+        return self.encoder(join(self.features(observation), task))
 
     def predict(self, latent: Tensor, action: Tensor, task: TaskInputs) -> tuple[Tensor, Tensor]:
         """The reward's logits and the next latent. One latent `[B, 1, L]` may stand for all of the actions."""
@@ -114,10 +129,6 @@ class WorldModel(nn.Module):
     def value(self, latent: Tensor, action: Tensor, task: TaskInputs) -> Tensor:
         """The mean of two random Q networks, `[B, T, 1]`."""
         return two_hot_value(self.q(join(latent, task, action), self.q.pair())).mean(0)
-
-
-def _is_image(space: object) -> bool:
-    return isinstance(space, Box) and space.dtype == "uint8" and len(space.shape) == 3
 
 
 def join(features: Tensor, task: TaskInputs, action: Tensor | None = None) -> Tensor:

@@ -12,7 +12,8 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException, SI
 
 from voltrl.callbacks import MetricsCSV
 from voltrl.callbacks.loggers import explaining_wandb, finish_wandb
-from voltrl.checkpoint.format import read_checkpoint
+from voltrl.checkpoint.format import PathLike, as_checkpoint, read_checkpoint, read_content
+from voltrl.checkpoint.networks import building_for
 from voltrl.cli.config.build import build, build_env, quieten_libraries
 from voltrl.cli.config.compose import Config, Given
 from voltrl.cli.run.allocator import keep_freed_memory
@@ -79,8 +80,12 @@ def _train(plan: Plan, given: Given, deadline: float) -> None:
         enable_progress_bar="progress" in nodes,
     )
     on_cpu = trainer.strategy.root_device.type == "cpu"  # each weight has a gradient and two moments in Adam
-    model, data = build_experiment(config, trainer.num_devices * (4 if on_cpu else 1))
+    header = _header_of(found.checkpoint or config["init_from"])
+    with building_for(header):
+        model, data = build_experiment(config, trainer.num_devices * (4 if on_cpu else 1))
     if found.checkpoint is not None:
+        if header is not None and (data.env is None or model.spec_from(header) == model.spec):
+            model.take_spaces_from(header)
         say(f"Resuming {found.checkpoint} after update {found.updates:,}, on its stored settings.")
     elif config["init_from"] is not None:
         load_weights(model, config["init_from"])
@@ -107,6 +112,12 @@ def _train(plan: Plan, given: Given, deadline: float) -> None:
         raise UserError(f"Lightning refuses a setting: {error}") from None
     finally:
         finish_wandb(trainer.loggers, exit_code)
+
+
+def _header_of(path: PathLike | None) -> dict[str, Any] | None:
+    """Return None unless this is a checkpoint of ours."""
+    content = None if path is None else read_content(path)
+    return as_checkpoint(content, path or "")["voltrl"] if isinstance(content, dict) and "voltrl" in content else None
 
 
 class _Begin(pl.Callback):

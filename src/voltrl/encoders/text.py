@@ -1,0 +1,123 @@
+"""These frozen encoders turn each text into a vector of length 1."""
+
+import re
+import zlib
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from voltrl.checkpoint.networks import stored_networks
+from voltrl.core.record import to_device
+from voltrl.core.spaces import Text
+from voltrl.errors import UserError
+
+_KEPT_TEXTS = 100_000
+_MOST_TOKENS = 256
+_WITHOUT = "model.text_encoder=words needs no download, but knows nothing of a word's meaning."
+
+
+class TextEncoder(nn.Module):
+    """Maps UTF-8 bytes `[..., length]` to `[..., size]`. Each distinct text is embedded once, on the CPU.
+
+    Floats count as embedded already. A compiled step and an exported policy get those, as a graph cannot read text.
+    """
+
+    size: int
+    description: dict[str, Any] | None = None
+    """A checkpoint keeps this, to build the encoder again."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._cached = lru_cache(_KEPT_TEXTS)(self.embed_text)
+
+    def embed_text(self, text: str) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, texts: Tensor) -> Tensor:
+        if texts.is_floating_point():
+            return texts
+        distinct, rows = np.unique(Text().decode(texts.cpu().numpy()).ravel(), return_inverse=True)
+        table = torch.stack([self._cached(text) for text in distinct.tolist()])
+        return to_device(table[torch.from_numpy(rows)], texts.device).view(*texts.shape[:-1], self.size)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Target networks share it, because it never changes."""
+        return self
+
+
+class Words(TextEncoder):
+    """Adds up a fixed random vector for each word, and for each pair of neighbouring words."""
+
+    size = 128
+
+    def embed_text(self, text: str) -> Tensor:
+        words = re.findall(r"\w+", text.casefold())
+        total = np.zeros(self.size)
+        for term in (*words, *map(" ".join, pairwise(words))):
+            # NumPy promises never to change this generator's numbers.
+            total += np.random.RandomState(zlib.crc32(term.encode())).standard_normal(self.size)
+        return nn.functional.normalize(torch.from_numpy(total).float(), dim=0)
+
+
+class Sentences(TextEncoder):
+    """Averages a pretrained transformer's outputs over the tokens, as Sentence-BERT does (Reimers and Gurevych, 2019).
+
+    The transformer is no submodule, so it stays on the CPU and out of every optimiser. Its weights are in the state
+    dict all the same.
+
+    Args:
+        name: A model of the Hugging Face Hub, or a folder that holds one.
+    """
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        try:
+            import tokenizers
+            import transformers
+        except ImportError:
+            raise UserError(f'Text needs its extra: pip install ".[text]". Or {_WITHOUT}') from None
+        transformers.logging.disable_progress_bar()
+        options = {"trust_remote_code": False, "attn_implementation": "eager", "dtype": torch.float32}
+        self.description = (stored_networks.get() or {}).get(name)
+        try:
+            with torch.random.fork_rng(devices=[]):
+                if self.description is None:
+                    model = transformers.AutoModelForTextEncoding.from_pretrained(name, **options)
+                    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+                    self.description = {
+                        "config": model.config.to_dict(),
+                        "tokenizer": tokenizer.backend_tokenizer.to_str(),
+                    }
+                else:
+                    public = {key: value for key, value in self.description["config"].items() if key[0] != "_"}
+                    config = transformers.AutoConfig.for_model(**public)
+                    model = transformers.AutoModelForTextEncoding.from_config(config, **options)
+            self._tokenizer = tokenizers.Tokenizer.from_str(self.description["tokenizer"])
+        except Exception as error:  # the hub's client fails in many ways
+            raise UserError(
+                f"Cannot load model.text_encoder={name}: {(str(error).strip() or repr(error)).splitlines()[0]}\n"
+                f"Check the name and the network, or give a folder. Or {_WITHOUT}"
+            ) from None
+        self._tokenizer.no_padding()
+        self._tokenizer.enable_truncation(_MOST_TOKENS)
+        vars(self)["_model"] = model.eval().requires_grad_(False)
+        self.size = model.config.hidden_size
+
+    def embed_text(self, text: str) -> Tensor:
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            tokens = torch.tensor([self._tokenizer.encode(text).ids])
+            return nn.functional.normalize(vars(self)["_model"](input_ids=tokens)[0][0].mean(0), dim=0)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination.update(vars(self)["_model"].state_dict(prefix=prefix))
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        missing, unexpected = vars(self)["_model"].load_state_dict(own, strict=False)
+        others[2].extend(prefix + key for key in missing)
+        others[3].extend(prefix + key for key in unexpected)
+        self._cached.cache_clear()
