@@ -157,8 +157,10 @@ class Episodes:
         """Return the minimum and the maximum of each element of `observations`, `actions` or `rewards`."""
 
         def of(array: np.ndarray) -> np.ndarray:
-            each = np.stack([extreme for rows in chunks(array) for extreme in (rows.min(0), rows.max(0))])
-            return np.stack([each.min(0), each.max(0)])
+            least = greatest = array[0]
+            for rows in chunks(array):
+                least, greatest = np.minimum(least, rows.min(0)), np.maximum(greatest, rows.max(0))
+            return np.stack([least, greatest])
 
         title = f"Measuring the {name}" if self.store.on_disk else ""
         both = self.store.keep(f"extremes-of-{name}", lambda: [{name: map_tree(of, getattr(self, name))}], title=title)

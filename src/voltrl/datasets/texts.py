@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+INSTRUCTION = "instruction"
+"""The observation key that a robot dataset's language gets."""
 STRINGS = np.dtypes.StringDType()
 """Readers give text in this type."""
 INDEX = np.dtype(np.int32)

@@ -10,9 +10,12 @@ from typing import TYPE_CHECKING
 
 from voltrl.datasets.containers.damage import reporting_damage
 from voltrl.errors import require
+from voltrl.limits import require_few_parts
 
 if TYPE_CHECKING:
     import h5py  # a run without a dataset does not load it
+
+_ONE_FILE = "That file is not read. Copy the arrays into this one."
 
 
 @contextmanager
@@ -39,3 +42,23 @@ def files_behind(array: object) -> list[Path]:
     own = Path(array.file.filename)
     sources = [own.parent / source.file_name for source in array.virtual_sources()] if array.is_virtual else []
     return [file for file in (own, *sources) if file.is_file()]
+
+
+def require_no_links(file: h5py.File, name: object) -> None:
+    """Refuse a file that has a link to another file. No link is followed."""
+    import h5py
+
+    link = file.id.links.visit(lambda path, info: path if info.type == h5py.h5l.TYPE_EXTERNAL else None, info=True)
+    require(not link, f"{name}: {(link or b'').decode(errors='replace')} is a link to another file. {_ONE_FILE}")
+
+
+def require_own_values(node: object, name: str) -> None:
+    """Refuse an array, or a group with an array, whose values lie in other files."""
+    import h5py
+
+    if isinstance(node, h5py.Dataset):
+        require(not (node.is_virtual or node.external), f"{name} has its values in another file. {_ONE_FILE}")
+    elif isinstance(node, h5py.Group):
+        require_few_parts(node, name)
+        for key, child in node.items():
+            require_own_values(child, f"{name}/{key}")

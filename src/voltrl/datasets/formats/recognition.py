@@ -12,14 +12,27 @@ from tensordict import TensorDictBase
 
 from voltrl.core.spec import Spec
 from voltrl.datasets.containers import open_arrays
-from voltrl.datasets.formats import d3rlpy, d4rl, dreamer, flat, imitation, minari, pytorch_sac, tdmpc2, trajectories
-from voltrl.datasets.formats.columns import choose
+from voltrl.datasets.formats import (
+    d3rlpy,
+    d4rl,
+    dreamer,
+    flat,
+    imitation,
+    lerobot,
+    lerobot_meta,
+    minari,
+    pytorch_sac,
+    robomimic,
+    tdmpc2,
+    trajectories,
+)
+from voltrl.datasets.formats.columns import choose, find
 from voltrl.datasets.formats.joining import join
 from voltrl.datasets.formats.source import Block, Source
 from voltrl.datasets.settings import Reading
 from voltrl.errors import UserError, require
 
-_READERS: tuple[Any, ...] = (d3rlpy, d4rl, imitation, pytorch_sac, tdmpc2, dreamer, trajectories)
+_READERS: tuple[Any, ...] = (d3rlpy, d4rl, imitation, pytorch_sac, robomimic, tdmpc2, dreamer, trajectories)
 _SUFFIXES = (".hdf5", ".h5", ".npz", ".pt", ".pkl", ".pickle")
 
 
@@ -27,6 +40,8 @@ def files_of(path: Path) -> list[Path]:
     """Return the files of the dataset at `path`. Numbers in their names are sorted by value."""
     if folder := minari.data_folder(path):
         return sorted(file for file in folder.rglob("*") if file.is_file())
+    if folder := lerobot_meta.root_folder(path):
+        return [folder / lerobot_meta.INFO]  # its reader finds the others
     if not path.is_dir():
         return [path]
     try:
@@ -36,7 +51,7 @@ def files_of(path: Path) -> list[Path]:
     require(
         files,
         f"{path} is a folder without a dataset in it.\n"
-        f"A folder is a Minari dataset, or holds files that end in {', '.join(_SUFFIXES)}.",
+        f"A folder is a Minari or LeRobot dataset, or holds files that end in {', '.join(_SUFFIXES)}.",
     )
     tdmpc2.require_every_chunk(path, files)
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(32), file.name))
@@ -45,6 +60,8 @@ def files_of(path: Path) -> list[Path]:
 def read_path(path: Path, reading: Reading, spec: Spec | None = None) -> Source:
     if folder := minari.data_folder(path):
         return minari.read(folder, reading)
+    if folder := lerobot_meta.root_folder(path):
+        return lerobot.read(folder, reading)
     sources = {str(file): _read_file(file, reading, spec) for file in files_of(path)}
     (first, model), *others = sources.items()
     for name, source in others:
@@ -65,8 +82,7 @@ def read_content(content: Any, name: object, reading: Reading, spec: Spec | None
     elif isinstance(content, Mapping) and not hasattr(content, "attrs"):
         content = _entries(content)
     for reader in _READERS:
-        is_overruled = reader in (dreamer, tdmpc2) and "actions" in reading.columns
-        if not is_overruled and reader.recognizes(content):
+        if not _is_overruled(reader, content, reading) and reader.recognizes(content):
             return reader.read(content, name, reading, spec)
     require(
         isinstance(content, Mapping),
@@ -74,6 +90,13 @@ def read_content(content: Any, name: object, reading: Reading, spec: Spec | None
     )
     choice = choose(content, name, reading.columns, spec)
     return flat.read(content, name, choice, terminals_continue=reading.terminals == "continue")
+
+
+def _is_overruled(reader: Any, content: Any, reading: Reading) -> bool:
+    """A user who names the actions' array by its whole path asks for flat arrays."""
+    if reader is robomimic:
+        return isinstance(key := reading.columns.get("actions"), str) and find(content, key) is not None
+    return reader in (dreamer, tdmpc2) and "actions" in reading.columns
 
 
 def _read_file(path: Path, reading: Reading, spec: Spec | None) -> Source:

@@ -1,0 +1,169 @@
+"""This module reads LeRobot's datasets (Cadene et al., 2024): rows in Parquet, and cameras in MP4 files or the rows."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from voltrl.datasets.containers import parquet
+from voltrl.datasets.containers.video import Video
+from voltrl.datasets.formats import source
+from voltrl.datasets.formats.lerobot_columns import Chosen, choose_features
+from voltrl.datasets.formats.lerobot_meta import INFO, Episode, Feature, Meta
+from voltrl.datasets.formats.source import Block, Column, Source
+from voltrl.datasets.settings import Reading
+from voltrl.datasets.texts import STRINGS
+from voltrl.errors import UserError, require
+from voltrl.system.memory import require_memory
+from voltrl.system.tree import Tree
+
+_AGAIN = "The dataset is incomplete or damaged: get it again."
+
+
+def read(root: Path, reading: Reading) -> Source:
+    meta = Meta(root)
+    chosen, notes = choose_features(meta.features, root, reading)
+    reader = _Reader(meta, chosen, terminals_continue=reading.terminals == "continue")
+    require(reader.episodes, f"{root} holds no steps. Give a dataset with at least one episode.")
+    return Source(
+        "lerobot",
+        sum(episode.length for episode in reader.episodes),
+        reader.observations(reader.empty, np.empty(0, STRINGS)),
+        reader.actions(reader.empty),
+        reader.blocks,
+        end_flags=chosen.end_flags,
+        has_terminals=reader.terminals_continue,
+        prefers_disk=any(meta.features[key].is_image for key in chosen.keys),
+        linked=tuple(meta.files.values()),
+        choices=f"{chosen} {reader.terminals_continue}",
+        notes=tuple(notes),
+    )
+
+
+class _Reader:
+    """Streams the rows of the chosen features, and the video frames that belong to them."""
+
+    def __init__(self, meta: Meta, chosen: Chosen, *, terminals_continue: bool) -> None:
+        self.meta, self.chosen, self.terminals_continue = meta, chosen, terminals_continue
+        self.features = {key: meta.features[key] for key in chosen.keys}
+        self.cameras = [key for key, feature in self.features.items() if feature.dtype == "video"]
+        self.tasks = meta.tasks() if None in chosen.observations.values() else None
+        self.episodes = meta.episodes(self.cameras)
+        self.row_bytes = sum(math.prod(f.shape) * (1 if f.is_image else 8) for f in self.features.values())
+        require_memory(4 * self.row_bytes, f"One step of {meta.root}", f"Its {INFO} may be damaged.")
+        self.empty = {key: _empty(feature, f"{meta.root / INFO}: {key}") for key, feature in self.features.items()}
+
+    def observations(self, values: dict[str, np.ndarray], instructions: np.ndarray | None) -> Tree:
+        parts = {name: instructions if key is None else values[key] for name, key in self.chosen.observations.items()}
+        return parts.get("", parts)
+
+    def actions(self, values: dict[str, np.ndarray]) -> np.ndarray:
+        parts = [values[key] for key in self.chosen.actions]
+        if len(parts) == 1:
+            return parts[0]
+        joined = np.concatenate([part.reshape(len(part), math.prod(part.shape[1:])) for part in parts], 1)
+        return joined.astype(np.float32) if joined.dtype.kind == "f" else joined
+
+    def blocks(self) -> Iterator[Block]:
+        with ExitStack() as stack:
+            videos = {
+                key: stack.enter_context(closing(Video(self.meta.rate, *self.features[key].shape[:2])))
+                for key in self.cameras
+            }
+            for path, episodes in itertools.groupby(self.episodes, lambda episode: episode.rows):
+                for episode, rows, is_last in self._pieces(path, list(episodes)):
+                    yield self._block(episode, rows, is_last, videos)
+
+    def _pieces(self, path: Path, episodes: list[Episode]) -> Iterator[tuple[Episode, Any, bool]]:
+        """Yield runs of rows that belong to one episode, and whether they end it. Unlisted episodes are skipped."""
+        columns = [key for key in self.features if key not in self.cameras] + ["episode_index", "frame_index"]
+        columns += ["timestamp"] * bool(self.cameras) + ["task_index"] * (self.tasks is not None)
+        size = min(1 << 14, max(1, source.BLOCK_BYTES // max(1, self.row_bytes)))
+        wanted, done = {episode.number: episode for episode in episodes}, {episode.number: 0 for episode in episodes}
+        unfinished = None
+        for batch in parquet.batches(path, list(dict.fromkeys(columns)), size):
+            numbers, frames = (_scalars(batch, key, path) for key in ("episode_index", "frame_index"))
+            edges = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(numbers)]
+            for start, stop in itertools.pairwise(edges):
+                if start == stop or (episode := wanted.get(numbers[start])) is None:
+                    continue
+                first, done[episode.number] = done[episode.number], done[episode.number] + stop - start
+                require(
+                    unfinished in (None, episode)
+                    and done[episode.number] <= episode.length
+                    and np.array_equal(frames[start:stop], np.arange(first, done[episode.number])),
+                    f"{path} does not have the {(unfinished or episode).length:,} rows of episode "
+                    f"{(unfinished or episode).number} in order.\n{_AGAIN}",
+                )
+                unfinished = episode if done[episode.number] < episode.length else None
+                yield episode, batch.slice(start, stop - start), unfinished is None
+        for number, count in done.items():
+            length = wanted[number].length
+            require(count == length, f"{path} has {count:,} of the {length:,} rows of episode {number}.\n{_AGAIN}")
+
+    def _block(self, episode: Episode, rows: Any, is_last: bool, videos: dict[str, Video]) -> Block:
+        chosen, count = self.chosen, len(rows)
+        start = rows["frame_index"][0].as_py()
+        where = f"{episode.rows}, episode {episode.number}{f' from frame {start}' * bool(start)}"
+        values = {key: self._values(key, episode, rows, videos, where) for key in self.features}
+        last = np.array([count - 1] if is_last else [], np.int64)
+        rewards, terminals = np.zeros(count), np.zeros(count, bool)
+        rewards[last], terminals[last] = chosen.final_reward, chosen.always_terminates
+        if chosen.terminals:
+            terminals = Column(values[chosen.terminals], chosen.terminals, where).flags()
+        if chosen.timeouts and chosen.end_flags == "two":
+            terminals &= ~Column(values[chosen.timeouts], chosen.timeouts, where).flags()
+        return Block(
+            self.observations(values, self._instructions(rows, where)),
+            self.actions(values),
+            values[chosen.rewards].reshape(-1) if chosen.rewards else rewards,
+            last_steps=last,
+            terminated=terminals[last],
+            terminals=terminals if self.terminals_continue else None,
+        )
+
+    def _values(self, key: str, episode: Episode, rows: Any, videos: dict[str, Video], where: str) -> np.ndarray:
+        dtype, shape = self.features[key]
+        if dtype == "image":
+            return parquet.as_images(rows[key], shape[0], shape[1], f"{where}: {key}")[..., : shape[2]]
+        if dtype == "video":
+            path, start = episode.videos[key]
+            return videos[key].frames(path, self._frame_numbers(start, rows, where))[..., : shape[2]]
+        if dtype == "string":
+            return np.array([str(text or "") for text in rows[key].to_pylist()], STRINGS)
+        return Column(parquet.as_numbers(rows[key], shape, f"{where}: {key}"), key, where).read()
+
+    def _frame_numbers(self, start: float, rows: Any, where: str) -> np.ndarray:
+        """LeRobot finds a row's frame by its time."""
+        places = (start + _scalars(rows, "timestamp", where).astype(np.float64)) * self.meta.rate
+        require(
+            ((places > -0.25) & (places < 1 << 40)).all() and (np.abs(places - places.round()) < 0.25).all(),
+            f"{where} has timestamps that match no frame of a video at {self.meta.rate:g} frames a second.\n"
+            f"Correct the fps in {INFO}, or get the dataset again.",
+        )
+        return places.round().astype(np.int64)
+
+    def _instructions(self, rows: Any, where: str) -> np.ndarray | None:
+        if self.tasks is None:
+            return None
+        try:
+            return np.array([self.tasks[index] for index in _scalars(rows, "task_index", where).tolist()], STRINGS)
+        except KeyError as error:
+            raise UserError(f"{where} has the task_index {error}, which meta does not list.\n{_AGAIN}") from None
+
+
+def _scalars(rows: Any, key: str, where: object) -> np.ndarray:
+    return parquet.as_numbers(rows[key], (), f"{where}: {key}")
+
+
+def _empty(feature: Feature, where: str) -> np.ndarray:
+    if feature.dtype == "string":
+        return np.empty(0, STRINGS)
+    dtype = "uint8" if feature.is_image else "float32" if feature.dtype.startswith("float") else feature.dtype
+    known = {"bool", "float32", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))}
+    require(dtype in known, f"{where} has the type {dtype}. Leave it out of data.columns.observations.")
+    return np.empty((0, *feature.shape), dtype)
