@@ -10,6 +10,7 @@ action_repeat: null  # null is 4 for atari/, 2 for dmc/ and metaworld/, and othe
 obs: null  # state (the default), pixels, or both
 image_size: null  # of the rendered images (null is 64), or else of the environment's own
 frame_stack: null  # how many of the latest observations are joined; null is 4 for atari/, and otherwise 1
+action_masks: null  # null uses the environment's action masks if it has any; true requires them; false ignores them
 tasks: null  # a list of ids makes this a task set
 num_levels: null  # of Procgen, to train on; null is 200, and 0 all
 start_level: null  # null is 0

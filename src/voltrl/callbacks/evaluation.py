@@ -11,7 +11,7 @@ from pytorch_lightning.trainer.states import TrainerFn
 from voltrl.callbacks.checkpoints import stoppable
 from voltrl.callbacks.loggers import MetricsCSV
 from voltrl.core import EnvConfig, Policy
-from voltrl.envs import BatchedEnv, make_envs
+from voltrl.envs import BatchedEnv, env_for_spec, make_envs
 from voltrl.envs.scores import reference_returns
 from voltrl.envs.task_sets import tasks_of
 from voltrl.errors import require, require_positive
@@ -85,7 +85,9 @@ class Evaluation(pl.Callback):
         if is_limited and not (trainer.fast_dev_run or trainer.fit_loop.epoch_loop.val_loop._data_source.is_defined()):
             say("Warning: trainer.limit_val_batches does not limit episodes. Set callbacks.evaluation.episodes.")
         self._stoppable = partial(stoppable, trainer)
-        self.open(data.env, data.seed, [distributed.rank()], distributed.world_size())
+        spec = getattr(pl_module, "spec", None)
+        env = env_for_spec(data.env, spec) if spec and stage != "fit" else data.env  # a fit has settled that already
+        self.open(env, data.seed, [distributed.rank()], distributed.world_size())
         if self._splits[0].spec.episode_length is None:
             say(
                 f"{data.env.id} has no time limit, so evaluation cuts an episode after "

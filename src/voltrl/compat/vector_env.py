@@ -68,6 +68,7 @@ class _AsBatch(BatchedEnv):
     def __init__(self, envs: VectorEnv) -> None:
         self._envs, self.config, self.spec = envs, envs.config, envs.spec
         self.normalizers = envs.batch.normalizers if hasattr(envs, "batch") else []
+        self.made_with = envs.batch.made_with if hasattr(envs, "batch") else {}
 
     def __len__(self) -> int:
         return len(self._envs)

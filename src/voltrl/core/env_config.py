@@ -39,6 +39,7 @@ class EnvConfig:
         frame_stack: How many of the latest rendered images are observed, or else of the environment's own observations.
         tasks: Makes this a task set. Each is an id, or a dict of these settings.
         num_levels, start_level, difficulty: Procgen's: 200 levels from number 0, `easy`. 0 levels means all of them.
+        action_masks: None uses the environment's action masks if it has any. True requires them; False ignores them.
         workers: The processes that step the copies, on each rank. For EnvPool, its threads. The task does not depend
             on it, so it is not stored or compared.
     """
@@ -58,6 +59,7 @@ class EnvConfig:
     start_level: int | None = None
     difficulty: Literal["easy", "hard", "extreme", "memory"] | None = None
     workers: int | None = field(default=None, compare=False)
+    action_masks: bool | None = None
 
     @classmethod
     def of(cls, env: AnyEnv) -> EnvConfig:

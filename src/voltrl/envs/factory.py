@@ -1,19 +1,23 @@
-"""`make_envs` chooses the implementation of `BatchedEnv` that an environment needs."""
+"""`make_envs` chooses the implementation of `BatchedEnv` that an environment needs, and settles its spec."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 from voltrl.core import EnvConfig, Spec
 from voltrl.core.env_config import AnyEnv
+from voltrl.core.spec import MASK
 from voltrl.envs.batched.pools import envpool_task
 from voltrl.envs.batched.procgen import procgen_game
 from voltrl.envs.batched.vector import native_batch
 from voltrl.envs.gym import check_settings, explaining_failures, resolve
+from voltrl.envs.probing import may_have_masks, settle_masks
 from voltrl.envs.protocol import BatchedEnv
 from voltrl.envs.sequential import SequentialEnvs
 from voltrl.envs.suites.defaults import suite_of
 from voltrl.envs.suites.procgen_levels import is_procgen
 from voltrl.envs.task_sets import with_tasks
+from voltrl.system.console import say_once
 
 
 def make_envs(
@@ -34,10 +38,19 @@ def make_envs(
         seed: Decides what a constructor draws from the global generators.
     """
     config = with_tasks(EnvConfig.of(env))
+    options: dict[str, Any] = {"render": render, "can_resume": can_resume, "is_training": is_training, "seed": seed}
+    with ExitStack() as on_failure:
+        envs = on_failure.enter_context(_build(config, count, **options))
+        envs.made_with = options
+        settle_masks(envs, lambda: _build(replace(config, workers=None), 1, **options | {"render": False}))
+        on_failure.pop_all()
+    return envs
+
+
+def _build(config: EnvConfig, count: int, *, render: bool, **options: Any) -> BatchedEnv:
     check_settings(config)
     if _is_in_envpool(config):
-        return (procgen_game if is_procgen(config) else envpool_task)(config, count, can_resume=can_resume)
-    options: dict[str, Any] = {"can_resume": can_resume, "is_training": is_training, "seed": seed}
+        return (procgen_game if is_procgen(config) else envpool_task)(config, count, can_resume=options["can_resume"])
     if (batch := native_batch(config, count, render=render, **options)) is not None:
         return batch
     if config.workers and not render:
@@ -63,5 +76,21 @@ def _is_in_envpool(config: EnvConfig) -> bool:
 def env_spec(env: AnyEnv) -> Spec:
     config = EnvConfig.of(env)
     check_settings(config)
-    with make_envs(replace(config, workers=None)) as envs:
+    config = with_tasks(replace(config, workers=None))
+    with _build(config, 1, render=False, can_resume=False, is_training=False, seed=0) as envs:
+        settle_masks(envs, None)
         return envs.spec
+
+
+def env_for_spec(env: AnyEnv, spec: Spec) -> EnvConfig:
+    """Return the environment's settings for a model or a dataset that has this spec.
+
+    If the spec has no action mask, as in all files from before voltrl read them, the environment's are turned off.
+    """
+    config = EnvConfig.of(env)
+    if config.action_masks is not None or spec.has_mask or not spec.action.choices or not may_have_masks(config):
+        return config
+    if not (MASK in spec.parts or env_spec(config).has_mask):
+        return config
+    say_once(f"The stored spec has no action mask, so those of {config.id} are ignored, as by env.action_masks=false.")
+    return replace(config, action_masks=False)

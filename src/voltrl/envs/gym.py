@@ -13,6 +13,8 @@ from typing import Any
 from voltrl.core.env_config import FROM_PYTHON, EnvConfig, EnvFromPython, is_torchrl
 from voltrl.core.spec import Spec
 from voltrl.envs.checks import Checks
+from voltrl.envs.masks import has_mask_key
+from voltrl.envs.spaces import action_space
 from voltrl.envs.state.statistics import without_reward_scaling
 from voltrl.envs.suites import robotics
 from voltrl.envs.suites.defaults import action_repeat, is_atari, suite_of
@@ -40,7 +42,7 @@ def make_env(config: EnvConfig, *, render: bool = False, is_training: bool = Fal
     import gymnasium
 
     from voltrl.envs.gym_api import with_api_checks
-    from voltrl.envs.wrappers import ActionRepeat, FrameStack, Pixels, with_image_size
+    from voltrl.envs.wrappers import ActionRepeat, FrameStack, MaskAside, MaskBack
 
     check_settings(config)
     env = _make_simulator(config, render, is_training)
@@ -50,11 +52,12 @@ def make_env(config: EnvConfig, *, render: bool = False, is_training: bool = Fal
         return env if config.frame_stack == 1 else FrameStack(env, config.frame_stack or 4, config.id)
     if action_repeat(config) > 1:
         env = ActionRepeat(env, action_repeat(config))
-    if config.has_pixels:
-        return Pixels(env, config.image_size or 64, config.frame_stack or 1, with_state=config.obs == "both")
-    if config.image_size is not None:
-        env = with_image_size(env, config.image_size, config.id)
-    return FrameStack(env, config.frame_stack, config.id) if config.frame_stack not in (None, 1) else env
+    if not config.has_pixels and config.image_size is None and config.frame_stack in (None, 1):
+        return env
+    observes_mask = config.action_masks is not False and has_mask_key(env.observation_space)
+    if observes_mask and action_space(env.action_space, config.id).choices:
+        return MaskBack(_with_images(MaskAside(env), config))
+    return _with_images(env, config)
 
 
 def env_facts(env: Any, config: EnvConfig, *, is_registered: bool = True) -> Spec:
@@ -198,6 +201,16 @@ def _make_simulator(config: EnvConfig, render: bool, is_training: bool) -> Any:
             return _from_torchrl(target(**config.kwargs), config)
         with _without_deprecations(target):
             return gymnasium.make(target, max_episode_steps=limit, disable_env_checker=True, **kwargs)
+
+
+def _with_images(env: Any, config: EnvConfig) -> Any:
+    from voltrl.envs.wrappers import FrameStack, Pixels, with_image_size
+
+    if config.has_pixels:
+        return Pixels(env, config.image_size or 64, config.frame_stack or 1, with_state=config.obs == "both")
+    if config.image_size is not None:
+        env = with_image_size(env, config.image_size, config.id)
+    return FrameStack(env, config.frame_stack, config.id) if config.frame_stack not in (None, 1) else env
 
 
 def _atari_settings(config: EnvConfig, is_training: bool) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch
 
 from voltrl.envs.generators import OwnGenerators
 from voltrl.envs.infos import EpisodeInfo
+from voltrl.envs.masks import mask_method
 from voltrl.envs.state.hidden import attributes_of
 from voltrl.envs.state.layers import StatefulLayers
 from voltrl.system.console import say_once
@@ -24,6 +25,7 @@ class Episode:
     state_before: dict[str, Any] = field(default_factory=dict)
     actions: list[np.ndarray] = field(default_factory=list)
     is_open: bool = False
+    is_terminated: bool = False
     length: int = 0
     total_reward: float = 0.0
     info: EpisodeInfo = field(default_factory=EpisodeInfo)
@@ -43,13 +45,15 @@ class OneCopy:
         self.env, drew = generators.build(seed, make)
         self.layers, self.episode = StatefulLayers(self.env), Episode()
         self.layers.mark_start()
+        method = mask_method(self.env)
+        self.action_masks = None if method is None else partial(generators.call, method)
         if drew and attributes_of(self.env):
             say_once(
                 f"Warning: {name} draws random numbers when it is built, so each copy may be another task, and those "
                 "of the evaluation may differ from those of training. Draw in reset(), or use a fixed seed."
             )
 
-    def reset(self, seed: int, task: int | None) -> Any:
+    def reset(self, seed: int, task: int | None) -> tuple[Any, dict[str, Any]]:
         if self._generators.drew_late:
             say_once(
                 f"Warning: {self._name} has begun to draw from Python's or torch's global generator. Its first such "
@@ -59,7 +63,14 @@ class OneCopy:
         before = self.layers.state_dict(before_any_reset=self.episode.seed is None) if is_saved else {}
         self.episode = Episode(seed, task, before, is_open=True)
         options = {} if task is None else {"options": {"task": task}}
-        return self._generators.reset(seed, partial(self.env.reset, seed=seed, **options))[0]
+        return self._generators.reset(seed, partial(self.env.reset, seed=seed, **options))
+
+    def first_info(self) -> dict[str, Any]:
+        """Return the info of a reset, without rendering anything."""
+        from voltrl.envs.wrappers import Pixels
+
+        env = self.env.env if isinstance(self.env, Pixels) else self.env
+        return self._generators.call(partial(env.reset, seed=0))[1]
 
     def step(self, action: Any, in_our_units: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any], int]:
         """Return Gymnasium's five results, and then the length of the episode so far."""
@@ -68,7 +79,7 @@ class OneCopy:
         if episode.is_open:  # Gymnasium lets a script step on after the end
             episode.length += 1
             episode.total_reward += reward
-            episode.is_open = not (terminated or truncated)
+            episode.is_open, episode.is_terminated = not (terminated or truncated), terminated
             if self._can_resume:
                 episode.actions.append(in_our_units)
             if info:

@@ -21,7 +21,8 @@ class Outcome(NamedTuple):
         observation: At the end of an episode, this is the true final observation.
         reward: In float64.
         success: The task's own flag, or NaN where an environment gave none.
-        skipped_repeats: How many action repeats each environment skipped because its episode ended.
+        skipped_repeats: How many action repeats each environment skipped because its episode ended, or because
+            its mask forbade the action.
     """
 
     observation: Tree
@@ -52,6 +53,8 @@ class BatchedEnv(ABC):
     """The names of the stateful wrappers that change observations."""
     in_lockstep = False
     """Whether a step ends the episode of each copy that is not chosen, because the simulator can only step them all."""
+    made_with: Mapping[str, Any] = MappingProxyType({})
+    """The keyword arguments that `make_envs` had."""
     may_wait = False
     """Whether a copy in lockstep can be `waiting`."""
 
@@ -85,6 +88,14 @@ class BatchedEnv(ABC):
     def episode_infos(self, indices: Sequence[int]) -> list[dict[str, float]]:
         """Sum up the numbers in the infos of each of these copies' latest episode. The indices are ascending."""
         return [{} for _ in indices]
+
+    def first_info(self) -> Mapping[str, Any]:
+        """Reset the simulator to see its info. That may leave traces, so the batch must not be used afterwards."""
+        return {}
+
+    def use_info_masks(self) -> None:
+        """Take an action mask from each info, and add it to the `spec`. This must come before the first reset."""
+        raise NotImplementedError
 
     def statistics(self) -> list[dict[str, Any]]:
         """Return what the wrappers of each copy have learned, as `state/statistics.py` describes."""

@@ -1,6 +1,7 @@
 """`SequentialEnvs` steps Gymnasium environments one after another, in this process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,16 +14,20 @@ from voltrl.core import EnvConfig
 from voltrl.core.env_config import EnvFromPython
 from voltrl.core.record import on_host
 from voltrl.core.seeding import episode_seed
+from voltrl.core.spec import MASK
 from voltrl.envs.arrays import LARGEST
 from voltrl.envs.checks import Checks
 from voltrl.envs.generators import OwnGenerators
 from voltrl.envs.gym import env_facts, make_env
 from voltrl.envs.infos import as_number, success_in
+from voltrl.envs.masks import Masks, joined, mask_method
 from voltrl.envs.one_copy import OneCopy
 from voltrl.envs.protocol import BatchedEnv, Outcome, chosen
 from voltrl.envs.rendering import draw
 from voltrl.envs.state.hidden import lost_attributes
+from voltrl.envs.state.layers import layers_of
 from voltrl.envs.state.statistics import Statistics, normalizers_of, statistics_of, use_statistics_in
+from voltrl.envs.suites.defaults import action_repeat
 from voltrl.envs.task_sets import tasks_of
 from voltrl.system.memory import require_memory
 from voltrl.system.temporary import setting
@@ -70,12 +75,16 @@ class SequentialEnvs(BatchedEnv):
             )
             return OneCopy(config.id, partial(make, index), own_seed, can_resume=can_resume, generators=generators)
 
-        self._new_copy = copy
+        self._build_copy = copy
         self._copies = _copies(copy, count, config.id)
         env = self._copies[0].env
         self.spec = env.task_spec if tasks else env_facts(env, config, is_registered=not simulators)
         self.normalizers = normalizers_of(env, self._copies[0].layers)
-        self._checks = Checks(config.id, env.observation_space, env.action_space)
+        has_method = self._copies[0].action_masks is not None
+        self.masks = Masks(config, env.observation_space, env.action_space, has_method=has_method)
+        self._checks = Checks(config.id, self.masks.other_observations, env.action_space)
+        if self.masks.source is not None:
+            self._begin_masking()
         self._latest: dict[int, tuple[Tree, int]] = {}  # the latest batch that a copy has a row in, and that row
 
     def __len__(self) -> int:
@@ -84,8 +93,10 @@ class SequentialEnvs(BatchedEnv):
     def reset(self, mask: Tensor, seeds: Sequence[int], tasks: Sequence[int] | None = None) -> Tree:
         indices = chosen(mask, len(self)).tolist()
         starts = zip(indices, seeds, [None] * len(seeds) if tasks is None else tasks, strict=True)
-        observations = [self._copies[index].reset(seed, task) for index, seed, task in starts]
-        return map_tree(torch.from_numpy, self._observed(indices, observations, [0] * len(indices)))
+        results = [self._copies[index].reset(seed, task) for index, seed, task in starts]
+        observations, infos = [each[0] for each in results], [each[1] or {} for each in results]
+        self.masks.watch(infos)
+        return map_tree(torch.from_numpy, self._observed(indices, observations, infos, [0] * len(indices)))
 
     def step(self, actions: Tensor, mask: Tensor | None = None) -> Outcome:
         fields = self.step_arrays(on_host(actions).numpy(), chosen(mask, len(self)))
@@ -101,11 +112,25 @@ class SequentialEnvs(BatchedEnv):
         if len(rows) != len(indices):
             raise ValueError(f"There are {len(rows)} actions for {len(indices)} copies of {self.config.id}.")
         sent = self._checks.actions.each(rows)
+        if self.masks.source is not None:
+            latest = (self._latest[index] for index in indices)
+            self.masks.check_taken(np.array([arrays[MASK][row] for arrays, row in latest]), rows)
         results = [self._copies[index].step(sent[row], rows[row]) for row, index in enumerate(indices)]
         observations, rewards, terminated, truncated, infos, steps = zip(*results, strict=True)
         if not sum(map(abs, rewards)) <= LARGEST:  # for a few numbers, Python is quicker than NumPy
             self._checks.rewards(np.array(rewards), steps)
-        return self._observed(indices, observations, steps), [rewards, terminated, truncated, *_read_infos(infos)]
+        columns = [rewards, terminated, truncated]
+        if any(infos):
+            self.masks.watch(infos)
+            columns += _read_infos(infos)
+        return self._observed(indices, observations, infos, steps), columns
+
+    def first_info(self) -> Mapping[str, Any]:
+        return self._copies[0].first_info()
+
+    def use_info_masks(self) -> None:
+        self.masks.source = "info"
+        self._begin_masking()
 
     def episode_infos(self, indices: Sequence[int]) -> list[dict[str, float]]:
         return [self._copies[index].episode.info.summary() for index in indices]
@@ -157,8 +182,39 @@ class SequentialEnvs(BatchedEnv):
         for copy in self._copies:
             copy.env.close()
 
-    def _observed(self, indices: Sequence[int], observations: Sequence[Any], steps: Sequence[int]) -> Tree:
+    def _new_copy(self, index: int, is_twin: bool = False) -> OneCopy:
+        copy = self._build_copy(index, is_twin)
+        if self.masks.source is not None:
+            self._limit_repeats(copy)
+        return copy
+
+    def _begin_masking(self) -> None:
+        """A mask may cut any repeat short, so an episode can have as many actions as it has steps."""
+        length = self.spec.episode_length
+        self.spec = replace(self.spec.with_mask(), episode_length=length and length * action_repeat(self.config))
+        for copy in self._copies:
+            self._limit_repeats(copy)
+
+    def _limit_repeats(self, copy: OneCopy) -> None:
+        from voltrl.envs.wrappers import ActionRepeat
+
+        for layer in layers_of(copy.env):
+            if isinstance(layer, ActionRepeat):
+                layer.may_repeat = partial(self.masks.still_allow, mask_method(layer))
+
+    def _observed(
+        self,
+        indices: Sequence[int],
+        observations: Sequence[Any],
+        infos: Sequence[Mapping[str, Any]],
+        steps: Sequence[int],
+    ) -> Tree:
         arrays = self._checks.observations(observations, steps)
+        if self.masks.source is not None:
+            copies = [self._copies[index] for index in indices]
+            methods = [None if copy.episode.is_terminated else copy.action_masks for copy in copies]  # it may fail then
+            given = list(map(self.masks.given, observations, infos, methods))
+            arrays = joined(arrays, self.masks.values.rows(given, steps, [not copy.episode.is_open for copy in copies]))
         for row, index in enumerate(indices):
             self._latest[index] = arrays, row
         return arrays
@@ -187,9 +243,7 @@ class SequentialEnvs(BatchedEnv):
 
 
 def _read_infos(infos: Sequence[dict[str, Any]]) -> list[list[float]]:
-    """Return the `success` and the `skipped_repeats` of an `Outcome`, or neither if all infos are empty."""
-    if not any(infos):
-        return []
+    """Return the `success` and the `skipped_repeats` of an `Outcome`."""
     return [[as_number(success_in(info)) for info in infos], [info.get("skipped_repeats", 0) for info in infos]]
 
 

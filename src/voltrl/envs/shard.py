@@ -65,10 +65,10 @@ class Shard(gymnasium.Env):
     def __init__(self, spec: Spec, width: int, variables: dict[str, str]) -> None:
         self._rows = spec.blank_observations(width)
         self.observation_space, self.action_space = _space_of(self._rows), _Requests()
-        self._variables = variables
+        self._variables, self._has_mask, self._warnings = variables, spec.has_mask, list[str]()
         self._envs: SequentialEnvs = None  # type: ignore[assignment]
 
-    def step(self, request: Request) -> tuple[Tree, float, bool, bool, dict[str, bytes]]:
+    def step(self, request: Request) -> tuple[Tree, float, bool, bool, dict[str, Any]]:
         try:
             method, arguments = ("", ()) if request is None else pickle.loads(request)
             answer = getattr(self, f"_{method}")(*arguments) if method else None
@@ -76,7 +76,8 @@ class Shard(gymnasium.Env):
             answer = error
         except Exception:
             answer = WorkerError(f"An environment failed in a worker process:\n\n{traceback.format_exc()}")
-        return self._rows, 0.0, False, False, {"answer": pickle.dumps(answer)}
+        warning = {"warning": self._warnings.pop()} if self._warnings else {}
+        return self._rows, 0.0, False, False, {"answer": pickle.dumps(answer), **warning}
 
     def close(self) -> None:
         if self._envs is not None:
@@ -91,6 +92,9 @@ class Shard(gymnasium.Env):
         vars(sys.modules["__main__"]).update(classes)
         gymnasium.registry.update({each.id: each for each in registered})
         self._envs = SequentialEnvs(config, count, first=first, **options)
+        self._envs.masks.warn = self._warnings.append  # the main process has not seen what happens in an episode
+        if self._has_mask and not self._envs.spec.has_mask:
+            self._envs.use_info_masks()
         return self._envs.normalizers
 
     def _reset(self, places: list[int], seeds: Sequence[int], tasks: Sequence[int] | None = None) -> None:

@@ -21,9 +21,9 @@ def observation_space(space: Any, name: str) -> Tree:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return _choices(space)
     if isinstance(space, spaces.MultiBinary):
-        return Box.observed(space.shape, np.uint8, 0, 1)
+        return Box.observed(space.shape, np.uint8, *bounds_of(space))
     if isinstance(space, spaces.Box):
-        return Box.observed(space.shape, space.dtype, *_bounds(space))
+        return Box.observed(space.shape, space.dtype, *bounds_of(space))
     if isinstance(space, spaces.Text):
         widest = max((len(letter.encode(errors="replace")) for letter in space.character_set), default=1)
         return Text(max(Text().length, space.max_length * widest))
@@ -45,6 +45,15 @@ def parts_of(space: Any) -> dict[str, Any]:
     """Return the parts of a Gymnasium `Dict` or `Tuple`, sorted by the keys that they have in our observations."""
     inner = space.spaces
     return dict(sorted(inner.items() if isinstance(inner, dict) else ((str(n), part) for n, part in enumerate(inner))))
+
+
+def bounds_of(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Return those of a `Box` or `MultiBinary`. Gymnasium stores an infinite bound of whole numbers as a large one."""
+    if not hasattr(space, "low"):
+        return np.zeros(space.shape, np.uint8), np.ones(space.shape, np.uint8)
+    if space.dtype.kind != "i":
+        return space.low, space.high
+    return np.where(space.bounded_below, space.low, -np.inf), np.where(space.bounded_above, space.high, np.inf)
 
 
 def _action_parts(space: Any, name: str) -> Any:
@@ -74,13 +83,6 @@ def _choices(space: Any) -> Discrete | MultiDiscrete:
         return Discrete(int(space.n), int(space.start))
     counts, starts = (tuple(array.ravel().tolist()) for array in (space.nvec, space.start))
     return MultiDiscrete(tuple(map(int, space.shape)), counts, starts)
-
-
-def _bounds(space: Any) -> tuple[Any, Any]:
-    """Gymnasium stores an infinite bound of whole numbers as a large one."""
-    if space.dtype.kind != "i":
-        return space.low, space.high
-    return np.where(space.bounded_below, space.low, -np.inf), np.where(space.bounded_above, space.high, np.inf)
 
 
 def _holds_strings(space: Any) -> bool:

@@ -18,7 +18,9 @@ from torchrl import data
 from torchrl.envs import EnvBase, StepCounter, TransformedEnv
 
 from voltrl.core.env_config import EnvConfig, is_native_batch
+from voltrl.core.spec import MASK
 from voltrl.errors import UserError, require
+from voltrl.system.console import say_once
 from voltrl.system.tree import Tree, map_tree
 
 _BOOKKEEPING = ("step_count", "is_init", "episode_reward")
@@ -57,6 +59,10 @@ class _Adapter:
         )
         if any(type(each).__name__ == "ObservationNorm" for each in transforms):
             self.normalizes = True  # so evaluation takes the state of the transforms from training
+        for key in {each.in_keys[1] for each in transforms if type(each).__name__ == "ActionMask"} - {MASK}:
+            say_once(f"Warning: {name} has its action mask under {key!r}, so it is ignored. Rename it to {MASK!r}.")
+        if callable(method := getattr(env, "action_masks", None)):
+            self.action_masks = method
         self._name = name
         self.simulator, self._axes = env, len(env.batch_size)
         self._now: Any = None
@@ -78,6 +84,9 @@ class _Adapter:
             marked = self._now.set("_reset", torch.as_tensor(mask, device=done.device).reshape(done.shape))
             self._now = self.simulator.reset(marked).exclude("_reset")
         return self._observation(self._now)
+
+    def _reset_info(self) -> dict[str, Any]:
+        return {MASK: self._now[MASK]} if MASK in self._now and MASK not in self._keys else {}
 
     @torch.no_grad()
     def _step(self, action: Tensor) -> tuple[Tree, Tensor, Tensor, Tensor, dict[str, Any]]:
@@ -121,6 +130,10 @@ class _Adapter:
             return spaces.Discrete(shape[0])
         if type(spec) is data.Categorical and shape in ((), (1,)):
             return spaces.Discrete(spec.n)
+        if type(spec) is data.MultiCategorical and is_action:
+            return spaces.MultiDiscrete(spec.nvec.expand(spec.shape)[(0,) * self._axes].cpu().numpy())
+        if type(spec) is data.Binary and is_action:
+            return spaces.MultiBinary(shape)
         dtype: Any = {torch.uint8: np.uint8, torch.float64: np.float64}.get(spec.dtype, np.float32)
         if isinstance(spec, data.Bounded) and (spec.dtype.is_floating_point or not is_action):
             low, high = (
@@ -129,7 +142,7 @@ class _Adapter:
             return spaces.Box(low.double().numpy().astype(dtype), high.double().numpy().astype(dtype), shape, dtype)
         if not is_action and not isinstance(spec, data.NonTensor):
             return spaces.Box(0, 255, shape, dtype) if dtype == np.uint8 else spaces.Box(-np.inf, np.inf, shape, dtype)
-        takes = "a Bounded float, Categorical or OneHot action" if is_action else "tensors"
+        takes = "a Bounded float, Categorical, MultiCategorical, Binary or OneHot action" if is_action else "tensors"
         raise UserError(f"{name} has a {type(spec).__name__} spec of shape {list(shape)}, and voltrl takes {takes}.")
 
 
@@ -139,7 +152,7 @@ class TorchRLEnv(_Adapter, gymnasium.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Tree, dict[str, Any]]:
         super().reset(seed=seed)
-        return map_tree(_as_array, self._reset(seed)), {}
+        return map_tree(_as_array, self._reset(seed)), self._reset_info()
 
     def step(self, action: Any) -> tuple[Tree, Any, Any, Any, dict[str, Any]]:
         observation, *others = self._step(torch.tensor(action))
@@ -157,7 +170,7 @@ class TorchRLBatch(_Adapter, VectorEnv):
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Tree, dict[str, Any]]:
-        return self._reset(seed, options and options["reset_mask"]), {}
+        return self._reset(seed, options and options["reset_mask"]), self._reset_info()
 
     def step(self, actions: Tensor) -> Any:
         return self._step(actions)

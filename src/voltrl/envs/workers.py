@@ -29,6 +29,7 @@ from voltrl.envs.protocol import BatchedEnv, Outcome, chosen
 from voltrl.envs.shard import Request, Shard, WorkerError, shipped
 from voltrl.envs.state.statistics import Statistics
 from voltrl.errors import UserError
+from voltrl.system.console import say_once
 from voltrl.system.processes import end_with_children, how_it_ended, leave_joblib_s_start_method
 from voltrl.system.tree import Tree, map_tree
 
@@ -121,10 +122,12 @@ class WorkerEnvs(BatchedEnv):
         """Call a method of each `Shard` with its own arguments. A worker whose share is None does nothing."""
         requests: list[Request] = [None if share is None else pickle.dumps((method, share)) for share in shares]
         try:
-            answers = self._pool.step(tuple(requests))[4]["answer"]
+            info = self._pool.step(tuple(requests))[4]
         except (EOFError, OSError):
             raise self._death() from None
-        results = [pickle.loads(answer) for answer in answers]
+        for warning in filter(None, info.get("warning", ())):
+            say_once(warning)
+        results = [pickle.loads(answer) for answer in info["answer"]]
         for result in results:
             if isinstance(result, UserError | WorkerError):
                 raise result

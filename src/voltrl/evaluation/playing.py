@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from voltrl.core.policy import Policy
 from voltrl.core.seeding import episode_seed, seed_generators
 from voltrl.data.collector import Collector
-from voltrl.envs import BatchedEnv
+from voltrl.envs import BatchedEnv, env_for_spec, make_envs
 from voltrl.system.tree import Tree, map_tree
 
 MAX_LENGTH = 27_000
@@ -53,7 +53,12 @@ def evaluate(
     In a set of K tasks, episode n plays task n mod K, and a count of `episodes` is for each task.
     This reseeds the global generators, so that a policy that samples gives the same result each time.
     An episode is cut after `max_length` actions. By default that is its time limit, or without one `MAX_LENGTH`.
+    A policy that was trained without action masks plays in a new batch that has none.
     """
+    if envs.spec.has_mask and (config := env_for_spec(envs.config, policy.spec)) != envs.config:
+        with make_envs(config, len(envs), **envs.made_with) as unmasked:
+            options: dict[str, Any] = {"keep_steps": keep_steps, "max_length": max_length, "before_step": before_step}
+            return evaluate(policy, unmasked, episodes, seed, **options)
     envs.rewind()
     count = envs.spec.task_count
     numbers = range(episodes * count) if isinstance(episodes, int) else episodes

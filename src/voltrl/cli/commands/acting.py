@@ -12,7 +12,7 @@ from voltrl.cli.run.devices import matmul_precision
 from voltrl.compat.aliases import ADDED_KEYS
 from voltrl.compat.old_env import upgraded_env
 from voltrl.core import EnvConfig, Policy
-from voltrl.envs import env_spec
+from voltrl.envs import env_for_spec, env_spec
 from voltrl.errors import UserError, require
 from voltrl.loading import policy_of, read_weights
 
@@ -51,8 +51,14 @@ def open_policy(
         return env if isinstance(env, EnvConfig) else choose_env(env, checkpoint)
 
     checkpoint = read_weights(path, lambda: env_spec(chosen({})), **settings)
-    config = chosen(checkpoint)
-    policy, spec = policy_of(checkpoint), env_spec(config)
+    policy = policy_of(checkpoint)
+    config = env_for_spec(chosen(checkpoint), policy.spec)
+    spec = env_spec(config)
+    require(
+        policy.spec.has_mask == spec.has_mask or config.action_masks is None,
+        f"The policy was trained {'with' if policy.spec.has_mask else 'without'} action masks. "
+        f"Set env.action_masks={str(policy.spec.has_mask).lower()}.",
+    )
     require(
         policy.spec == spec,
         f"The policy does not fit {config.id}. It is for {policy.spec}; the environment has {spec}"

@@ -11,6 +11,7 @@ from torch import Tensor
 from voltrl.core import EnvConfig
 from voltrl.envs.checks import Checks
 from voltrl.envs.infos import BatchInfo, columns_of, success_in
+from voltrl.envs.masks import Masks
 from voltrl.envs.protocol import BatchedEnv, Outcome
 from voltrl.envs.rendering import resized
 from voltrl.errors import require
@@ -20,8 +21,17 @@ from voltrl.system.tree import Tree, leaves, map_tree
 class NativeBatch(BatchedEnv):
     """A subclass calls `_begin` for each reset and `_record` for each step, with the rows of the copies concerned."""
 
-    def __init__(self, config: EnvConfig, count: int, checks: Checks, *, can_resume: bool) -> None:
-        self.config, self.spec, self.can_resume, self._checks = config, checks.spec, can_resume, checks
+    def __init__(
+        self, config: EnvConfig, count: int, spaces: tuple[Any, Any], *, can_resume: bool, has_mask_method: bool = False
+    ) -> None:
+        """`spaces` are Gymnasium's observation and action space of one copy."""
+        self.config, self.can_resume, self._masks = (
+            config,
+            can_resume,
+            Masks(config, *spaces, has_method=has_mask_method),
+        )
+        self._checks = Checks(config.id, self._masks.other_observations, spaces[1])
+        self.spec = self._checks.spec if self._masks.source is None else self._checks.spec.with_mask()
         self._running, self._lengths = np.zeros(count, bool), np.zeros(count, np.int64)
         self._infos = BatchInfo(count)
 
@@ -30,6 +40,9 @@ class NativeBatch(BatchedEnv):
 
     def episode_infos(self, indices: Sequence[int]) -> list[dict[str, float]]:
         return [self._infos.summary(index) for index in indices]
+
+    def use_info_masks(self) -> None:
+        self._masks.source, self.spec = "info", self.spec.with_mask()
 
     def _require_running(self, indices: np.ndarray) -> None:
         require(self._running[indices].all(), f"An episode of {self.config.id} has ended. Reset it before a step.")
@@ -72,7 +85,8 @@ class NativeBatch(BatchedEnv):
         """Return the newest frame of the first image that the copy observes."""
         for (_, space), (_, images) in zip(leaves(self.spec.observation), leaves(observation), strict=True):
             if space.image_shape:
-                image = space.channels_first(images[index].cpu())
+                image = space.pixels(images[index].cpu())
+                image = (255 * image).round().clamp(0, 255).byte() if image.is_floating_point() else image
                 frame = image[-3:] if len(image) % 3 == 0 else image[-1:].expand(3, -1, -1)
                 return resized(frame.permute(1, 2, 0).numpy(), size)
         return super().draw(index, size)

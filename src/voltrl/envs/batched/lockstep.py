@@ -1,7 +1,7 @@
 """`LockstepEnvs` runs a Gymnasium vector environment, whose copies can only step all together."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
@@ -9,15 +9,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Tuple
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from torch import Tensor
 
 from voltrl.core import EnvConfig
+from voltrl.core.composite import named_parts
 from voltrl.core.record import on_host
 from voltrl.core.seeding import episode_seed
 from voltrl.envs.arrays import as_flags
 from voltrl.envs.batched.base import NativeBatch, numbers_in
-from voltrl.envs.checks import Checks
+from voltrl.envs.batched.masks import batch_method, flags_of, given_by_batch, with_flags
 from voltrl.envs.generators import OwnGenerators
 from voltrl.envs.gym_api import reset_result, step_result
 from voltrl.envs.protocol import Outcome, chosen, mask_of
@@ -68,9 +70,9 @@ class LockstepEnvs(NativeBatch):
         self.config, self._generators = config, OwnGenerators(always=True)
         time_limit = self._build()
         env = self._env
-        checks = Checks(config.id, env.single_observation_space, env.single_action_space)
-        super().__init__(config, env.num_envs, checks, can_resume=can_resume)
-        self.spec = replace(checks.spec, episode_length=time_limit, terminates=True)
+        spaces, has_method = (env.single_observation_space, env.single_action_space), self._action_masks is not None
+        super().__init__(config, env.num_envs, spaces, can_resume=can_resume, has_mask_method=has_method)
+        self.spec = replace(self.spec, episode_length=time_limit, terminates=True)
         self.may_wait, self.normalizers = self._mode == AutoresetMode.NEXT_STEP, normalizers_of(env, self._layers)
         if inner := {gymnasium_kind(layer) for layer in all_layers(env)[len(layers_of(env)) :]} & _NORMALIZERS:
             say_once(
@@ -106,6 +108,8 @@ class LockstepEnvs(NativeBatch):
             self._reset_some(np.flatnonzero(self._ended))
         given = on_host(actions).numpy()
         everyone = np.zeros((len(self), *given.shape[1:]), given.dtype)
+        if self._masks.source is not None:
+            self._masks.values.choose_first(flags := flags_of(self._latest), everyone)
         everyone[indices], self._running[:] = given, False
         if self._rounds >= MOST_ROUNDS or self._history.steps >= MOST_STEPS:
             self._start_history(episode_seed(self._start["seed"], "later") % 2**31, with_reset=False)
@@ -116,6 +120,8 @@ class LockstepEnvs(NativeBatch):
         )
         earlier = self._latest
         results, info = self._step_all(everyone)
+        if self._masks.source is not None:
+            self._masks.check_taken(flags[indices], given)
         observation, numbers = map_tree(itemgetter(indices), self._latest), numbers_in(info, len(self))
         if self._mode == AutoresetMode.SAME_STEP and (ended := np.flatnonzero(self._fresh[indices])).size:
             final = self._final_observations(info, indices[ended], earlier)
@@ -123,6 +129,9 @@ class LockstepEnvs(NativeBatch):
             numbers = _with_final_info(numbers, info, self._fresh)
         numbers = {name: column[indices] for name, column in numbers.items()}
         return self._record(indices, observation, [column[indices] for column in results], numbers)
+
+    def first_info(self) -> Mapping[str, Any]:
+        return self._generators.call(partial(reset_result, self.config.id, self._env, seed=0))[1]
 
     def statistics(self) -> list[Statistics]:
         return [statistics_of(self._env, self._layers)]
@@ -179,6 +188,8 @@ class LockstepEnvs(NativeBatch):
         self._env = env if self._is_training else without_reward_scaling(env)
         self._mode, self._layers = _mode_of(self._env, self.config.id), StatefulLayers(self._env)
         self._layers.mark_start()
+        method = None if self.config.action_masks is False else batch_method(self._env)
+        self._action_masks = None if method is None else partial(self._generators.call, method)
         return time_limit
 
     def _start_history(self, seed: int, *, with_reset: bool) -> None:
@@ -189,7 +200,10 @@ class LockstepEnvs(NativeBatch):
         self._generators.seed(seed)
 
     def _replay_anew(self, saved: dict[str, Any]) -> Any:
-        (twin := self._new_batch())._replay(saved)
+        twin = self._new_batch()
+        if self._masks.source == "info":
+            twin.use_info_masks()
+        twin._replay(saved)
         return twin._env
 
     def _replay(self, saved: dict[str, Any]) -> None:
@@ -209,17 +223,19 @@ class LockstepEnvs(NativeBatch):
                 self._step_all(actions)
 
     def _reset_all(self, seed: int) -> None:
-        observation, _ = self._generators.call(partial(reset_result, self.config.id, self._env, seed=seed))
-        self._device = next((each.device for _, each in leaves(observation) if isinstance(each, Tensor)), None)
+        observation, info = self._generators.call(partial(reset_result, self.config.id, self._env, seed=seed))
+        self._device = next((each.device for _, each in named_parts(observation) if isinstance(each, Tensor)), None)
         self._running[:], self._ended[:], self._fresh[:], self._lengths[:] = False, False, True, 0
-        self._keep(observation)
+        self._keep(observation, info)
 
     def _reset_some(self, indices: np.ndarray) -> None:
         if self.can_resume:
             self._history.add(indices)
         earlier, options = self._latest, {"reset_mask": mask_of(indices, len(self)).numpy()}
         others = np.flatnonzero(self._running)
-        self._keep(self._generators.call(partial(reset_result, self.config.id, self._env, options=options))[0])
+        self._keep(
+            *self._generators.call(partial(reset_result, self.config.id, self._env, options=options)), only=indices
+        )
         require(
             all(same for _, same in leaves(map_tree(lambda a, b: a[others].equal(b[others]), earlier, self._latest))),
             f"{self.config.id} does not reset by itself, so its reset() must reset only the copies in "
@@ -234,18 +250,33 @@ class LockstepEnvs(NativeBatch):
             self._history.add(np.arange(len(self)), actions)
         self._rounds += 1
         observation, reward, *flags, info = step_result(name, self._generators.call(self._env.step, sent))
-        self._keep(observation, 1)
         roles = zip(("terminated", "truncated"), flags, strict=True)
         terminated, truncated = (as_flags(name, role, flag, (len(self),)) for role, flag in roles)
+        is_over = (terminated | truncated) & (self._mode != AutoresetMode.SAME_STEP)
+        self._keep(observation, info, steps=1, is_over=is_over)
         if self._mode == AutoresetMode.SAME_STEP:
             self._fresh = terminated | truncated
         else:
             self._fresh, self._ended = self._ended, (terminated | truncated) & ~self._ended
         return [self._checks.rewards(reward, self._lengths + 1), terminated, truncated], info
 
-    def _keep(self, observation: Any, steps: int = 0) -> None:
-        """The simulator may write to its own arrays again, so they are copied."""
-        self._latest = map_tree(Tensor.clone, self._checks.batch(observation, self._lengths + steps))
+    def _keep(
+        self, observation: Any, info: dict[str, Any], steps: int = 0, is_over: Any = False, only: Any = slice(None)
+    ) -> None:
+        """The simulator may write to its own arrays again, so they are copied. `only` these copies have a new mask."""
+        earlier, lengths, masks = self._latest, self._lengths + steps, self._masks
+        self._latest = map_tree(Tensor.clone, self._checks.batch(observation, lengths))
+        if masks.source is None:
+            return masks.watch([info])
+        given, rows = (
+            given_by_batch(masks, len(self), observation, info, self._action_masks),
+            np.arange(len(self))[only],
+        )
+        flags = np.ones((len(self), masks.values.size), bool) if earlier is None else flags_of(earlier).copy()
+        flags[rows] = masks.values.rows(
+            [given[row] for row in rows], lengths[rows], np.broadcast_to(is_over, len(rows))
+        )
+        self._latest = with_flags(self._latest, flags)
 
     def _final_observations(self, info: dict[str, Any], indices: np.ndarray, earlier: Tree) -> Tree:
         final, steps = info.get("final_obs", info.get("final_observation")), self._lengths + 1
@@ -256,9 +287,31 @@ class LockstepEnvs(NativeBatch):
                 "near a time limit."
             )
             return map_tree(itemgetter(indices), earlier)
-        if isinstance(final, list | tuple) or getattr(final, "dtype", None) == np.dtype(object):
-            return map_tree(torch.from_numpy, self._checks.observations([final[i] for i in indices], steps[indices]))
-        return self._checks.batch(map_tree(itemgetter(indices), final), steps[indices])
+        is_tuple = isinstance(self._env.single_observation_space, Tuple) and isinstance(final, tuple)
+        is_list = not is_tuple and (
+            isinstance(final, list | tuple) or getattr(final, "dtype", None) == np.dtype(object)
+        )
+        if is_list:
+            rows = map_tree(torch.from_numpy, self._checks.observations([final[i] for i in indices], steps[indices]))
+        else:
+            rows = self._checks.batch(_rows_of(final, indices), steps[indices])
+        if (masks := self._masks).source is None:
+            return rows
+        if is_list and masks.source == "observation":
+            given = [masks.given(each, {}, None) for each in final]
+        else:
+            last_info = info.get("final_info")
+            given = given_by_batch(masks, len(self), final, last_info if isinstance(last_info, dict) else {})
+        return with_flags(rows, masks.values.rows([given[i] for i in indices], steps[indices], [True] * len(indices)))
+
+
+def _rows_of(batch: Any, indices: np.ndarray) -> Any:
+    """Pick rows from a batch of observations. A batch of texts is a sequence of strings."""
+    if isinstance(batch, dict):
+        return {key: _rows_of(part, indices) for key, part in batch.items()}
+    if isinstance(batch, tuple | list) and any(isinstance(each, str) for each in batch):
+        return [batch[index] for index in indices]
+    return tuple(_rows_of(part, indices) for part in batch) if isinstance(batch, tuple) else batch[indices]
 
 
 def _with_final_info(numbers: dict[str, np.ndarray], info: dict[str, Any], ended: np.ndarray) -> dict[str, np.ndarray]:

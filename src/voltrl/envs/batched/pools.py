@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 
 from voltrl.core import EnvConfig
+from voltrl.core.composite import Composite
 from voltrl.core.record import on_host
+from voltrl.core.spaces import MultiDiscrete
+from voltrl.core.spec import MASK
 from voltrl.envs.batched.base import NativeBatch, numbers_in, refuse_settings
-from voltrl.envs.checks import Checks
+from voltrl.envs.batched.masks import flags_of, given_by_batch, with_flags
 from voltrl.envs.protocol import Outcome, chosen
 from voltrl.envs.state.history import History
 from voltrl.errors import UserError, did_you_mean, require
@@ -24,6 +27,7 @@ RESEED_STEPS = 2**18
 _OURS = {"num_envs", "batch_size", "num_threads", "seed", "env_seed", "max_episode_steps", "gym_reset_return_info"}
 _NOT_FROM_A_FILE = ("path", "file", "dir", "save", "args", "cmd")  # EnvPool would read or write what these name
 _BOOKKEEPING = ("env_id", "players", "elapsed_step")
+_MASK_KEYS = (MASK, "legal_action_mask")
 _NO_LIMIT = 2**31 - 1
 
 
@@ -63,11 +67,18 @@ class PoolEnvs(NativeBatch):
         self._name, self._settings, self._logs_info = name, settings, logs_info
         facts = import_envpool().make_spec(name, **settings)
         with warnings.catch_warnings(action="ignore"):  # Gymnasium remarks that EnvPool's bounds are float64
-            checks = Checks(config.id, facts.observation_space, facts.action_space)
-        super().__init__(config, count, checks, can_resume=can_resume)
+            super().__init__(config, count, (facts.observation_space, facts.action_space), can_resume=can_resume)
+        require(
+            not isinstance(self.spec.action, Composite) or isinstance(self.spec.action.parts, MultiDiscrete),
+            f"{config.id} acts in {facts.action_space}, and voltrl gives EnvPool only one array of actions.",
+        )
+        is_wanted = config.action_masks is not False and self.spec.action.choices and not self.spec.has_mask
+        self._mask_key = next((key for key in _MASK_KEYS if f"info:{key}" in facts.state_array_spec), None)
+        if is_wanted and self._mask_key:
+            self.use_info_masks()
         self._time_limit = config.max_episode_steps or facts.config.max_episode_steps
         length = None if self._time_limit == _NO_LIMIT else self._time_limit
-        self.spec = replace(checks.spec, episode_length=length, terminates=True)
+        self.spec = replace(self.spec, episode_length=length, terminates=True)
         self._lifetime = count * int(np.clip(RESEED_STEPS // count, 256, 4096))
         self._pools: list[_Pool] = []  # the oldest first
         self._steps = 0  # since the newest was made
@@ -94,6 +105,8 @@ class PoolEnvs(NativeBatch):
         indices = chosen(mask, len(self))
         self._require_running(indices)
         sent = self._checks.actions.batch(on_host(actions).numpy())
+        if self._masks.source is not None:
+            self._masks.check_taken(flags_of(self._latest)[indices], on_host(actions).numpy())
         shares = [(pool, rows) for pool in self._pools if len(rows := np.flatnonzero(pool.members[indices]))]
         results = [self._call(pool, indices[rows], sent[rows]) for pool, rows in shares]
         if len(results) > 1:
@@ -152,10 +165,12 @@ class PoolEnvs(NativeBatch):
         if self.can_resume:
             pool.history.add(indices, actions)
         ids = indices.astype(np.int32)
-        observation, *results, info = (
-            pool.simulator.reset(ids) if actions is None else pool.simulator.step(actions, ids)
-        )
-        observation = self._checks.batch(observation, self._lengths[indices] + (actions is not None))
+        given, *results, info = pool.simulator.reset(ids) if actions is None else pool.simulator.step(actions, ids)
+        observation = self._checks.batch(given, steps := self._lengths[indices] + (actions is not None))
+        if self._masks.source is not None:
+            is_over = results[1] | results[2] | (steps >= self._time_limit) if results else np.zeros(len(ids), bool)
+            masks = given_by_batch(self._masks, len(ids), given, {MASK: info.get(self._mask_key)})
+            observation = with_flags(observation, self._masks.values.rows(masks, steps, is_over))
         map_tree(lambda kept, new: kept.numpy().__setitem__(indices, new.numpy()), self._latest, observation)
         logged = {key: value for key, value in info.items() if self._logs_info and key not in _BOOKKEEPING}
         return [observation, *results, numbers_in(logged, len(indices))]
