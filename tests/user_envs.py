@@ -186,5 +186,74 @@ class Scripted(gym.Env):
         return self.observation, *self.results
 
 
-for kind in (Slow, Fragile, Careless, Forgetful, Curriculum, Late, Stubborn, Reporting):
+class Doors(gym.Env):
+    """Of four doors, all are open but the one whose number it observes. That number goes up by one with each step.
+
+    It gives its mask in the `form` of "observation", "info" or "method". After six steps, all doors close for good.
+    """
+
+    action_space, metadata = spaces.Discrete(4, start=1), {"render_modes": ["rgb_array"]}
+
+    def __init__(self, form="info", is_strict=True, render_mode=None):
+        self.form, self.is_strict, self.render_mode, self.resets = form, is_strict, render_mode, 0
+        self.observation_space = spaces.Box(0, 3, (1,))
+        if form == "observation":
+            self.observation_space = spaces.Dict(observation=self.observation_space, action_mask=spaces.MultiBinary(4))
+        if form == "method":
+            self.action_masks = self.open_doors
+
+    def open_doors(self):
+        return (np.arange(4) != self.closed) & (self.steps < 6)
+
+    def observe(self):
+        seen, mask = np.float32([self.closed]), {"action_mask": self.open_doors().astype(np.int8)}
+        return {
+            "observation": seen,
+            **mask,
+        } if self.form == "observation" else seen, mask if self.form == "info" else {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.closed, self.steps, self.resets = int(self.np_random.integers(4)), 0, self.resets + 1
+        return self.observe()
+
+    def step(self, action):
+        assert self.open_doors()[action - 1] or not self.is_strict
+        self.closed, self.steps = (self.closed + 1) % 4, self.steps + 1
+        observation, info = self.observe()
+        return observation, float(self.resets), self.steps == 6, False, info
+
+    def render(self):
+        return np.full((16, 16, 3), self.closed, np.uint8)
+
+
+class Everything(gym.Env):
+    """It observes and takes a part of each kind, and has a mask in its info. An episode lasts five steps."""
+
+    def __init__(self):
+        dials = spaces.MultiDiscrete([2, 3], start=[-1, 5])
+        order = spaces.Text(8, charset="abü")
+        self.observation_space = spaces.Dict(order=order, pair=spaces.Tuple([dials, spaces.MultiBinary(2)]))
+        self.action_space = spaces.Dict(arm=spaces.Box(0, 10, (2,)), hand=spaces.Tuple([spaces.Discrete(2), dials]))
+
+    def observe(self):
+        self.grip = int(self.np_random.integers(2))
+        mask = {"hand": (np.arange(2) == self.grip, None)}
+        return self.observation_space.sample(), {"action_mask": mask}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(seed)
+        self.steps = 0
+        return self.observe()
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        assert action["hand"][0] == self.grip
+        self.steps += 1
+        observation, info = self.observe()
+        return observation, float(action["arm"].sum() + action["hand"][1].sum()), self.steps == 5, False, info
+
+
+for kind in (Slow, Fragile, Careless, Forgetful, Curriculum, Late, Stubborn, Reporting, Doors, Everything):
     gym.register(f"{kind.__name__}-v0", kind, max_episode_steps=15)

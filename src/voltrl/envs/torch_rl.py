@@ -19,6 +19,7 @@ from torchrl.envs import EnvBase, StepCounter, TransformedEnv
 
 from voltrl.core.env_config import EnvConfig, is_native_batch
 from voltrl.core.spec import MASK
+from voltrl.envs.masks import mask_method
 from voltrl.errors import UserError, require
 from voltrl.system.console import say_once
 from voltrl.system.tree import Tree, map_tree
@@ -61,8 +62,7 @@ class _Adapter:
             self.normalizes = True  # so evaluation takes the state of the transforms from training
         for key in {each.in_keys[1] for each in transforms if type(each).__name__ == "ActionMask"} - {MASK}:
             say_once(f"Warning: {name} has its action mask under {key!r}, so it is ignored. Rename it to {MASK!r}.")
-        if callable(method := getattr(env, "action_masks", None)):
-            self.action_masks = method
+        self.action_masks = _mask_method(env)
         self._name = name
         self.simulator, self._axes = env, len(env.batch_size)
         self._now: Any = None
@@ -174,6 +174,14 @@ class TorchRLBatch(_Adapter, VectorEnv):
 
     def step(self, actions: Tensor) -> Any:
         return self._step(actions)
+
+
+def _mask_method(env: EnvBase) -> Any:
+    """TorchRL's own batches pass any unknown name on to their copies, so only a class is asked."""
+    base = env.base_env if isinstance(env, TransformedEnv) else env
+    if hasattr(type(base), "action_masks"):
+        return base.action_masks
+    return mask_method(inner) if isinstance(inner := vars(base).get("_env"), gymnasium.Env) else None
 
 
 def _size_argument(kind: type) -> str | None:
