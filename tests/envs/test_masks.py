@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from tensordict import TensorDict
 from torchrl.envs import GymEnv, SerialEnv
 
+from voltrl.compat import vector_env
 from voltrl.core import Box, EnvConfig, Policy
 from voltrl.core.policy import RandomPolicy
 from voltrl.core.spaces import Mask
@@ -91,10 +92,16 @@ def test_torchrl_and_envpool_give_their_masks():
 
 def test_taxi_s_mask_is_gymnasium_s():
     name = next(name for name in gym.registry if name.startswith("Taxi"))
-    with VectorEnv(name) as envs:
+    with VectorEnv(EnvConfig(name, action_masks=True)) as envs:
         state, info = gym.make(name).reset(seed=3)
         first = envs.reset(np.array([0]), [3])
     assert (first["observation"], first["action_mask"].tolist()) == (state, [info["action_mask"].tolist()])
+
+
+def test_the_released_interface_has_masks_only_for_a_policy_that_needs_them():
+    with VectorEnv(doors()) as envs:
+        assert envs.reset(np.array([0]), [3]).shape == (1, 1)
+        assert vector_env.evaluate(RandomPolicy(env_spec(doors())), envs, 5)[-1].length == 6
 
 
 @pytest.mark.parametrize(
@@ -111,6 +118,11 @@ def test_taxi_s_mask_is_gymnasium_s():
 )
 def test_a_mask_may_be_flat_or_nested(space, mask, flags):
     assert MaskValues("Env", Actions("Env", space)).rows([mask], [0], [False]).tolist() == [flags]
+
+
+def test_a_loaded_policy_takes_a_nested_mask_too():
+    mask = {"tool": ([0, 1], np.int8([1, 0])), "arm": None, "grip": (1, 0)}
+    assert Mask(6).encode(mask).tolist() == [1, 0, 0, 1, 1, 0]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`VectorEnv` is the released interface to a batch of environments. It takes NumPy arrays and indices."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from voltrl import evaluation
 from voltrl.core import EnvConfig, Policy
 from voltrl.envs import BatchedEnv, make_envs, protocol
+from voltrl.system.console import say_once
 from voltrl.system.tree import Tree, map_tree
 
 
@@ -20,8 +22,15 @@ class Outcome(NamedTuple):
 
 
 class VectorEnv:
+    """Programs that use this expect no action mask in an observation, so it has one only with `action_masks=True`."""
+
     def __init__(self, env: EnvConfig | str, count: int = 1, *, render: bool = False) -> None:
-        self.batch = batch = make_envs(env, count, render=render, is_training=True)
+        batch = make_envs(env, count, render=render, is_training=True)
+        if batch.spec.has_mask and batch.config.action_masks is None:
+            say_once(f"VectorEnv ignores the action masks of {batch.config.id}, unless it gets action_masks=True.")
+            batch.close()
+            batch = make_envs(replace(batch.config, action_masks=False), count, **batch.made_with)
+        self.batch = batch
         self.config, self.spec, self.repeatable = batch.config, batch.spec, batch.can_resume
         self.max_episode_steps = batch.spec.episode_length
         self.success, self.steps_cut = np.full(count, np.nan), np.zeros(count, np.int64)
@@ -89,7 +98,11 @@ class _AsBatch(BatchedEnv):
 
 
 def evaluate(policy: Policy, envs: Any, *arguments: Any, **options: Any) -> Any:
-    return evaluation.evaluate(policy, envs if isinstance(envs, BatchedEnv) else _AsBatch(envs), *arguments, **options)
+    batch = envs if isinstance(envs, BatchedEnv) else _AsBatch(envs)
+    if batch is envs or batch.spec.has_mask or not policy.spec.has_mask:
+        return evaluation.evaluate(policy, batch, *arguments, **options)
+    with make_envs(replace(batch.config, action_masks=True), len(batch), **batch.made_with) as masked:
+        return evaluation.evaluate(policy, masked, *arguments, **options)
 
 
 def _as_asked(rows: Tree, order: np.ndarray) -> Tree:

@@ -8,6 +8,7 @@ has `continuous` values in [−1, 1] and `choices`, which holds the number of op
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, TypeVar
@@ -303,9 +304,11 @@ class Mask:
         return (self.size,)
 
     def encode(self, values: Any) -> np.ndarray:
-        """A tuple has a mask for each discrete value, as in Gymnasium's `sample`."""
-        if isinstance(values, tuple) and np.ndim(values[0]):
-            values = np.concatenate(values, -1)
+        """A mask may be nested as the actions are, as in Gymnasium's `sample`. A continuous part's is None."""
+        if isinstance(values, Mapping):
+            values = tuple(values[key] for key in sorted(values))
+        if isinstance(values, tuple) and not all(map(np.isscalar, values)):
+            values = np.concatenate([np.atleast_1d(self.encode(part)) for part in values if part is not None], -1)
         return np.asarray(values) != 0
 
     def decode(self, values: Array) -> Array:

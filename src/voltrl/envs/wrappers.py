@@ -142,6 +142,9 @@ class FrameStack(_ChangesObservations):
     stacked.
     """
 
+    joins_frames = True
+    """This tells `state/statistics.py` to repeat a normaliser's statistics `count` times."""
+
     def __init__(self, env: gymnasium.Env, count: int, name: str) -> None:
         gymnasium.utils.RecordConstructorArgs.__init__(self, count=count, name=name)
         super().__init__(env, name)

@@ -123,12 +123,10 @@ def _changes_observations(layer: Any) -> bool:
 
 def _copies_in_an_observation(env: Any, normalizer: Any) -> int:
     """Return how many normalised observations `env` stacks into one, or 0 if a later wrapper does more to them."""
-    from voltrl.envs.wrappers import FrameStack
-
     later = layers_of(env)[: layers_of(env).index(normalizer)]
     changing = [layer for layer in later if _changes_observations(layer)]
     is_vector = len(normalizer.obs_rms.mean.shape) <= 1
-    if len(changing) == 1 and isinstance(changing[0], FrameStack) and is_vector:
+    if len(changing) == 1 and hasattr(changing[0], "joins_frames") and is_vector:
         return changing[0].count
     return 0 if changing else 1
 
