@@ -8,6 +8,8 @@ import os
 from contextlib import nullcontext
 from pathlib import Path
 
+import gymnasium
+import numpy as np
 import pytest
 import torch
 
@@ -18,6 +20,7 @@ from voltrl.cli.config.rules import settle_budget
 from voltrl.cli.main import run
 from voltrl.cli.run.fit import build_experiment
 from voltrl.cli.run.plan import settle_env, with_types
+from voltrl.export import export_policy
 from voltrl.training.metrics import Means
 
 from support import (
@@ -51,7 +54,11 @@ CASES["gac"].append("env.max_episode_steps=40")  # its callbacks play and measur
 CASES["on_procgen"] = ["experiment=ddcpg"]
 VARIANTS = [name for name in LAPTOP if name.endswith(("_hopper", "_pendulum", "_pixels", "_atari", "_atari100k"))]
 VARIANTS += ["daac", "dcpg", "ppg", "ppo", "on_procgen", "dreamer_v1", "qtransformer_bc", "tdmpc2_multitask"]
+VARIANTS += ["qtransformer_language"]
 """Another case with a new task or loss. Only their `quick` tests run in CI, and the others count as slow."""
+ON_CAMERA = ["sac", "ppo", "ddcpg", "qtransformer", "tdmpc2", "dreamer", "gac"]
+"""Each family's test on a camera and joints runs in CI, and those of its other methods count as slow."""
+ALSO_ON_CAMERA = ["daac", "ppg", "dcpg", "qtransformer_bc", "qtransformer_finetune", "dreamer_v1"]
 CUDA = "trainer.accelerator=cuda"
 HALF_TYPES = (torch.bfloat16, torch.float16)
 
@@ -91,7 +98,7 @@ def test_composes_and_builds_at_full_size(name):
 
     is_large = name in ("dreamer_pixels_paper", "dreamer_atari100k")  # 166 million weights to draw
     with torch.device("meta") if is_large else nullcontext():
-        run_with_config("train", ALL[name], build)
+        run_with_config("train", [*ALL[name], *["model.text_encoder=words"] * name.endswith("_language")], build)
     model, data = built
     assert model.policy().spec == data.spec
     assert model.optimizations()
@@ -207,6 +214,28 @@ def test_checkpoint_alone_reproduces_its_evaluation(straight, two_ranks, name, t
         }
         assert result("evaluated")["return_mean"] == logged[read_checkpoint(alone)["global_step"]]
         assert result("evaluated")["return_mean"] == (max(logged.values()) if name == "best.ckpt" else logged[30])
+
+
+@pytest.mark.parametrize("name", [*ON_CAMERA, *(pytest.param(n, marks=pytest.mark.slow) for n in ALSO_ON_CAMERA)])
+def test_a_camera_and_joints_train_resume_on_two_ranks_load_and_export(name):
+    has_data = name.startswith(("qtransformer", "gac"))
+    settings = [*ALL[name], "env.id=voltrl/Reach-v0", "env.max_episode_steps=8", "trainer.max_steps=14"]
+    settings += ["data.dataset=reach-scripted-local", "data.generated_steps=200"] * has_data
+    settings += ["model.mpc=false"] * (name == "tdmpc2") + ["data.eval_every=14"]
+    first, second = probes(straight := train("straight", *settings, "trainer.devices=2", *callback("Probe")))
+    assert differences(first["weights"], second["weights"]) == []
+    assert any(weight.ndim == 4 for weight in first["weights"].values())
+    train_until(9, "run", *settings, "trainer.devices=2")
+    assert_same_run(straight, train("run", *settings, "trainer.devices=2"))
+    policy, env = voltrl.load_policy("run/checkpoints/last.ckpt"), gymnasium.make("voltrl.envs.tasks:voltrl/Reach-v0")
+    observation, inputs = env.reset(seed=0)[0], export_policy(policy, "policy.pt2", batch_size=1)["inputs"]
+    given = {key: torch.ones(of["shape"], dtype=getattr(torch, of["dtype"])) for key, of in inputs.items()}
+    given |= {f"observation_{key}": torch.from_numpy(part[None]) for key, part in observation.items()}
+    exported, actions = torch.export.load("policy.pt2").module(), []
+    for act in (lambda: policy.act(observation), lambda: exported(*given.values())[0][0].numpy()):
+        torch.manual_seed(0)
+        actions.append(act())
+    np.testing.assert_allclose(*actions, atol=1e-5)
 
 
 @needs_gpu

@@ -5,9 +5,9 @@ defaults:
   - override /data: qtransformer
 
 env:
-  id: voltrl.envs.tasks:Instructed-v0
+  id: voltrl/Instructed-v0
 trainer:
-  max_steps: 8000
+  max_steps: 3000
 model:
   history: 2
   bins: 7

@@ -5,8 +5,8 @@ defaults:
   - override /data: sac
 
 env:
-  id: voltrl.envs.tasks:Reach-v0
-env_steps: 12000
+  id: voltrl/Reach-v0
+env_steps: 7000
 model:
   width: 128
   lr: 1.0e-3

@@ -19,4 +19,5 @@ normalize_rewards: true
 normalize_observations: false
 greedy: false  # in evaluation
 recurrent: false  # PPO remembers the episode, with a GRU
+memory_size: 128
 sequence_length: 32  # of a recurrent agent's training

@@ -25,7 +25,7 @@ MAX_SIZES = {
     **dict.fromkeys(["episodes", "samples", "step_embeddings", "burst"], 10**6),
     **dict.fromkeys(["num_envs", "length", "bins"], 2**16),
     **dict.fromkeys(["width", "encoder_width", "rssm_width", "reward_width"], 2**16),
-    **dict.fromkeys(["state_size", "latent_size", "task_size"], 2**16),
+    **dict.fromkeys(["state_size", "latent_size", "task_size", "memory_size"], 2**16),
     **dict.fromkeys(["history", "latents", "classes", "depth", "image_size", "action_repeat", "size"], 4096),
     **dict.fromkeys(["layers", "encoder_layers", "num_q", "horizon", "n_step", "q_gradient_steps", "iterations"], 1000),
     "image_tokens": 1000,

@@ -53,7 +53,8 @@ METHODS = {
 ADDED_ARGUMENTS: dict[str, Any] = {
     **dict.fromkeys(["encoder_pretrained", "encoder_lr", "read_as", "random_shift", "actions"]),
     **{"encoder": "auto", "encoder_frozen": False, "text_encoder": "sentence-transformers/all-MiniLM-L6-v2"},
-    **{"conv_layers": "small", "anneal": False, "recurrent": False, "sequence_length": 32, "image_tokens": 4},
+    **{"conv_layers": "small", "anneal": False, "recurrent": False, "memory_size": 128, "sequence_length": 32},
+    "image_tokens": 4,
 }
 
 # A run that was stored before one of these keys existed behaved as it would with this value.

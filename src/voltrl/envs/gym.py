@@ -106,6 +106,8 @@ def resolve(config: EnvConfig) -> Any:
             "Make it a class, or give the function to a DataModule in a script."
         )
     robotics.prepare(name, entry_point)
+    if name.startswith("voltrl/"):
+        import_named("voltrl.envs.tasks")
     if name in gymnasium.registry or entry_point is None:
         return gymnasium.registry.get(name, name)
     module, _, attribute = entry_point.rpartition(":")

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from voltrl.algorithms.dreamer.layers import BLOCKS, BlockLinear, ChannelNormAct, glorot, normed_layer, truncated
-from voltrl.errors import require
 
 Shape = tuple[int, int, int]
 
@@ -79,7 +78,7 @@ class UpsamplingDecoder(nn.Module):
     def __init__(self, state_size: int, latent_size: int, width: int, shape: Shape, depth: int) -> None:
         super().__init__()
         channels, self.sides = _pyramid(shape, depth)
-        require(channels[-1] % BLOCKS == 0, f"model.depth={depth} does not suit these images. Try a multiple of 8.")
+        channels[-1] += -channels[-1] % BLOCKS  # each block of h gives an equal share of the first map
         size, self.sizes = channels[-1] * math.prod(self.sides), [state_size, latent_size]
         self.from_h = BlockLinear(state_size, size)
         self.from_z = nn.Sequential(normed_layer(latent_size, 2 * width), truncated(nn.Linear(2 * width, size)))

@@ -20,24 +20,25 @@ class Past(NamedTuple):
 
 
 class Memory(nn.Module):
-    """Has a GRU (Cho et al., 2014) for each of `count` streams of features, and adds its state to those features.
+    """Has a GRU (Cho et al., 2014) for each of `count` streams of features, and appends its state to those features.
 
-    The sum lets an agent use what it sees from the start, before its memory has learned to pass that on.
+    An agent can thus use what it sees from the start, before its memory has learned to pass that on.
     """
 
-    def __init__(self, size: int, count: int) -> None:
+    def __init__(self, inputs: int, size: int, count: int) -> None:
         super().__init__()
-        self.from_input = nn.Parameter(torch.stack([_gate_weights(size) for _ in range(count)]))
-        self.from_state = nn.Parameter(torch.stack([_gate_weights(size) for _ in range(count)]))
+        self.size = size
+        self.from_input = nn.Parameter(torch.stack([_gate_weights(inputs, size) for _ in range(count)]))
+        self.from_state = nn.Parameter(torch.stack([_gate_weights(size, size) for _ in range(count)]))
         self.bias = nn.Parameter(torch.zeros(count, 1, 3 * size))
-        self.bias.detach()[..., size : 2 * size] = 1  # at first, a step keeps most of the state
+        self.bias.detach()[..., size : 2 * size] = 2  # at first, a step keeps most of the state
 
     def forward(self, features: list[Tensor], past: Past) -> tuple[list[Tensor], Tensor]:
-        """Return the new features, each `[B, F]`, and the memory after each step, `[B, M]`.
+        """Return the longer features, each `[B, F + size]`, and the memory after each step, `[B, count × size]`.
 
         A sequence starts from the stored memory, and so does a new episode within it.
         """
-        inputs, size, states = torch.stack(features).float(), features[0].shape[-1], list[Tensor]()
+        inputs, size, states = torch.stack(features).float(), self.size, list[Tensor]()
         with torch.autocast(inputs.device.type, enabled=False):  # rounding would add up over the steps
             gates = torch.baddbmm(self.bias, inputs, self.from_input).unflatten(1, (-1, past.length))
             stored = past.memory.unflatten(1, (-1, size)).transpose(0, 1).unflatten(1, (-1, past.length))
@@ -49,9 +50,9 @@ class Memory(nn.Module):
                 reset, keep = (given + own).sigmoid().chunk(2, -1)
                 states.append(torch.addcmul(given_new, reset, own_new).tanh().lerp(state, keep))
         after = torch.stack(states, 2).flatten(1, 2)
-        return list(inputs + after), after.transpose(0, 1).flatten(1)
+        return list(torch.cat([inputs, after], -1)), after.transpose(0, 1).flatten(1)
 
 
-def _gate_weights(size: int) -> Tensor:
-    """Return `[size, 3 × size]`, for the reset gate, the update gate and the new state."""
-    return torch.cat([nn.init.orthogonal_(torch.empty(size, size)) for _ in range(3)], 1)
+def _gate_weights(inputs: int, size: int) -> Tensor:
+    """Return `[inputs, 3 × size]`, for the reset gate, the update gate and the new state."""
+    return torch.cat([nn.init.orthogonal_(torch.empty(inputs, size)) for _ in range(3)], 1)

@@ -47,7 +47,7 @@ class PolicyGradient(EncoderAlgorithm):
             ±10.
         normalize_observations: Standardises vectors by their running moments, and clips them at ±10.
         greedy: Evaluates with the most probable action instead of a sampled one.
-        recurrent: The actor and the critic remember the episode so far, with a GRU.
+        recurrent: The actor and the critic remember the episode so far, with a GRU of `memory_size` units.
         sequence_length: A recurrent agent trains on sequences of so many steps. No gradient reaches further back.
     """
 
@@ -80,11 +80,12 @@ class PolicyGradient(EncoderAlgorithm):
         normalize_observations: bool = False,
         greedy: bool = False,
         recurrent: bool = False,
+        memory_size: int = 128,
         sequence_length: int = 32,
         **encoding: Any,
     ) -> None:
         super().__init__(spec, encoder=encoder, **encoding)
-        require_sizes("model", width=width)
+        require_sizes("model", width=width, memory_size=memory_size)
         require_positive(clip=clip, lr=lr, max_grad_norm=max_grad_norm, sequence_length=sequence_length)
         require(conv_layers in ("small", "nature"), f"model.conv_layers is small or nature, not {conv_layers}.")
         require(
@@ -110,8 +111,10 @@ class PolicyGradient(EncoderAlgorithm):
 
         networks: dict[str, Any] = {"image_network": image_network, "vector_network": partial(tanh_layers, width=width)}
         new_encoder = partial(ObservationEncoder, self.spec, self.encoding, width=width, **networks)
-        self.network = ActorCritic(new_encoder, shared=shared, standardize=normalize_observations, recurrent=recurrent)
-        self.width, self.feature_size = width, self.network.encoder.size
+        self.network = ActorCritic(
+            new_encoder, shared=shared, standardize=normalize_observations, memory_size=memory_size * recurrent
+        )
+        self.width, self.feature_size = width, self.network.actor.output.in_features
         self.reward_moments = Moments() if normalize_rewards else None
         self.observation_moments = deepcopy(self.network.inputs.moments)
 

@@ -87,15 +87,15 @@ class ActorCritic(nn.Module):
     """With a memory, the state that an agent carries is `[B, memory_size]`: the actor's, and then the critic's own."""
 
     def __init__(
-        self, new_encoder: Callable[[], ObservationEncoder], *, shared: bool, standardize: bool, recurrent: bool
+        self, new_encoder: Callable[[], ObservationEncoder], *, shared: bool, standardize: bool, memory_size: int
     ) -> None:
         super().__init__()
         self.encoder = new_encoder()
         self.critic_encoder = None if shared else new_encoder()
-        self.inputs, size = Standardizing(self.encoder.vector_size * standardize), self.encoder.size
+        self.inputs, size = Standardizing(self.encoder.vector_size * standardize), self.encoder.size + memory_size
         self.actor, self.critic = Actor(size, self.encoder.spec.action), Scalar(size)
-        self.memory = Memory(size, 1 if shared else 2) if recurrent else None
-        self.memory_size = size * (1 if shared else 2) * recurrent
+        self.memory = Memory(self.encoder.size, memory_size, 1 if shared else 2) if memory_size else None
+        self.memory_size = memory_size * (1 if shared else 2)
 
     def forward(self, observation: Tree, past: Past | None = None) -> tuple[Tensor, Tensor]:
         """Return the actor's features `[B, F]` and the value `[B]`."""

@@ -23,8 +23,9 @@ from voltrl.cli.run.outputs import draw_curve, show_result, write_result
 from voltrl.cli.run.plan import Plan, begin_run, plan_run, repair_folder, with_types
 from voltrl.cli.run.provenance import record_start
 from voltrl.cli.run.text_files import stored_result
-from voltrl.core import Algorithm, DataModule
+from voltrl.core import Algorithm, DataModule, Spec
 from voltrl.core.seeding import seed_generators
+from voltrl.envs.factory import env_for_spec
 from voltrl.errors import Interrupted, OutOfTime, UserError, require
 from voltrl.loading import load_weights
 from voltrl.system import distributed
@@ -56,11 +57,17 @@ def fit(config: Config, given: Given) -> None:
         dist.destroy_process_group()
 
 
-def build_experiment(config: Config, copies_of_weights: int = 1) -> tuple[Algorithm, DataModule]:
-    data = build("data", config["data"], env=build_env(config["env"]), seed=config["seed"])
+def build_experiment(
+    config: Config, copies_of_weights: int = 1, header: dict[str, Any] | None = None
+) -> tuple[Algorithm, DataModule]:
+    """`header` is that of the checkpoint whose weights the model is about to get."""
+    env = build_env(config["env"])
+    if env is not None and header is not None:
+        env = env_for_spec(env, Spec.from_dict(header["spec"]))
+    data = build("data", config["data"], env=env, seed=config["seed"])
     spec = data.spec
     seed_generators(config["seed"], "model")
-    with weights_within_memory(config["model"], copies_of_weights):
+    with weights_within_memory(config["model"], copies_of_weights), building_for(header):
         model = build("model", config["model"], spec=spec)
     model.optimizer_settings = convert("optimizers", config["optimizers"] or {}, dict[str, Any])
     return model, data
@@ -81,8 +88,7 @@ def _train(plan: Plan, given: Given, deadline: float) -> None:
     )
     on_cpu = trainer.strategy.root_device.type == "cpu"  # each weight has a gradient and two moments in Adam
     header = _header_of(found.checkpoint or config["init_from"])
-    with building_for(header):
-        model, data = build_experiment(config, trainer.num_devices * (4 if on_cpu else 1))
+    model, data = build_experiment(config, trainer.num_devices * (4 if on_cpu else 1), header)
     if found.checkpoint is not None:
         if header is not None and (data.env is None or model.spec_from(header) == model.spec):
             model.take_spaces_from(header)

@@ -1,10 +1,7 @@
-"""These small tasks need no simulator. Use one as in `env.id=voltrl.envs.tasks:Reach-v0`."""
+"""These small tasks need no simulator. Use one as in `env.id=voltrl/Reach-v0`."""
 
 import gymnasium
 
-from voltrl.envs.tasks.cue import Cue
-from voltrl.envs.tasks.table import Instructed, Reach
-
-gymnasium.register("Cue-v0", Cue)
-gymnasium.register("Instructed-v0", Instructed, max_episode_steps=12)
-gymnasium.register("Reach-v0", Reach, max_episode_steps=20)
+gymnasium.register("voltrl/Cue-v0", "voltrl.envs.tasks.cue:Cue")
+gymnasium.register("voltrl/Instructed-v0", "voltrl.envs.tasks.table:Instructed", max_episode_steps=12)
+gymnasium.register("voltrl/Reach-v0", "voltrl.envs.tasks.table:Reach", max_episode_steps=20)

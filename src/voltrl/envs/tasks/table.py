@@ -24,7 +24,7 @@ WORDINGS = {
     ),
 }
 
-_TOUCHING, _APART = 0.2, 0.6
+_TOUCHING, _APART, _WHITE = 0.2, 0.6, (255, 255, 255)
 
 Step = tuple[dict[str, Any], float, bool, bool, dict[str, Any]]
 
@@ -39,7 +39,7 @@ class _Table(gymnasium.Env):
 
     def render(self) -> Any:
         image, half = np.zeros((self.size, self.size, 3), np.uint8), self.size // 16
-        things = zip((*self._blocks, self._hand), (*map(COLOURS.get, self._colours), (255, 255, 255)), strict=True)
+        things = zip((*self._blocks, self._hand), (*(COLOURS[name] for name in self._colours), _WHITE), strict=True)
         for place, colour in things:
             row, column = np.rint((place + 1) / 2 * self.size).astype(int)
             image[max(0, row - half) : row + half, max(0, column - half) : column + half] = colour
