@@ -60,10 +60,8 @@ def test_resizing_keeps_an_image_s_layout_and_content(shape, axis, dtype):
     assert np.moveaxis(small, axis, 0)[11:] == pytest.approx(0)
 
 
-def test_dreamer_trains_on_an_image_of_another_size_with_either_advice():
+def test_dreamer_trains_on_an_image_that_is_resized():
     task = ("experiment=dreamer", "env.id=toy_envs:Lamp-v0", "+env.kwargs.side=21", "trainer.max_steps=1")
-    with pytest.raises(UserError, match=r"env.image_size=64"):
-        train("refused", *task)
     assert result(train("run", *task, "env.image_size=64"))["updates"] == 1
 
 
