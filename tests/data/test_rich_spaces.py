@@ -56,7 +56,22 @@ class Workshop(gymnasium.Env):
         return {"camera": camera, "dials": np.array([self.time + 1, 4]), "order": ORDERS[self.time]}, info
 
 
+class Switchboard(gymnasium.Env):
+    action_space = spaces.MultiDiscrete([2, 3])
+    observation_space = spaces.Dict(
+        pair=spaces.Tuple([spaces.Discrete(2), spaces.Text(2)]),
+        action_mask=spaces.Tuple([spaces.MultiBinary(2), spaces.MultiBinary(3)]),
+    )
+
+    def reset(self, *, seed=None, options=None):
+        return {"pair": (1, "on"), "action_mask": (np.int8([0, 1]), np.int8([1, 0, 0]))}, {}
+
+    def step(self, action):
+        return self.reset()[0], 0.0, True, False, {}
+
+
 gymnasium.register("Workshop-v0", Workshop)
+gymnasium.register("Switchboard-v0", Switchboard)
 
 
 def record(path, write=d4rl.write, **kwargs):
@@ -95,6 +110,18 @@ def test_from_an_environment_to_a_batch(write, side, storage):
         arm, tool = batch["action"].T
         torch.testing.assert_close(batch["next", "reward"].flatten(), 100 * (tool + 5) + 5 * (arm + 1))
         assert strings(data.episodes.to_rows(data.spec)["observation"]["order"]) == [*ORDERS] * 3
+
+
+def test_minari_gets_tuples_and_a_mask_for_each_part():
+    env = EnvConfig("Switchboard-v0")
+    settings = {"steps": 3, "seed": 0, "explore": True, "origin": "chance"}
+    write = partial(minari.write, dataset_id="board-v0")
+    record_dataset(Path("board").absolute(), RandomPolicy(env_spec(env)), env, write=write, **settings)
+    data = OfflineDataModule("board", None)
+    assert data.spec == env_spec(env)
+    assert data.episodes.actions.tolist() == [[1, 0]] * 3
+    assert data.episodes.observations["action_mask"].tolist() == [[0, 1, 1, 0, 0]] * 3
+    assert data.episodes.texts == {"pair/1": ("on",)}
 
 
 def test_our_file_holds_each_text_and_each_image_once():

@@ -70,8 +70,10 @@ class Meta:
         with reporting_damage(path := self._file(f"meta/tasks.{'parquet' if self._is_v3 else 'jsonl'}"), *_MALFORMED):
             rows = {int(row["task_index"]): row for row in _rows(path)}
             # pandas writes an index that has no name as `__index_level_0__`.
-            texts = {index: row["task" if "task" in row else "__index_level_0__"] for index, row in rows.items()}
-            return {index: text.encode().decode() for index, text in texts.items()}
+            texts = {index: row.get("task", row.get("__index_level_0__")) for index, row in rows.items()}
+            for index, text in texts.items():
+                require(isinstance(text, str), f"{path} has no text for the task_index {index}. Add its task.")
+            return {index: str(text).encode().decode() for index, text in texts.items()}
 
     def episodes(self, cameras: Sequence[str]) -> list[Episode]:
         """Return the episodes in order, with the videos of these cameras."""
@@ -83,7 +85,7 @@ class Meta:
         count, declared = len({episode.number for episode in episodes}), self._info.get("total_episodes")
         require(
             count == len(episodes) and declared in (None, count),
-            f"{self.root / INFO} declares {declared} episodes, and meta lists {len(episodes)}"
+            f"{self.root / INFO} declares {declared!r} episodes, and meta lists {len(episodes)}"
             f"{', some of them twice' * (count < len(episodes))}.\n"
             "Get the dataset again. If you recorded it, call its finalize() before the program ends.",
         )

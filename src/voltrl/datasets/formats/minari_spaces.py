@@ -1,5 +1,6 @@
 """This module converts between Minari's episodes, which are nested as Gymnasium's spaces are, and our arrays."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -48,7 +49,7 @@ def our_observations(values: Any, space: Any, spec: Spec) -> Tree:
 
     tree = convert(values, space)
     if spec.has_mask and isinstance(tree, dict) and isinstance(tree.get(MASK), dict):
-        tree[MASK] = np.concatenate([mask.reshape(len(mask), -1) for _, mask in leaves(tree[MASK])], 1)
+        tree[MASK] = _joined_masks(tree[MASK], space[MASK])
     return tree
 
 
@@ -66,12 +67,15 @@ def empty_actions(space: Any, action: Action) -> np.ndarray:
 
 def as_declared(values: Any, space: Any) -> Any:
     """Give our arrays the nesting and the types of a Gymnasium space, as Minari stores them."""
+    from gymnasium.spaces import flatdim
+
     if not hasattr(space, "spaces"):
         return values.tolist() if space.shape is None else values.astype(space.dtype).reshape(-1, *space.shape)
     spaces = _named(space.spaces)
     if isinstance(values, np.ndarray):  # the masks of an action's parts, which we have joined
-        ends = np.cumsum([np.prod(part.shape) for part in spaces.values()])
-        values = dict(zip(spaces, np.split(values, ends[:-1], 1), strict=True))
+        keys = _action_order(space)
+        ends = np.cumsum([flatdim(spaces[key]) for key in keys])
+        values = dict(zip(keys, np.split(values, ends[:-1], 1), strict=True))
     parts = {key: as_declared(_named(values)[key], part) for key, part in spaces.items()}
     return parts if isinstance(space.spaces, Mapping) else tuple(parts.values())
 
@@ -86,6 +90,17 @@ def storable(space: Any) -> Any:
         return spaces.Tuple(map(storable, space.spaces))
     ours = None if isinstance(space, spaces.Text) else observation_space(space, "")
     return spaces.Text(ours.length, min_length=0) if isinstance(ours, Text) else space
+
+
+def _joined_masks(masks: Tree, space: Any) -> np.ndarray:
+    if not isinstance(masks, dict):
+        return masks.reshape(len(masks), math.prod(space.shape))
+    return np.concatenate([_joined_masks(masks[key], _named(space.spaces)[key]) for key in _action_order(space)], 1)
+
+
+def _action_order(space: Any) -> list[str]:
+    """An action's parts come in the order of a tuple, or of a dict's sorted keys."""
+    return sorted(space.spaces) if isinstance(space.spaces, Mapping) else list(_named(space.spaces))
 
 
 def _named(parts: Any) -> Mapping[str, Any]:

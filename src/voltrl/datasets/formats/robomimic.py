@@ -35,6 +35,8 @@ def recognizes(arrays: Any) -> bool:
 
     if not isinstance(arrays, h5py.File) or any(key in arrays for key in SPELLINGS["actions"]):
         return False
+    if isinstance(arrays.get("data", getlink=True), h5py.ExternalLink):
+        return True  # it is refused without being followed
     data = arrays.get("data")
     return isinstance(data, h5py.Group) and (
         "env_args" in data.attrs or any(re.fullmatch(r"(demo|episode|traj)\w*\d", name) for name in data)
@@ -42,11 +44,13 @@ def recognizes(arrays: Any) -> bool:
 
 
 def env_name(arrays: h5py.File, file: object) -> str | None:
+    """Return the name of the simulator's task. This is the first thing that is read, so it also refuses links."""
+    require_no_links(arrays, file)
     return _from_json(arrays["data"], "env_args", "env_name", file)
 
 
 def read(arrays: h5py.File, file: object, reading: Reading, spec: Spec | None) -> Source:
-    require_no_links(arrays, file)
+    recorded_in = env_name(arrays, file)
     notes = list(unused_role_notes(reading.columns, *_ROLES, "episode_ids"))
     data, names = arrays["data"], _episode_names(arrays, file, reading.columns.get("episode_ids"), notes)
     first, where = data[names[0]], f"{file}: data/{names[0]}"
@@ -67,8 +71,8 @@ def read(arrays: h5py.File, file: object, reading: Reading, spec: Spec | None) -
             f"{flagged_early:,} episodes go on after a step that is flagged as done, as robomimic flags each success. "
             "Those steps stop bootstrapping. data.terminals=terminate ends an episode at the first of them."
         )
-    if name_of_env := spec is None and env_name(arrays, file):
-        notes.append(f"It was recorded in {name_of_env}, which is not built from the file. To evaluate, set env.id.")
+    if recorded_in and spec is None:
+        notes.append(f"It was recorded in {recorded_in}, which is not built from the file. To evaluate, set env.id.")
 
     def blocks() -> Iterator[Block]:
         for name in names:
