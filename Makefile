@@ -30,9 +30,11 @@ constraints:
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[mujoco,dmc,atari,procgen,robotics,box2d,arrow,tensorboard,onnx,dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[mujoco,dmc,atari,procgen,robotics,box2d,arrow,tensorboard,onnx,text,dev]"
 	@# Meta-World pins a MuJoCo that dm_control has left behind, and runs on the current one too.
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps metaworld
+	@# timm needs torchvision, which breaks other imports unless it was built for this very torch. The timm extra adds it.
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps timm
 	@# The tests check the report against rliable's metrics, which need none of its plotting packages.
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps rliable
 	@# Unlike pip, this compiles on every core. Some packages ship files that are not meant to compile.

@@ -15,6 +15,10 @@ from pathlib import Path
 from typing import Any
 
 SEEDS = (0, 1, 2)
+EPISODES = "callbacks.evaluation.episodes=100"
+BLIND = 'env.wrappers=[{entry_point:"gymnasium.wrappers:FilterObservation",kwargs:{filter_keys:[joints]}}]'
+CUE = ["experiment=ppo", "env.id=voltrl/Cue-v0", "env_steps=61440"]
+QTRANSFORMER_REACH = ["experiment=qtransformer_language", "data.dataset=reach-scripted-local", "trainer.max_steps=1500"]
 RECIPES = {
     "qtransformer": ["experiment=qtransformer"],
     "qtransformer_bc": ["experiment=qtransformer_bc"],
@@ -35,6 +39,13 @@ RECIPES = {
     "iql": ["--config-dir", str(Path(__file__).parents[1] / "examples"), "experiment=iql"],
     **{name: [f"experiment={name}"] for name in ("ppo", "daac", "ppg", "dcpg", "ddcpg", "ppo_hopper")},
     "ppo_cartpole": ["experiment=ppo", "env.id=CartPole-v1", "env_steps=98304"],
+    "qtransformer_language": ["experiment=qtransformer_language"],
+    "sac_pixels": ["experiment=sac_pixels", EPISODES],
+    "sac_blind": ["experiment=sac_pixels", EPISODES, BLIND],
+    "ppo_pixels": ["experiment=ppo", "env.id=voltrl/Reach-v0", "env_steps=204800"],
+    "qtransformer_pixels": [*QTRANSFORMER_REACH, EPISODES],
+    "ppo_cue": [*CUE, "model.recurrent=true"],
+    "ppo_cue_plain": CUE,
 }
 
 
@@ -48,7 +59,8 @@ def cell(result: dict[str, Any]) -> str:
     """For Procgen: the return on training levels, that on unseen ones, and the value's bias."""
     if training := result.get("training_levels"):
         return f"{training['return_mean']:.1f} / {result['return_mean']:.1f} / {result['value']['bias']:+.2f}"
-    return f"{result['return_mean']:.0f} ± {result['return_std']:.0f}"
+    digits = 0 if abs(result["return_mean"]) >= 20 else 1 if abs(result["return_mean"]) > 1 else 2
+    return f"{result['return_mean']:.{digits}f} ± {result['return_std']:.{digits}f}"
 
 
 def main() -> None:

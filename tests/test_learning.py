@@ -1,11 +1,15 @@
 """The recipes' targets on their real tasks, for one seed. docs/results.md has three. Run with `make test-slow`."""
 
+import os
+import subprocess
+
 import numpy as np
 import pytest
+from benchmarks.learning import RECIPES
 
 from voltrl.cli.main import run
 
-from support import ROOT, metrics, read, result
+from support import ROOT, command, metrics, read, result
 
 pytestmark = pytest.mark.slow
 
@@ -106,6 +110,28 @@ def test_fine_tuning_improves_a_weak_policy():
 def test_iql_reaches_the_level_of_its_data():
     outcome = final("experiment=iql", f"--config-dir={ROOT / 'examples'}")
     assert outcome["return_mean"] >= 0.9 * outcome["data_return"]
+
+
+@pytest.mark.parametrize("name", ["sac_pixels", "ppo_pixels", "qtransformer_pixels"])
+def test_a_goal_that_only_the_camera_shows_is_reached(name):
+    """Without the camera, the best policy goes to the middle of the table, which returns about 8.5."""
+    assert final(*RECIPES[name])["return_mean"] >= 13
+
+
+def test_qtransformer_follows_instructions_also_in_new_words():
+    """This downloads the sentence model, so it runs outside the tests' sealed environment."""
+    training = command("train", "experiment=qtransformer_language", "run_dir=run")
+    subprocess.run(training, check=True, env={**os.environ, "HF_HUB_OFFLINE": "0"})
+    for name, setting in {"shuffled": "shuffled=true", "unseen": "wordings=unseen"}.items():
+        run(["eval", "ckpt_path=run/checkpoints/last.ckpt", f"+env.kwargs.{setting}", f"run_dir={name}"])
+    assert result("run")["return_mean"] >= 0.8
+    assert result("shuffled")["return_mean"] < 0.42 < 0.6 < result("unseen")["return_mean"]
+
+
+def test_recurrent_ppo_recalls_a_cue_which_plain_ppo_cannot():
+    assert final(*RECIPES["ppo_cue"])["return_mean"] >= 0.9
+    run(["train", *RECIPES["ppo_cue_plain"], "run_dir=plain"])
+    assert result("plain")["return_mean"] < 0.4
 
 
 def test_sac_swings_up():

@@ -201,8 +201,15 @@ class Algorithm(pl.LightningModule):
             checkpoint["voltrl"]["compilation"] = self.compilation.state_dict()
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
-        if self._trainer is not None and "voltrl" in checkpoint and self.spec_from(checkpoint["voltrl"]) == self.spec:
-            self.take_spaces_from(checkpoint["voltrl"])
+        if self._trainer is not None and "voltrl" in checkpoint:
+            stored = self.spec_from(checkpoint["voltrl"])
+            require(
+                stored.has_mask or not self.spec.has_mask,
+                "The checkpoint was trained without action masks, and this task has them.\n"
+                "Give the DataModule voltrl.core.EnvConfig(ID, action_masks=False).",
+            )
+            if stored == self.spec:
+                self.take_spaces_from(checkpoint["voltrl"])
         if statistics := checkpoint.get("voltrl", {}).get("spec", {}).get("statistics"):
             self.set_env_statistics(statistics)
         if self._trainer is None:
