@@ -5,8 +5,8 @@ import subprocess
 
 import numpy as np
 import pytest
-from benchmarks.learning import RECIPES
 
+from benchmarks.learning import RECIPES
 from voltrl.cli.main import run
 
 from support import ROOT, command, metrics, read, result

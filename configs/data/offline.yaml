@@ -4,5 +4,6 @@ defaults:
 
 _target_: voltrl.data.OfflineDataModule
 dataset: ???  # a name, a path, or a list of them
+actions: null  # whole-number actions with no environment are discrete or continuous; null guesses
 batch_size: 128
 eval_every: 1000  # updates

@@ -4,5 +4,6 @@ defaults:
 
 _target_: voltrl.algorithms.tdmpc2.TDMPC2OfflineDataModule
 dataset: ???  # a name, a path, or a list of them
+actions: null  # whole-number actions with no environment are discrete or continuous; null guesses
 batch_size: 1024
 eval_every: 50000  # updates

@@ -10,11 +10,12 @@ from torchrl.objectives.value.functional import generalized_advantage_estimate
 import voltrl
 from voltrl.algorithms.dcpg import DAAC, DCPG, DDCPG, PPG
 from voltrl.algorithms.dcpg.module import from_other_rows
-from voltrl.algorithms.ppo import PPO, encoders
+from voltrl.algorithms.ppo import PPO
 from voltrl.algorithms.ppo.callbacks import stiffness, value_statistics
 from voltrl.algorithms.ppo.moments import Moments
 from voltrl.core import Box, Discrete, EnvConfig, Spec
 from voltrl.data import RolloutDataModule
+from voltrl.encoders import convolutions
 from voltrl.envs import make_envs
 from voltrl.errors import UserError
 from voltrl.evaluation import evaluate
@@ -194,11 +195,11 @@ def test_moments_match_numpy():
 
 
 def test_impala_is_channels_last_and_the_same_in_pieces(monkeypatch):
-    encoder, images = encoders.Impala((3, 20, 17), 8), torch.randint(256, (7, 3, 20, 17), dtype=torch.uint8)
+    encoder, images = convolutions.Impala((3, 20, 17), 8), torch.randint(256, (7, 3, 20, 17), dtype=torch.uint8)
     layouts = []
     encoder.convolutions[-2].register_forward_hook(lambda _, __, maps: layouts.append((len(maps), maps.stride(1))))
     whole = torch.autograd.grad(encoder(images).sum(), list(encoder.parameters()))
-    monkeypatch.setattr(encoders, "_CPU_FRAMES", 3)
+    monkeypatch.setattr(convolutions, "_CPU_FRAMES", 3)
     torch.testing.assert_close(torch.autograd.grad(encoder(images).sum(), list(encoder.parameters())), whole)
     assert layouts[:4] == [(7, 1), (3, 1), (3, 1), (1, 1)]
 
@@ -206,7 +207,7 @@ def test_impala_is_channels_last_and_the_same_in_pieces(monkeypatch):
 def test_the_fused_optimiser_steps_channels_last_weights_as_plain_adam_does():
     model = PPO(PROCGEN, encoder="conv", width=4)
     model.value(torch.randint(256, (2, 3, 64, 64), dtype=torch.uint8)).sum().backward()
-    weight = model.network.encoder[0].convolutions[2].weight
+    weight = model.network.encoder.get_submodule("0").convolutions[2].weight
     expected = weight - 5e-4 * weight.grad / (weight.grad.abs() + 1e-5)
     model.optimizations()["policy"].optimizer.step()
     torch.testing.assert_close(weight, expected)

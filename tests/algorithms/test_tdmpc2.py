@@ -14,12 +14,13 @@ from torchrl.objectives import TdMpc2Loss
 
 import voltrl
 from voltrl.algorithms.tdmpc2 import TDMPC2, TDMPC2DataModule
-from voltrl.algorithms.tdmpc2.layers import SimNorm, mish, random_shift
+from voltrl.algorithms.tdmpc2.layers import SimNorm, mish
 from voltrl.algorithms.tdmpc2.module import discount_for
 from voltrl.algorithms.tdmpc2.networks import PriorSample, TaskInputs, join
 from voltrl.algorithms.tdmpc2.planner import Planner
 from voltrl.core import Box, Spec, Task
 from voltrl.core.record import step_record
+from voltrl.encoders.convolutions import random_shift
 from voltrl.errors import UserError
 from voltrl.functional.two_hot import symlog, two_hot_loss, two_hot_value
 
@@ -149,7 +150,7 @@ def test_a_random_shift_is_a_crop_of_the_padded_image():
         for row in range(7)
         for column in range(7)
     }
-    assert {tuple(shifted.flatten().tolist()) for shifted in random_shift(image.expand(600, -1, -1, -1))} == crops
+    assert {tuple(shifted.flatten().tolist()) for shifted in random_shift(image.expand(600, -1, -1, -1), 3)} == crops
 
 
 def plain(layers):

@@ -124,12 +124,11 @@ def test_minari_gets_tuples_and_a_mask_for_each_part():
     assert data.episodes.texts == {"pair/1": ("on",)}
 
 
-def test_our_file_holds_each_text_and_each_image_once():
+def test_our_file_holds_each_text_once():
     with h5py.File(record("shop.hdf5", side=16)) as file:
         assert file["texts"][:].tolist() == [b"go", "öffne die Tür".encode(), b""]
         assert file["observations/order"][:].tolist() == [0, 1, 0] * 3
-        assert "next_observations" not in file
-        assert file["final_observations/camera"][:, 0, 0].tolist() == [3, 3, 3]
+        assert file["next_observations/camera"][:, 0, 0].tolist() == [1, 2, 3] * 3
     data = OfflineDataModule("shop.hdf5", None, columns={"observations": ["observations/dials"]})
     assert data.spec.observation == {"dials": MultiDiscrete((2,), (4, 5), (1, 0))}
     assert data.episodes.final_observations["dials"].tolist() == [[4, 4]] * 3

@@ -36,7 +36,7 @@ class Watching(DCPG):
     def __init__(self, spec):
         super().__init__(spec, width=4, lr=0.05, normalize_observations=True)
         self.network.critic.register_forward_hook(lambda _, __, value: 0 * value + self.latest[:, 1] + 1)
-        self.network.inputs.register_forward_pre_hook(lambda _, inputs: setattr(self, "latest", inputs[0]))
+        self.network.inputs.register_forward_pre_hook(lambda _, inputs: setattr(self, "latest", inputs[0].vector))
         self.rollouts, self.batches = [], []
 
     def prepare(self, rollout, observations):

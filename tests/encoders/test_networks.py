@@ -154,7 +154,8 @@ def test_gac_s_reward_file_has_the_encoder_that_it_reads_images_with():
     model = voltrl.load_model(train("run", *settings) / "checkpoints" / "last.ckpt")
     pair = map_tree(torch.Tensor.numpy, observed(model.spec, 4)), np.zeros((4, 2))
     train("next", *settings, "init_from=run/reward.pt", "model.reward_stop=0", "seed=1")
-    assert np.ptp(expected := model.reward.of(*pair)) > 0
+    expected = model.reward.of(*pair)
+    assert np.ptp(expected) > 0
     for path in ("run/reward.pt", "run/checkpoints/last.ckpt", "next/reward.pt"):
         np.testing.assert_array_equal(voltrl.load_reward(path).of(*pair), expected)
 

@@ -70,7 +70,7 @@ def record_dataset(
     with make_envs(env, count, can_resume=False, seed=seed) as envs, task_bar() as bar:
         progress, spec = bar.add_task(path.name, total=steps), envs.spec
         require(steps >= spec.task_count, f"{key}={steps} is less than one for each of the {spec.task_count} tasks.")
-        size = steps * row_bytes(spec) * (2 if write is d4rl.write and d4rl.repeats_observations(spec) else 1)
+        size = steps * row_bytes(spec) * (2 if write is d4rl.write else 1)  # that layout has each observation twice
         require_disk(size, path.absolute().parent, f"{key}={steps}", "Lower it, or write to a larger disk.")
         facts = {"env": envs.config.to_dict(), "policy": origin, "explore": explore, "seed": seed}
         write(path, chunks(), steps, spec, facts)

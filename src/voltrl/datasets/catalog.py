@@ -44,7 +44,7 @@ GENERATED = {
     "pendulum-expert-local": _GeneratedDataset("Pendulum-v1", "pendulum-expert.ckpt", 2000),
     "cup-catch-expert-local": _GeneratedDataset("dmc/ball_in_cup-catch", "cup-catch-expert.ckpt", 10_000, 1),
     "reach-scripted-local": _GeneratedDataset("voltrl/Reach-v0", "wandering", 20_000),
-    "instructed-scripted-local": _GeneratedDataset("voltrl/Instructed-v0", "wandering", 60_000),
+    "instructed-scripted-local": _GeneratedDataset("voltrl/Instructed-v0", "wandering", 40_000),
     "mt3-scripted-local": _GeneratedDataset("mt3", "scripted", 90_000),
     "mt30-random-local": _GeneratedDataset("mt30", "random", 150_000),
     "mt80-random-local": _GeneratedDataset("mt80", "random", 400_000),

@@ -19,7 +19,7 @@ def open_parquet(path: Path, columns: Sequence[str] = ()) -> Iterator[Any]:
     try:
         import pyarrow.parquet  # type: ignore[import-untyped, import-not-found, unused-ignore]
     except ImportError:
-        raise UserError(f"Reading {path} needs pyarrow. Run: pip install 'voltrl[arrow]'") from None
+        raise UserError(f'Reading {path} needs pyarrow. Run: pip install ".[arrow]"') from None
     require_data_file(path)
     with (
         reporting_damage(path, pyarrow.ArrowException, OSError, ValueError),

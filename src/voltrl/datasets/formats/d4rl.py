@@ -1,37 +1,31 @@
 """This module reads and writes D4RL's flat HDF5 arrays (Fu et al., 2020). It does not read `infos` or `metadata`.
 
-Our own files add two things. Text is an index into the array `texts`. If there are images, `final_observations` has a
-row for each episode, in place of `next_observations`.
+In our own files, a text is an index into the array `texts`.
 """
 
 from __future__ import annotations
 
 import itertools
-import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from voltrl.core.spec import Spec
 from voltrl.datasets.formats import flat, header
-from voltrl.datasets.formats.columns import choose, narrowed, open_column
-from voltrl.datasets.formats.source import Block, Column, Source
+from voltrl.datasets.formats.columns import choose, narrowed
+from voltrl.datasets.formats.source import Column, Source
 from voltrl.datasets.settings import Columns, Reading
 from voltrl.datasets.texts import STRINGS, TABLE, TextTable
-from voltrl.errors import require
 from voltrl.system.files import replacing
-from voltrl.system.tree import Tree, leaves, map_tree
+from voltrl.system.tree import Tree, leaves
 
 if TYPE_CHECKING:
     import h5py  # a run without a dataset does not load it
 
 _KEYS = ("observations", "actions", "rewards", "terminals")
-_FINAL = "final_observations"
 _ANTMAZE_SHAPES = (29,), (8,)
 
 
@@ -60,18 +54,8 @@ def read(arrays: h5py.File, file: object, reading: Reading, spec: Spec | None) -
     keys = choice.keys["observations"]
     source = replace(source, spec=recorded_spec and narrowed(recorded_spec, keys), end_flags="exact")
     if reading.columns.keys() & {"actions", "tasks"} or (recorded_spec and recorded_spec.tasks and reading.columns):
-        source = replace(source, spec=None)
-    if _FINAL not in arrays or "next_observations" in reading.columns:
-        return source
-    if terminals_continue or reading.columns.keys() - {"observations", "actions", "rewards"}:
-        return replace(source, notes=(*source.notes, f"With these settings, {_FINAL} is not read."))
-    finals = open_column({"observations": arrays[_FINAL]}, keys, file)
-    return replace(source, blocks=lambda: _with_finals(source.blocks(), finals), choices=f"{source.choices} {_FINAL}")
-
-
-def repeats_observations(spec: Spec) -> bool:
-    """Return whether a file gets `next_observations`. Images are too large to be stored twice."""
-    return not any(space.kind == "image" for space in spec.parts.values())
+        return replace(source, spec=None)
+    return source
 
 
 def write(path: Path, chunks: Iterator[Tree], steps: int, spec: Spec, origin: dict[str, Any]) -> None:
@@ -84,63 +68,24 @@ def write(path: Path, chunks: Iterator[Tree], steps: int, spec: Spec, origin: di
     table, texts = TextTable(), set[str]()
 
     def columns(chunk: Tree) -> dict[str, np.ndarray]:
-        if not repeats_observations(spec):
-            is_last = chunk["terminals"] | chunk["timeouts"]
-            chunk = {**chunk, _FINAL: map_tree(lambda array: array[is_last], chunk["next_observations"])}
-            del chunk["next_observations"]
         texts.update(name for name, array in leaves(chunk) if array.dtype == STRINGS)
         return {name: table.indices(array) if name in texts else array for name, array in leaves(chunk)}
 
-    with replacing(path) as partial, ExitStack() as files:
+    with replacing(path) as partial:
         first = columns(next(chunks))
-        late = {name: array[:0] for name, array in first.items() if name.partition("/")[0] == _FINAL}
-        spools = {name: files.enter_context(tempfile.TemporaryFile(dir=partial.parent)) for name in late}
         with h5py.File(partial, "w", locking=False) as file:
             file.attrs["voltrl"] = header.dump(spec, origin)
-            ends = {name: _reserve(file, name, array, steps) for name, array in first.items() if name not in late}
-        episodes = 0
+            ends = {name: _reserve(file, name, array, steps) for name, array in first.items()}
         with partial.open("r+b") as raw:
             for chunk in itertools.chain([first], map(columns, chunks)):
-                episodes += int((chunk["terminals"] | chunk["timeouts"]).sum())
-                for name, spool in spools.items():
-                    spool.write(chunk[name].tobytes())
-                for name in ends:
+                for name, array in chunk.items():
                     raw.seek(ends[name])
-                    ends[name] += raw.write(chunk[name].tobytes())
-        if late or texts:
-            _append(partial, {name: (late[name], spool) for name, spool in spools.items()}, episodes, texts, table)
-
-
-def _append(
-    path: Path, finals: dict[str, tuple[np.ndarray, IO[bytes]]], episodes: int, texts: set[str], table: TextTable
-) -> None:
-    """Add the arrays whose lengths are known only at the end."""
-    import h5py
-
-    with h5py.File(path, "r+", locking=False) as file:
-        starts = {name: _reserve(file, name, empty, episodes) for name, (empty, _) in finals.items()}
-        if texts:
-            file["texts"] = table.as_bytes()
-        for name in sorted(texts):
-            file[name].attrs[TABLE] = "texts"
-    with path.open("r+b") as raw:
-        for name, (_, spool) in finals.items():
-            spool.seek(0)
-            raw.seek(starts[name])
-            shutil.copyfileobj(spool, raw)
-
-
-def _with_finals(blocks: Iterator[Block], finals: Column) -> Iterator[Block]:
-    seen = 0
-    for block in blocks:
-        first, seen = seen, seen + len(block.last_steps)
-        if seen <= finals.rows:
-            yield block._replace(final_observations=finals.read(first, seen))
-    require(
-        seen == finals.rows,
-        f"{finals.file} has {seen:,} episodes, and {finals.rows:,} rows of {_FINAL}.\n"
-        "Read it without them: +data.columns.next_observations=null.",
-    )
+                    ends[name] += raw.write(array.tobytes())
+        if texts:  # the table is complete only now
+            with h5py.File(partial, "r+", locking=False) as file:
+                file["texts"] = table.as_bytes()
+                for name in sorted(texts):
+                    file[name].attrs[TABLE] = "texts"
 
 
 def _reserve(file: h5py.File, name: str, rows: np.ndarray, steps: int) -> int:
