@@ -8,6 +8,7 @@ from torch import distributions
 
 import voltrl
 from voltrl.algorithms.dreamer import DreamerV1
+from voltrl.algorithms.ppo import PPO
 from voltrl.algorithms.qtransformer import QTransformer
 from voltrl.algorithms.sac import SAC
 from voltrl.algorithms.tdmpc2 import TDMPC2
@@ -124,6 +125,39 @@ def test_act_checks_its_mask(capsys):
     assert "got no action_mask" in capsys.readouterr().out
     with pytest.raises(UserError, match="without action masks"):
         SAC(Spec(Box((1,)), Box.unit(1))).policy().act([0], action_mask=[1])
+
+
+def test_act_takes_a_mask_that_is_nested_as_the_actions_are():
+    action = Composite({"arm": Box.unit(1), "keys": MultiDiscrete((2,), (2, 3), (0, 0)), "tool": Discrete(2)})
+    policy = QTransformer(Spec(Discrete(4), action).with_mask(), width=8, heads=2).policy()
+    for tool in (0, 1):
+        chosen = policy.act(1, action_mask={"tool": np.eye(2)[tool], "keys": ([0, 1], [0, 0, 1]), "arm": None})
+        assert (chosen["tool"], chosen["keys"].tolist()) == (tool, [1, 2])
+        assert policy.act(1, action_mask={"tool": np.eye(2)[tool], "keys": None})["tool"] == tool
+    for mask, message in [
+        ({"tool": [1, 1, 1], "keys": ([1], [1, 1, 1])}, "has 2 flags"),  # the total is right
+        ({"tools": [1, 1], "keys": None}, r"has the keys \['keys', 'tool'\]"),
+        ({"tool": [0, -np.inf], "keys": None}, "1 or True"),
+        ([[1, 1], [1]], "has 7 flags"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            policy.act(1, action_mask=mask)
+
+
+def test_qtransformer_obeys_the_mask_at_the_lowest_temperature():
+    policy = QTransformer(Spec(Discrete(4), Discrete(3)).with_mask(), width=8, heads=2, exploration=1e-30).policy()
+    assert [policy.act(1, action_mask=np.eye(3)[n], explore=True) for n in range(3)] == [0, 1, 2]
+
+
+def test_the_conservative_term_counts_a_gripper_as_much_as_a_joint():
+    tokens = QTransformer(Spec(Box((1,)), ARM), bins=11, width=8, heads=2).tokens
+    assert tokens.mean_of_others(torch.tensor([[10 * 0.2, 1 * 0.6]])).item() == pytest.approx(0.4)
+
+
+def test_a_ppo_loss_that_forgets_the_mask_is_refused():
+    network = PPO(Spec(Box((1,)), Discrete(3)).with_mask()).network
+    with pytest.raises(UserError, match=r"self\.allowed\(batch\)"):
+        network.actor.policy(torch.zeros(1, network.actor.output.in_features))
 
 
 @pytest.mark.parametrize("kind", [SAC, TDMPC2, DreamerV1])

@@ -1,5 +1,6 @@
 """Every algorithm takes every image network, with the settings that go with it."""
 
+import math
 import sys
 from functools import partial
 from importlib.util import find_spec
@@ -14,6 +15,7 @@ from torch import nn
 
 import voltrl
 from voltrl.algorithms.dreamer import DreamerV1, DreamerV3
+from voltrl.algorithms.dreamer.observations import Decoder
 from voltrl.algorithms.gac import GAC
 from voltrl.algorithms.ppo import PPO
 from voltrl.algorithms.qtransformer import QTransformer
@@ -21,7 +23,7 @@ from voltrl.algorithms.sac import SAC
 from voltrl.algorithms.tdmpc2 import TDMPC2
 from voltrl.checkpoint.format import write_tensors
 from voltrl.cli.main import run
-from voltrl.core import Box, Spec
+from voltrl.core import Box, Discrete, MultiDiscrete, Spec
 from voltrl.encoders import Encoding, ObservationEncoder
 from voltrl.errors import UserError
 from voltrl.system.tree import map_tree
@@ -143,9 +145,24 @@ def test_a_wrong_setting_is_refused(settings, message):
         SAC(CAMERAS, **settings)
 
 
-def test_an_image_setting_on_a_task_without_images_gets_a_warning(capsys):
+def test_a_setting_without_effect_gets_a_warning(capsys):
     train("run", "experiment=sac", "model.encoder=timm/resnet18", "trainer.max_steps=1")
     assert "model.encoder has no effect" in capsys.readouterr().out
+    plain, memory = Spec(Box((2,)), Box.unit(1)), {"memory_size": 8, "sequence_length": 4}
+    assert list(PPO(plain, encoder="drq", **memory).unused_settings()) == ["encoder", *memory]
+    assert list(QTransformer(plain, image_tokens=2).unused_settings()) == ["image_tokens"]
+    assert not PPO(plain, recurrent=True, **memory).unused_settings() | QTransformer(plain).unused_settings()
+
+
+@pytest.mark.parametrize(
+    ("space", "classes"),
+    [(MultiDiscrete((2,), (2, 5), (0, 0)), [2, 5]), (Box((2,), limits=((0,), (2,)), read_as="category"), [3, 3])],
+)
+def test_dreamer_predicts_a_class_for_each_element_of_an_array_of_categories(space, classes):
+    decoder = next(each for each in DreamerV3(Spec(space, Discrete(2))).modules() if isinstance(each, Decoder))
+    decoder.vector, arrays = nn.Identity(), decoder.inputs(torch.tensor([[1, 2]]))
+    assert arrays[""].sum() == 2
+    assert decoder.loss(torch.zeros(1, sum(classes)), arrays).item() == pytest.approx(math.log(math.prod(classes)))
 
 
 def test_gac_s_reward_file_has_the_encoder_that_it_reads_images_with():

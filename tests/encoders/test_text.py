@@ -1,5 +1,6 @@
 """Instructions are embedded once by a frozen model, which the checkpoint holds."""
 
+import pickle
 import shutil
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 import voltrl
 from voltrl.algorithms.qtransformer import QTransformer
+from voltrl.checkpoint.networks import building_for
 from voltrl.core import Box, Spec, Text
 from voltrl.encoders.text import Sentences, Words
 from voltrl.errors import UserError
@@ -57,6 +59,22 @@ def test_a_run_resumes_and_its_policy_loads_without_the_model_s_files(bert):
     assert not any("text_encoder" in name for name, _ in policy.named_parameters())
     with pytest.raises(UserError, match=r"(?s)Cannot load model\.text_encoder=bert.*text_encoder=words"):
         train("new", *settings)
+
+
+def test_a_checkpoint_cannot_have_another_model_fetched_or_built(bert):
+    stored = Sentences("bert").description
+    for header, message in [
+        ({"networks": None}, "does not hold"),
+        ({"networks": {"bert": {**stored, "config": {"model_type": "timm_wrapper"}}}}, "no plain text encoder"),
+        ({"networks": {"bert": {**stored, "config": {"model_type": "bert", "a": {"model_type": "x"}}}}}, "no plain"),
+    ]:
+        with building_for(header), pytest.raises(UserError, match=message):
+            Sentences("bert")
+
+
+def test_a_text_encoder_can_be_sent_to_another_process(bert):
+    encoder, text = Sentences("bert"), torch.from_numpy(Text().encode("go left"))
+    assert encoder(text).equal(pickle.loads(pickle.dumps(encoder))(text))
 
 
 def test_a_compiled_run_gets_the_embeddings_and_learns_the_same(capsys):

@@ -12,7 +12,7 @@ stored_networks: ContextVar[Mapping[str, Any] | None] = ContextVar("stored_netwo
 @contextmanager
 def building_for(header: Mapping[str, Any] | None) -> Iterator[None]:
     """A model that is built in this block will get the weights of the checkpoint that has this header."""
-    token = stored_networks.set(None if header is None else header.get("networks", {}))
+    token = stored_networks.set(None if header is None else header.get("networks") or {})
     try:
         yield
     finally:

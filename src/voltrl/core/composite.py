@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from voltrl.core.spaces import Box, Discrete, MultiDiscrete, one_hots
+from voltrl.errors import UserError, require
 
 Part: TypeAlias = Box | Discrete | MultiDiscrete
 
@@ -110,6 +111,28 @@ def named_parts(nested: Any, path: str = "", separator: str = "/") -> Iterator[t
         return
     for key, inner in nested.items() if isinstance(nested, dict) else enumerate(nested):
         yield from named_parts(inner, f"{path}{separator}{key}" if path else str(key), separator)
+
+
+def mask_rows(parts: Any, mask: Any, rows: int) -> np.ndarray:
+    """Return the flags `[rows, options]` of a mask that is flat, or nested as the `parts` are. None allows all."""
+    options = sum(sum(part.choices) for _, part in named_parts(parts))
+    if mask is None or not options:
+        return np.ones((rows, options), bool)
+    if isinstance(parts, dict) and isinstance(mask, Mapping):
+        needed = {key for key, part in parts.items() if mask_rows(part, None, 0).shape[1]}
+        require(needed <= set(mask) <= set(parts), f"An action_mask has the keys {sorted(needed)}, not {list(mask)}.")
+        return np.concatenate([mask_rows(part, mask.get(key), rows) for key, part in parts.items()], 1)
+    if isinstance(mask, tuple | list) and any(each is None or hasattr(each, "__len__") for each in mask):
+        elements = parts if isinstance(parts, tuple) else [Discrete(count) for count in getattr(parts, "choices", ())]
+        if len(mask) == len(elements) > 1 and (rows == 1 or isinstance(mask, tuple)):
+            return np.concatenate([mask_rows(*each, rows) for each in zip(elements, mask, strict=True)], 1)
+    try:
+        values = np.asarray(mask, np.float64)
+    except (TypeError, ValueError):
+        raise UserError(f"An action_mask has {options} flags, in one row or nested as the actions are.") from None
+    require(values.size == rows * options, f"An action_mask has {options} flags, and this has shape {values.shape}.")
+    require(np.isin(values, (0, 1)).all(), "An action_mask has 1 or True for an allowed option, and else 0 or False.")
+    return values.reshape(rows, options) != 0
 
 
 def one_action(actions: Any, row: int) -> Any:

@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDict
 from torch import nn
 
-from voltrl.core.composite import one_action
+from voltrl.core.composite import Composite, mask_rows, one_action
 from voltrl.core.record import on_host, unchecked
 from voltrl.core.spaces import Text
 from voltrl.core.spec import BESIDE_MASK, MASK, Spec
@@ -186,12 +186,10 @@ def as_batch(spec: Spec, observation: Any, action_mask: Any = None) -> tuple[Tre
         action_mask = observation.get(MASK)
     is_bare = list(own) == [BESIDE_MASK] and not isinstance(observation, Mapping)
     encoded, count = _as_batch(replace(spec, observation=own), {BESIDE_MASK: observation} if is_bare else observation)
-    space, rows = spec.observation[MASK], 1 if count is None else count
     if action_mask is None:
         say_once("Warning: act() got no action_mask, so it takes all actions to be allowed.")
-    mask = np.ones((rows, space.size), bool) if action_mask is None else space.encode(action_mask)
-    require(mask.size == rows * space.size, f"An action_mask has {space.size} flags, and this has shape {mask.shape}.")
-    mask = mask.reshape(rows, -1)
+    parts = spec.action.parts if isinstance(spec.action, Composite) else spec.action
+    mask = mask_rows(parts, action_mask, 1 if count is None else count)
     has_option = np.logical_or.reduceat(mask, np.cumsum([0, *spec.action.choices[:-1]]), 1)
     require(has_option.all(), "This action_mask allows no action.")
     return {**encoded, MASK: mask}, count

@@ -51,6 +51,10 @@ class Box:
 
     choices = ()
 
+    def __post_init__(self) -> None:
+        if self.limits is not None and len(self.limits[0]) > 1:
+            self._lows_and_spans  # noqa: B018  a traced step must find real tensors here
+
     @classmethod
     def unit(cls, size: int) -> Box:
         """Return a box of `size` action values in [−1, 1]."""
@@ -159,11 +163,15 @@ class Box:
             return values
         if limits == _BYTES:
             return values / 255
-        spans = [high - low or 1.0 for low, high in zip(*limits, strict=True)]
-        if len(spans) == 1:
-            return (values.float() - limits[0][0]) / spans[0]
-        low, span = (torch.tensor(each, device=values.device).view(self.shape) for each in (limits[0], spans))
+        if len(limits[0]) == 1:
+            return (values.float() - limits[0][0]) / (limits[1][0] - limits[0][0] or 1.0)
+        low, span = (each.to(values.device) for each in self._lows_and_spans)
         return (values - low) / span
+
+    @cached_property
+    def _lows_and_spans(self) -> tuple[Tensor, Tensor]:
+        low, high = torch.tensor(self.limits, dtype=torch.float32, device="cpu").view(2, *self.shape)
+        return low, (high - low).masked_fill(high == low, 1)
 
     @cached_property
     def _layout(self) -> tuple[int, int, int]:

@@ -10,6 +10,8 @@ from voltrl.core import Algorithm, Spec, reading
 from voltrl.encoders.settings import SENTENCE_MODEL, Encoding
 from voltrl.system.console import say
 
+NO_IMAGE = "no part of the observation is read as an image"
+
 
 class EncoderAlgorithm(Algorithm):
     """A subclass builds `ObservationEncoder(self.spec, self.encoding)`, and gives `self.groups` to its optimisers.
@@ -72,15 +74,21 @@ class EncoderAlgorithm(Algorithm):
             for name, line in super().describe_observation().items()
         }
 
-    def on_fit_start(self) -> None:
+    def unused_settings(self) -> dict[str, str]:
+        """Return the settings that were given and have no effect, each with the reason."""
         encoding, kinds = self.encoding, {space.kind for space in self.spec.parts.values()}
-        unused = ["text_encoder"] * ("text" not in kinds and encoding.text_encoder not in (SENTENCE_MODEL, "words"))
+        unused = {}
+        if "text" not in kinds and encoding.text_encoder not in (SENTENCE_MODEL, "words"):
+            unused["text_encoder"] = "no part of the observation is text"
         if "image" not in kinds:
-            unused += ["encoder"] * encoding.is_foreign
-            unused += [name for name in ("encoder_frozen", "encoder_lr", "random_shift") if self.hparams.get(name)]
-        for name in unused:
-            kind = "text" if name == "text_encoder" else "an image"
-            say(f"Warning: model.{name} has no effect, because no part of the observation is read as {kind}.")
+            names = ["encoder"] * (encoding.encoder not in ("auto", "conv", "mlp"))
+            names += [name for name in ("encoder_frozen", "encoder_lr", "random_shift") if self.hparams.get(name)]
+            unused |= dict.fromkeys(names, NO_IMAGE)
+        return unused
+
+    def on_fit_start(self) -> None:
+        for name, reason in self.unused_settings().items():
+            say(f"Warning: model.{name} has no effect, because {reason}.")
 
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
         super().on_save_checkpoint(checkpoint)

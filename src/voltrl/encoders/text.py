@@ -2,7 +2,6 @@
 
 import re
 import zlib
-from functools import lru_cache
 from itertools import pairwise
 from typing import Any, Self
 
@@ -13,7 +12,8 @@ from torch import Tensor, nn
 from voltrl.checkpoint.networks import stored_networks
 from voltrl.core.record import to_device
 from voltrl.core.spaces import Text
-from voltrl.errors import UserError
+from voltrl.errors import UserError, require
+from voltrl.system.tree import leaves
 
 _KEPT_TEXTS = 100_000
 _MOST_TOKENS = 256
@@ -32,7 +32,7 @@ class TextEncoder(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self._cached = lru_cache(_KEPT_TEXTS)(self.embed_text)
+        self._embedded: dict[str, Tensor] = {}
 
     def embed_text(self, text: str) -> Tensor:
         raise NotImplementedError
@@ -41,7 +41,10 @@ class TextEncoder(nn.Module):
         if texts.is_floating_point():
             return texts
         distinct, rows = np.unique(Text().decode(texts.cpu().numpy()).ravel(), return_inverse=True)
-        table = torch.stack([self._cached(text) for text in distinct.tolist()])
+        if len(self._embedded) > _KEPT_TEXTS:
+            self._embedded.clear()
+        self._embedded |= {text: self.embed_text(text) for text in distinct.tolist() if text not in self._embedded}
+        table = torch.stack([self._embedded[text] for text in distinct.tolist()])
         return to_device(table[torch.from_numpy(rows)], texts.device).view(*texts.shape[:-1], self.size)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -82,19 +85,20 @@ class Sentences(TextEncoder):
             raise UserError(f'Text needs its extra: pip install ".[text]". Or {_WITHOUT}') from None
         transformers.logging.disable_progress_bar()
         options = {"trust_remote_code": False, "attn_implementation": "eager", "dtype": torch.float32}
-        self.description = (stored_networks.get() or {}).get(name)
+        stored = stored_networks.get()
+        require(stored is None or name in stored, f"This checkpoint does not hold model.text_encoder={name}.")
+        self.description = None if stored is None else stored[name]
         try:
             with torch.random.fork_rng(devices=[]):
                 if self.description is None:
                     model = transformers.AutoModelForTextEncoding.from_pretrained(name, **options)
                     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
                     self.description = {
-                        "config": model.config.to_dict(),
+                        "config": _of_a_text_model(model.config.to_dict()),
                         "tokenizer": tokenizer.backend_tokenizer.to_str(),
                     }
                 else:
-                    public = {key: value for key, value in self.description["config"].items() if key[0] != "_"}
-                    config = transformers.AutoConfig.for_model(**public)
+                    config = transformers.AutoConfig.for_model(**_of_a_text_model(self.description["config"]))
                     model = transformers.AutoModelForTextEncoding.from_config(config, **options)
             self._tokenizer = tokenizers.Tokenizer.from_str(self.description["tokenizer"])
         except Exception as error:  # the hub's client fails in many ways
@@ -120,4 +124,14 @@ class Sentences(TextEncoder):
         missing, unexpected = vars(self)["_model"].load_state_dict(own, strict=False)
         others[2].extend(prefix + key for key in missing)
         others[3].extend(prefix + key for key in unexpected)
-        self._cached.cache_clear()
+        self._embedded.clear()
+
+
+def _of_a_text_model(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the public settings. Other kinds of model, and nested ones, may fetch whatever a checkpoint names."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES
+
+    is_nested = any(key.endswith("/model_type") for key, _ in leaves(config))
+    if is_nested or config["model_type"] not in MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES:
+        raise ValueError(f"a {config['model_type']} model is no plain text encoder.")
+    return {key: value for key, value in config.items() if not key.startswith("_")}

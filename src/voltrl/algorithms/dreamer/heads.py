@@ -28,7 +28,9 @@ class Head(nn.Module):
         output = self.network(features)
         if allowed is None:
             return self.kind(output)
-        return (Masked if self.kind is Categorical else self.kind)(output, allowed)
+        if isinstance(self.kind, type) and issubclass(self.kind, Categorical):
+            return Masked(self.kind(output).log_probs, allowed)
+        return self.kind(output, allowed)
 
 
 class Scalar(Protocol):

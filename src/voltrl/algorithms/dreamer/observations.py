@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from voltrl.algorithms.dreamer.images import Shape
 from voltrl.algorithms.dreamer.parts import Parts
-from voltrl.core import Box, Discrete, Spec
+from voltrl.core import Box, Spec
 from voltrl.encoders import Encoding, ObservationEncoder
 from voltrl.system.tree import Tree
 
@@ -22,6 +22,7 @@ class Inputs:
     Attributes:
         images: The shape of each image. All are brought to the largest height and width among them.
         vectors: The size of each other array. A text counts as its embedding.
+        discrete: The number of classes of each element, for the arrays of categories.
         padded_shape: The networks are built for the stacked images at this size, which may have a margin.
     """
 
@@ -36,7 +37,7 @@ class Inputs:
             for name, space in spec.parts.items()
             if space.kind not in ("image", "mask")
         }
-        self.discrete = {name for name, space in spec.parts.items() if isinstance(space, Discrete)}
+        self.discrete = {name: _classes(space) for name, space in spec.parts.items() if space.kind == "category"}
         self.sides, self.vector_size = (height, width), sum(self.vectors.values())
         channels = sum(shape[0] for shape in shapes.values())
         self.padded_shape = parts.padded((channels, height, width)) if shapes else None
@@ -123,12 +124,15 @@ class Decoder(nn.Module):
         return dict(zip([*inputs.vectors, *inputs.images], outputs, strict=True))
 
     def means(self, features: Tensor) -> dict[str, Tensor]:
-        return {name: x.softmax(-1) if name in self.inputs.discrete else x for name, x in self(features).items()}
+        classes = self.inputs.discrete
+        return {
+            name: _log_probs(x, classes[name]).exp() if name in classes else x for name, x in self(features).items()
+        }
 
     def loss(self, features: Tensor, arrays: dict[str, Tensor]) -> Tensor:
         """Average over states, but sum over pixels and values, because a mean over those would let the KL dominate."""
         losses = [
-            -(arrays[name] * output.log_softmax(-1)).sum()
+            -(arrays[name] * _log_probs(output, self.inputs.discrete[name])).sum()
             if name in self.inputs.discrete
             else self.error_weight * F.mse_loss(output, arrays[name], reduction="sum")
             for name, output in self(features).items()
@@ -139,3 +143,13 @@ class Decoder(nn.Module):
 def _join(arrays: dict[str, Tensor], names: dict[str, Any], axis: int) -> Tensor:
     chosen = [arrays[name] for name in names]
     return chosen[0] if len(chosen) == 1 else torch.cat(chosen, axis)
+
+
+def _classes(space: Any) -> tuple[int, ...]:
+    return space.choices or (space.feature_size // space.size,) * space.size
+
+
+def _log_probs(logits: Tensor, classes: tuple[int, ...]) -> Tensor:
+    if len(set(classes)) == 1:
+        return logits.unflatten(-1, (len(classes), -1)).log_softmax(-1).flatten(-2)
+    return torch.cat([part.log_softmax(-1) for part in logits.split(list(classes), -1)], -1)

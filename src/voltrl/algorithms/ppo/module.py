@@ -80,8 +80,8 @@ class PolicyGradient(EncoderAlgorithm):
         normalize_observations: bool = False,
         greedy: bool = False,
         recurrent: bool = False,
-        memory_size: int = 128,
-        sequence_length: int = 32,
+        memory_size: int = MEMORY_SIZE,
+        sequence_length: int = SEQUENCE_LENGTH,
         **encoding: Any,
     ) -> None:
         super().__init__(spec, encoder=encoder, **encoding)
@@ -101,6 +101,8 @@ class PolicyGradient(EncoderAlgorithm):
         self.max_grad_norm, self.greedy = max_grad_norm, greedy
         self.register_buffer("clip_factor", torch.ones(()) if anneal else None, persistent=False)
         self.sequence_length = sequence_length if recurrent else 1
+        changed = {"memory_size": memory_size != MEMORY_SIZE, "sequence_length": sequence_length != SEQUENCE_LENGTH}
+        self._unused = {name: "model.recurrent is false" for name in changed if changed[name] and not recurrent}
         has_images = any(space.image_shape for space in self.spec.parts.values())
         shared = next(c for c in (shared_encoder, self.shares_encoder, has_images) if c is not None)
 
@@ -117,6 +119,12 @@ class PolicyGradient(EncoderAlgorithm):
         self.width, self.feature_size = width, self.network.actor.output.in_features
         self.reward_moments = Moments() if normalize_rewards else None
         self.observation_moments = deepcopy(self.network.inputs.moments)
+
+    def unused_settings(self) -> dict[str, str]:
+        unused = super().unused_settings() | self._unused
+        if self.encoding.encoder == "impala":  # the family's default, which the user need not have chosen
+            unused.pop("encoder", None)
+        return unused
 
     def training_step(self, batch: TensorDict) -> None:
         phase = batch.get_non_tensor("phase")
@@ -218,6 +226,9 @@ class PolicyGradient(EncoderAlgorithm):
 
     def policy(self) -> ActorPolicy:
         return ActorPolicy(self.spec, self.network, self.greedy)
+
+
+MEMORY_SIZE, SEQUENCE_LENGTH = 128, 32
 
 
 class PPO(PolicyGradient):

@@ -37,8 +37,9 @@ class Actor(nn.Module):
     The deviations do not depend on the state. A Normal's draws are clipped only on their way to the environment.
     """
 
-    def __init__(self, inputs: int, space: Action) -> None:
+    def __init__(self, inputs: int, space: Action, *, is_masked: bool = False) -> None:
         super().__init__()
+        self.is_masked = is_masked
         self.space, self.size, self.output = space, space.size, linear(inputs, space.size, 0.01, Float32Linear)
         self.log_std = nn.Parameter(torch.zeros(space.continuous)) if space.continuous else None
 
@@ -62,6 +63,11 @@ class Actor(nn.Module):
         return self.space.as_vector(draw)
 
     def _distribution(self, output: Tensor, log_std: Any, mask: Tensor | None) -> Any:
+        require(
+            mask is not None or not self.is_masked,
+            "This task has action masks, so a loss must use them as acting does. Pass self.allowed(batch) to the "
+            "actor as a second argument, or set env.action_masks=false.",
+        )
         if isinstance(self.space, Discrete):
             return Categorical(output) if mask is None else MaskedCategorical(output, mask)
         if not self.space.choices:
@@ -93,7 +99,8 @@ class ActorCritic(nn.Module):
         self.encoder = new_encoder()
         self.critic_encoder = None if shared else new_encoder()
         self.inputs, size = Standardizing(self.encoder.vector_size * standardize), self.encoder.size + memory_size
-        self.actor, self.critic = Actor(size, self.encoder.spec.action), Scalar(size)
+        self.actor = Actor(size, self.encoder.spec.action, is_masked=self.encoder.spec.has_mask)
+        self.critic = Scalar(size)
         self.memory = Memory(self.encoder.size, memory_size, 1 if shared else 2) if memory_size else None
         self.memory_size = memory_size * (1 if shared else 2)
 

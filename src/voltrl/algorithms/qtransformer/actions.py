@@ -23,8 +23,6 @@ class ActionTokens(nn.Module):
         self.spec, self.continuous, self.continuous_bins = spec, spec.action.continuous, continuous_bins
         counts = [continuous_bins] * self.continuous + list(spec.action.choices)
         self.length, self.bins, self.is_ragged = len(counts), max(counts), len(set(counts)) > 1
-        self.others = sum(counts) / len(counts) - 1
-        """The mean number of a dimension's bins beside the logged one."""
         self.register_buffer("exists", torch.arange(self.bins) < torch.tensor(counts)[:, None], persistent=False)
 
     def of(self, action: Tensor) -> Tensor:
@@ -41,6 +39,12 @@ class ActionTokens(nn.Module):
             return tokens[..., 0]
         amounts = from_bins(tokens[..., : self.continuous], self.continuous_bins)
         return torch.cat([amounts, tokens[..., self.continuous :]], -1) if self.spec.action.choices else amounts
+
+    def mean_of_others(self, totals: Tensor) -> Tensor:
+        """Average `[B, A]` sums over the bins that were not logged, so that each dimension counts alike."""
+        if not self.is_ragged:
+            return totals.mean() / (self.bins - 1)
+        return (totals / (self.exists.sum(-1) - 1).clamp(min=1)).mean()
 
     def allowed(self, observation: Tree) -> Tensor | None:
         """Return which bins may be chosen, `[..., A, bins]` or `[A, bins]`. None means all of them."""

@@ -19,6 +19,7 @@ from voltrl.algorithms.qtransformer.policy import QTransformerPolicy
 from voltrl.algorithms.qtransformer.scaling import ValueScale
 from voltrl.core import Optimization, Spec
 from voltrl.encoders import EncoderAlgorithm, ObservationEncoder
+from voltrl.encoders.algorithm import NO_IMAGE
 from voltrl.encoders.convolutions import Shape
 from voltrl.errors import require, require_fraction, require_positive
 from voltrl.functional.distributions import NEVER
@@ -27,6 +28,8 @@ from voltrl.functional.schedules import warmup_cosine
 from voltrl.limits import require_sizes
 from voltrl.nn import Standardizer, Target
 from voltrl.system.tree import Tree, map_tree
+
+IMAGE_TOKENS = 4
 
 
 class QTransformerBase(EncoderAlgorithm):
@@ -67,7 +70,7 @@ class QTransformerBase(EncoderAlgorithm):
         warmup_fraction: float = 0.1,
         max_grad_norm: float | None = 1.0,
         exploration: float = 0.0,
-        image_tokens: int = 4,
+        image_tokens: int = IMAGE_TOKENS,
         random_shift: int | None = None,
         **encoding: Any,
     ) -> None:
@@ -82,7 +85,7 @@ class QTransformerBase(EncoderAlgorithm):
         )
         require(width % (2 * heads) == 0, f"width={width} must be a multiple of twice heads={heads}.")
         self.history, self.standardize, self.exploration = history, standardize, exploration
-        self.lr, self.weight_decay = lr, weight_decay
+        self.lr, self.weight_decay, self.image_tokens = lr, weight_decay, image_tokens
         self.warmup_fraction, self.max_grad_norm = warmup_fraction, max_grad_norm
         self.tokens, cameras = ActionTokens(self.spec, bins), partial(self.image_network, image_tokens, width)
         self.network = QNetwork(
@@ -107,6 +110,10 @@ class QTransformerBase(EncoderAlgorithm):
         if encoding.encoder == "auto":
             return encoding.adopt(FiLMConv(shape, text_size, tokens, width))
         return LateFiLM(encoding.image_network(shape, tokens * width, normalized=True), tokens * width, text_size)
+
+    def unused_settings(self) -> dict[str, str]:
+        is_unused = self.image_tokens != IMAGE_TOKENS and not self.network.encoder.images
+        return super().unused_settings() | ({"image_tokens": NO_IMAGE} if is_unused else {})
 
     def calibrate(self, states: Iterable[Tensor]) -> None:
         """Fit the state scale to a dataset's vectors, given in chunks."""
@@ -135,12 +142,10 @@ class QTransformerBase(EncoderAlgorithm):
         """The bins of the actions from the step being learned onwards, `[B, 1 + lookahead, A]`."""
         return self.tokens.of(batch["action"][:, self.history - 1 :])
 
-    def only_allowed(self, logits: Tensor, batch: TensorDict, ahead: Tensor | None = None) -> Tensor:
-        """Rule out the bins of `[B, P, K]` that a dimension lacks, and those that the step's action mask forbids."""
+    def allowed_at(self, batch: TensorDict, ahead: Tensor | None = None) -> list[Tensor]:
+        """The bins that exist and that the step's mask allows, as arguments for `best_values`: none if all do."""
         allowed = self.tokens.allowed(self.observed_at(batch, ahead) if self.spec.has_mask else None)
-        if allowed is None:
-            return logits
-        return logits.where((allowed[:, -1] if self.spec.has_mask else allowed)[..., : logits.shape[1], :], NEVER)
+        return [] if allowed is None else [allowed[:, -1] if self.spec.has_mask else allowed]
 
     def optimizations(self) -> dict[str, Optimization]:
         groups = self.groups(self.network.parameters())
@@ -149,7 +154,7 @@ class QTransformerBase(EncoderAlgorithm):
         return {"network": Optimization(optimizer, self.max_grad_norm, schedule)}
 
     def policy(self) -> QTransformerPolicy:
-        return QTransformerPolicy(self.spec, self.network, self.state_scale, self.tokens, self.exploration)
+        return QTransformerPolicy(self.spec, self.network, self.state_scale, self.exploration, self.tokens)
 
 
 class QTransformerBC(QTransformerBase):
@@ -208,7 +213,7 @@ class QTransformer(QTransformerBase):
         values = values * self.tokens.exists if self.tokens.is_ragged else values
         logged = values.take_along_dim(bins[:, 0, :, None], -1).squeeze(-1)
         td = (logged - self.targets(batch, history, bins)).square().mean()
-        conservative = (values.square().sum(-1) - logged.square()).mean() / self.tokens.others
+        conservative = self.tokens.mean_of_others(values.square().sum(-1) - logged.square())
         self.record(td=td, conservative=conservative, logged_q=logged)
         return (td + self.conservative_weight * conservative) / 2
 
@@ -222,7 +227,9 @@ class QTransformer(QTransformerBase):
         bootstrap = self.next_value(batch, mask.sum(1), bins)
         targets = n_step_return(rewards, terminated, mask, bootstrap, self.discount)[:, None]
         if not self.skip_dimensions and self.network.action_size > 1:
-            targets = torch.cat([self.best_values(batch, history, bins[:, 0, :-1])[:, 1:], targets], 1)
+            targets = torch.cat(
+                [self.best_values(history, bins[:, 0, :-1], *self.allowed_at(batch))[:, 1:], targets], 1
+            )
         if self.monte_carlo_floor:
             floor = self.value_scale.returns(batch["return_to_go"][:, now], batch["tail_discount"][:, now])
             targets = targets.maximum(floor[:, None])
@@ -239,15 +246,15 @@ class QTransformer(QTransformerBase):
         truncated = batch["next", "truncated"][:, self.history - 1 :, 0].take_along_dim(ahead[:, None] - 1, 1)
         history = states, step - truncated[:, 0].long()
         if not self.skip_dimensions:
-            return self.best_values(batch, history, bins[:, 0, :0], ahead)[:, 0]
-        best = self.best_values(batch, history, bins[:, -1, :-1], ahead)
+            return self.best_values(history, bins[:, 0, :0], *self.allowed_at(batch, ahead))[:, 0]
+        best = self.best_values(history, bins[:, -1, :-1], *self.allowed_at(batch, ahead))
         return torch.where(batch["mask"][:, -1], best[:, -1], best[:, 0])
 
-    def best_values(
-        self, batch: TensorDict, history: tuple[States, Tensor], prefix: Tensor, ahead: Tensor | None = None
-    ) -> Tensor:
+    def best_values(self, history: tuple[States, Tensor], prefix: Tensor, allowed: Tensor | None = None) -> Tensor:
         """max_b Q̄ over the allowed bins, for each dimension up to the one after `prefix`."""
-        return self.only_allowed(self.target_network(*history, prefix), batch, ahead).amax(-1).sigmoid()
+        logits = self.target_network(*history, prefix)
+        logits = logits if allowed is None else logits.where(allowed[..., : logits.shape[1], :], NEVER)
+        return logits.amax(-1).sigmoid()
 
 
 def cloning_loss(logits: Tensor, bins: Tensor) -> Tensor:

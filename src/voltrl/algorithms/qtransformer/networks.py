@@ -189,5 +189,7 @@ class QNetwork(nn.Module):
 def _choose(logits: Tensor, exploration: float, allowed: Tensor | None) -> Tensor:
     if not exploration:
         return (logits if allowed is None else logits.where(allowed, NEVER)).argmax(-1)
-    scores = logsigmoid(logits) / exploration
-    return draw_category(scores.softmax(-1)) if allowed is None else MaskedCategorical(scores, allowed).sample()
+    if allowed is None:
+        return draw_category((logsigmoid(logits) / exploration).softmax(-1))
+    scores = logsigmoid(logits).where(allowed, NEVER)  # with the best at 0, no T takes all allowed bins below NEVER
+    return MaskedCategorical((scores - scores.amax(-1, keepdim=True)) / exploration, allowed).sample()

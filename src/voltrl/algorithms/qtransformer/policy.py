@@ -16,10 +16,16 @@ class QTransformerPolicy(Policy):
     """
 
     def __init__(
-        self, spec: Spec, network: QNetwork, state_scale: Standardizer, tokens: ActionTokens, exploration: float = 0.0
+        self,
+        spec: Spec,
+        network: QNetwork,
+        state_scale: Standardizer,
+        exploration: float = 0.0,
+        tokens: ActionTokens | None = None,
     ) -> None:
         super().__init__(spec)
-        self.network, self.state_scale, self.tokens, self.exploration = network, state_scale, tokens, exploration
+        self.network, self.state_scale, self.exploration = network, state_scale, exploration
+        self.tokens = tokens or ActionTokens(spec, network.bins)
 
     def initial_state(self, count: int) -> TensorDict:
         states = torch.zeros(count, self.network.history, self.network.encoder.size, device=self.device)
