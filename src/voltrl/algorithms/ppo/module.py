@@ -26,6 +26,8 @@ from voltrl.limits import require_sizes
 from voltrl.system import distributed
 from voltrl.system.tree import Tree
 
+MEMORY_SIZE, SEQUENCE_LENGTH = 128, 32
+
 
 class PolicyGradient(EncoderAlgorithm):
     """A subclass defines `policy_loss`, and `auxiliary_loss` if it has that phase. Each phase has its own Adam.
@@ -226,9 +228,6 @@ class PolicyGradient(EncoderAlgorithm):
 
     def policy(self) -> ActorPolicy:
         return ActorPolicy(self.spec, self.network, self.greedy)
-
-
-MEMORY_SIZE, SEQUENCE_LENGTH = 128, 32
 
 
 class PPO(PolicyGradient):
