@@ -28,9 +28,8 @@ class Head(nn.Module):
         output = self.network(features)
         if allowed is None:
             return self.kind(output)
-        if isinstance(self.kind, type) and issubclass(self.kind, Categorical):
-            return Masked(self.kind(output).log_probs, allowed)
-        return self.kind(output, allowed)
+        is_one_choice = isinstance(self.kind, type) and issubclass(self.kind, Categorical)
+        return Masked(self.kind(output).log_probs, allowed) if is_one_choice else self.kind(output, allowed)
 
 
 class Scalar(Protocol):
