@@ -24,4 +24,5 @@ optimizers: {}  # changes the algorithm's own, as in optimizers.all.kind=AdamW o
 compile: auto  # compiles the update and the policy if the run is long enough to gain; or true, false or a backend
 matmul_precision: highest  # of float32 matrix products; high lets a GPU use TF32, and medium bf16
 video: false  # film an episode at each evaluation
+baseline_seconds: 60  # the most time to spend, once for a task, on what random and constant actions score; 0 skips it
 run_id: null  # the run's identity in wandb; null makes one up

@@ -273,3 +273,17 @@ def test_published_curves_find_their_tasks():
 def test_the_report_command_imports_no_torch():
     code = "import sys, voltrl.cli.commands.report, voltrl.report.figures; sys.exit('torch' in sys.modules)"
     assert subprocess.call([sys.executable, "-c", code]) == 0
+
+
+def test_returns_stand_beside_the_baselines_and_a_method_that_is_no_better_is_named():
+    blind = {"random": {"return_mean": 2.0}, "constant": {"return_mean": 6.5}}
+    for name, returns, more in (("good", [1, 9], {"data_return": 4.0}), ("blind", [1, 6], {})):
+        write_run(name, returns, experiment=name)
+        Path("runs", name, "result.json").write_text(json.dumps(result(f"runs/{name}") | {"baselines": blind} | more))
+    write_run("old", [1, 3], experiment="old")
+    report = write_report("runs", "out")
+    rows = {row["Method"]: [row[key] for key in ("Final", "Random", "Constant", "Data")] for row in table("baselines")}
+    assert rows == {"good": ["9.0", "2.0", "6.5", "4.0"], "blind": ["6.0", "2.0", "6.5", ""]}
+    assert "No better than random or constant actions: blind on A-v0." in report.notes
+    lines = report.figures["curves_steps"].axes[0].lines
+    assert {line.get_ydata()[0] for line in lines if len(set(line.get_ydata())) == 1} == {2.0, 6.5, 4.0}

@@ -15,3 +15,4 @@ checkpoints:
   every_seconds: 600
   monitor: eval/return_mean
   mode: max  # or min, for a metric such as eval/info/distance
+  keep: 0  # N or all also keeps the weights of the latest N evaluations, in checkpoints/weights/

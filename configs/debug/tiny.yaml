@@ -3,6 +3,7 @@
 # of its model config, its data config, and its data config again.
 env_steps: null
 compile: false
+baseline_seconds: 0
 trainer:
   max_steps: 30
   log_every_n_steps: 4

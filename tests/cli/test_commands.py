@@ -38,6 +38,7 @@ def test_the_scripts_print_plain_lines_and_no_warnings():
         "Algorithm",
         "Data",
         "Task",
+        "Observation",
         "Devices",
         "Run",
         "10/30",

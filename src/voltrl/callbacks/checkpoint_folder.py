@@ -1,5 +1,6 @@
 """The files in a run's `checkpoints/` folder."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from voltrl.checkpoint.format import Checkpoint, read_checkpoint, write_tensors
 from voltrl.errors import require
 from voltrl.system.console import say
 from voltrl.system.files import write_file
+
+_OF_WEIGHTS = ("voltrl", "state_dict", "global_step", "hyper_parameters", "hparams_name", "pytorch-lightning_version")
 
 
 class SafeCheckpointIO(TorchCheckpointIO):
@@ -22,12 +25,15 @@ class SafeCheckpointIO(TorchCheckpointIO):
 
     def __init__(self, directory: Path, earlier: CheckpointIO) -> None:
         self._own = [directory / "last.ckpt", directory / "best.ckpt"]
+        self._weights = weights_file(directory, 0).parent
         self._users: CheckpointIO | None = None if type(earlier) is TorchCheckpointIO else earlier
         if self._users is not None and not isinstance(earlier, SafeCheckpointIO):
             say(f"{type(earlier).__name__} is not used for last.ckpt and best.ckpt, only for other checkpoints.")
 
     def save_checkpoint(self, checkpoint: Checkpoint, path: Any, storage_options: Any = None) -> None:
-        if self._users is None or Path(path) in self._own:
+        if Path(path).parent == self._weights and Path(path).match("update-*.ckpt"):
+            write_tensors(Path(path), without_training_state(checkpoint))
+        elif self._users is None or Path(path) in self._own:
             write_tensors(Path(path), checkpoint)
         else:
             self._users.save_checkpoint(checkpoint, path, storage_options)
@@ -41,6 +47,25 @@ class SafeCheckpointIO(TorchCheckpointIO):
     def teardown(self) -> None:
         if self._users is not None:
             self._users.teardown()
+
+
+def weights_file(directory: Path, updates: int) -> Path:
+    return directory / "weights" / f"update-{updates:08}.ckpt"
+
+
+def without_training_state(checkpoint: Checkpoint) -> Checkpoint:
+    """Keep what `eval`, `export`, `init_from` and `load_model` read, and drop the optimisers and the data."""
+    evaluation = {name: state for name, state in checkpoint["callbacks"].items() if name == "Evaluation"}
+    kept = {key: checkpoint[key] for key in _OF_WEIGHTS if key in checkpoint}
+    return kept | {"run": checkpoint["run"] | {"files": []}, "callbacks": evaluation}
+
+
+def remove_old_weights(directory: Path, updates: int, keep: int) -> None:
+    """Of the numbered weights up to this update, keep the latest."""
+    latest = weights_file(directory, updates)
+    numbers = [re.fullmatch(r"update-(\d{8,})\.ckpt", path.name) for path in latest.parent.iterdir()]
+    for number in sorted(int(match[1]) for match in numbers if match and int(match[1]) <= updates)[:-keep]:
+        weights_file(directory, number).unlink(missing_ok=True)
 
 
 def require_readable(path: Path) -> None:

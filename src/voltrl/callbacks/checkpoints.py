@@ -10,7 +10,14 @@ from typing import Any, Literal
 import pytorch_lightning as pl
 import torch
 
-from voltrl.callbacks.checkpoint_folder import SafeCheckpointIO, copy_checkpoint, remove_unused_files, require_readable
+from voltrl.callbacks.checkpoint_folder import (
+    SafeCheckpointIO,
+    copy_checkpoint,
+    remove_old_weights,
+    remove_unused_files,
+    require_readable,
+    weights_file,
+)
 from voltrl.callbacks.loggers import MetricsCSV
 from voltrl.callbacks.script_settings import script_settings
 from voltrl.callbacks.signals import REQUEUE_SIGNAL, StopRequest, requeue_slurm_job
@@ -36,6 +43,7 @@ class Checkpoints(pl.callbacks.Checkpoint):
         monitor: The metric, logged at an epoch's end, that decides the best checkpoint.
         mode: Whether its highest or its lowest value is the best.
         config: Primitives that describe the run, to be kept in its checkpoints.
+        keep: Also saves the weights of each evaluation in `checkpoints/weights/`, and keeps the latest so many, or all.
     """
 
     def __init__(
@@ -44,7 +52,11 @@ class Checkpoints(pl.callbacks.Checkpoint):
         monitor: str = "eval/return_mean",
         config: dict[str, Any] | None = None,
         mode: Literal["max", "min"] = "max",
+        keep: int | bool | Literal["all"] = 0,
     ) -> None:
+        is_count = isinstance(keep, int) and keep >= 0
+        require(is_count or keep == "all", f"callbacks.checkpoints.keep is a count of checkpoints or all, not {keep}.")
+        self.keep: int | Literal["all"] = "all" if keep is True else keep
         require_positive(every_seconds=every_seconds)
         require(mode in ("max", "min"), f"callbacks.checkpoints.mode is max or min, not {mode}.")
         self.every_seconds, self.monitor, self.config, self.mode = every_seconds, monitor, config, mode
@@ -103,7 +115,7 @@ class Checkpoints(pl.callbacks.Checkpoint):
             self.best = {"monitor": self.monitor, "score": score, "updates": trainer.global_step}
             self.best |= {"mode": self.mode} if self.mode == "min" else {}
         self._times.log_metrics({"wall_seconds": time.monotonic() - self._started}, trainer.global_step)
-        self._save(trainer, improved)
+        self._save(trainer, improved, with_weights=bool(self.keep))
         evaluated = [name for name in trainer.callback_metrics if name.startswith("eval/")]
         may_come = self.monitor.startswith("collect/") and "collect/return_mean" not in trainer.callback_metrics
         require(
@@ -147,7 +159,7 @@ class Checkpoints(pl.callbacks.Checkpoint):
         if changes := [f"{name} {old[name]} → {new}" for name, new in now.items() if old.get(name, new) != new]:
             say(f"Changed: {', '.join(changes)}. The run is no longer bit-identical to an uninterrupted one.")
 
-    def _save(self, trainer: Any, is_best: bool = False) -> None:
+    def _save(self, trainer: Any, is_best: bool = False, with_weights: bool = False) -> None:
         trainer.lightning_module.stepper.require_finite_losses()
         for name, tensor in trainer.lightning_module.state_dict().items():
             if not tensor.isfinite().all():
@@ -157,10 +169,14 @@ class Checkpoints(pl.callbacks.Checkpoint):
             logger.save()
         with data_of(trainer).files_in(self.directory) as ours:
             self._files = [name for names in distributed.gather(ours) for name in names]
+            if with_weights:
+                trainer.save_checkpoint(weights_file(self.directory, trainer.global_step), weights_only=False)
             for name in ("best.ckpt", "last.ckpt") if is_best else ("last.ckpt",):
                 trainer.save_checkpoint(self.directory / name, weights_only=False)
         if trainer.is_global_zero:
             remove_unused_files(self.directory, self._files)
+            if with_weights and self.keep != "all":
+                remove_old_weights(self.directory, trainer.global_step, self.keep)
         if not self._has_saved:
             distributed.on_first_rank(lambda: require_readable(self.directory / "last.ckpt"))
         self._files, self._has_saved, self._last_save = [], True, time.monotonic()

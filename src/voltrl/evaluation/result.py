@@ -33,8 +33,13 @@ def result_of(checkpoint: Checkpoint, env: EnvConfig | None, evaluation: dict[st
         **{key: run.get(key) for key in ("seed", "env_steps", "wall_seconds", "data_return")},
         **(evaluation or _NO_EVALUATION),
         "reference_returns": env and reference_returns(env),
-        "versions": {name: version for name in _PACKAGES if (version := _version(name))},
+        "baselines": None,
+        "versions": versions(),
     }
+
+
+def versions() -> dict[str, str]:
+    return {name: version for name in _PACKAGES if (version := _version(name))}
 
 
 def _version(package: str) -> str | None:

@@ -27,6 +27,11 @@ STYLE: Any = {
 }
 _AXES = {"steps": "environment steps", "updates": "updates", "minutes": "minutes"}
 _MOST_PAIRS = 30
+_ANCHORS = {
+    "random": ("random policy", (0, (1, 3))),
+    "constant": ("best constant action", "-."),
+    "data": ("mean of the data", (0, (8, 3))),
+}
 
 Colors = dict[str, Any]
 
@@ -55,6 +60,7 @@ def learning_curves(groups: list[Group], published: Curves, colors: Colors, *, a
         x = "minutes" if against_time else "steps" if all(online) else "updates"
         for group in ours:
             legend |= _draw_group(axes, group, x, colors[group.method])
+        legend |= _draw_anchors(axes, ours)
         reach = axes.get_xlim()[1]
         for name, curves in {} if against_time or any(online) != all(online) else published.get(task, {}).items():
             legend[name] = _draw(axes, *mean_curve(curves), color=colors[name], linestyle="--")
@@ -104,6 +110,16 @@ def _draw_group(axes: Any, group: Group, x: str, color: Any) -> dict[str, Any]:
         axes.plot(*curves[run.name], color=color, linestyle=":", linewidth=1, marker="x", markevery=[-1])
         legend.setdefault(group.method, Line2D([], [], color=color))
         legend["an unfinished run"] = Line2D([], [], color="0.3", linestyle=":", marker="x")
+    return legend
+
+
+def _draw_anchors(axes: Any, groups: list[Group]) -> dict[str, Any]:
+    """Each dataset has a line of its own. Runs may have measured the others on more or fewer episodes."""
+    legend = {}
+    for name, (label, dashes) in _ANCHORS.items():
+        values = sorted({group.anchors[name] for group in groups if name in group.anchors})
+        for value in values if name == "data" or not values else [np.mean(values)]:
+            legend[label] = axes.axhline(value, color="0.45", linewidth=0.9, linestyle=dashes, zorder=1)
     return legend
 
 

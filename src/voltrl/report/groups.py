@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import PurePath
+from statistics import fmean
 from typing import Any
 
 from voltrl.compat.old_keys import spellings
@@ -14,7 +15,10 @@ from voltrl.errors import did_you_mean, require
 from voltrl.report.runs import Run
 
 _TASK = ("env.kwargs.*", "env.max_episode_steps", "env.num_levels", "env.start_level", "env.difficulty", "env.tasks")
-_NEVER = ("experiment", "seed", "run_dir", "run_id", "ckpt_path", "inherit*", "env.id", "data.env_steps", "logger.*")
+_NEVER = (
+    *("experiment", "seed", "run_dir", "run_id", "ckpt_path", "inherit*", "env.id", "data.env_steps", "logger.*"),
+    "baseline_seconds",
+)
 _INCIDENTAL = (
     "trainer.*",
     "callbacks.*",
@@ -43,6 +47,17 @@ class Group:
     @property
     def counted(self) -> list[Run]:
         return [run for run in self.runs if run.counts]
+
+    @property
+    def final(self) -> float:
+        return fmean(run.outcome("final") for run in self.counted)
+
+    @property
+    def anchors(self) -> dict[str, float]:
+        """The mean of each of `Run.anchors`, over the runs that have it."""
+        each = [run.anchors for run in self.counted]
+        names = dict.fromkeys(name for anchors in each for name in anchors)
+        return {name: fmean(anchors[name] for anchors in each if name in anchors) for name in names}
 
 
 def group_runs(runs: list[Run], ignore: Sequence[str] = ()) -> tuple[list[Group], list[str]]:

@@ -51,6 +51,15 @@ class Run:
             "finished" if self.counts else "not evaluated" if self.result.get("return_mean") is None else "not finite"
         )
 
+    @property
+    def anchors(self) -> dict[str, float]:
+        """The returns to hold its own against, as far as they are known: `random`, `constant` and `data`."""
+        result = self.result or {}
+        blind = result.get("baselines") or {}
+        values = {name: blind.get(name, {}).get("return_mean") for name in ("random", "constant")}
+        values["data"] = result.get("data_return")
+        return {name: float(value) for name, value in values.items() if value is not None and np.isfinite(value)}
+
     def outcome(self, weights: str) -> float:
         """The mean return of the `final` weights, or the `best` of its evaluations."""
         assert self.result is not None
@@ -128,7 +137,9 @@ def _read(folder: Path, name: str) -> Run:
         times.setdefault(evaluations["updates"][-1], result["wall_seconds"])
     known = np.array(sorted({0.0: 0.0, **times}.items())).T
     evaluations["minutes"] = np.interp(evaluations["updates"], known[0], known[1], right=np.nan) / 60
-    return Run(name, settings, result, evaluations, is_timed, _code(folder))
+    run = Run(name, settings, result, evaluations, is_timed, _code(folder))
+    run.anchors  # noqa: B018  damaged ones are found here, where the run can be left out
+    return run
 
 
 def _json(path: Path) -> Any:

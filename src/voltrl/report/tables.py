@@ -122,6 +122,19 @@ def results_table(groups: list[Group]) -> Table:
     return Table(caption, ["Task", "Method", "Seeds", "Episodes", "Unfinished", "Final", "Best"], [*map(row, groups)])
 
 
+def baselines_table(groups: list[Group]) -> Table:
+    rows: list[list[Cell]] = [
+        [group.task, group.method, group.final, *map(group.anchors.get, ("random", "constant", "data"))]
+        for group in groups
+        if group.anchors
+    ]
+    caption = (
+        "The final weights' mean return, beside those of a random policy, of the best constant action that was found, "
+        "and of the dataset's episodes."
+    )
+    return Table(caption, ["Task", "Method", "Final", "Random", "Constant", "Data"], rows)
+
+
 def aggregates_table(comparisons: list[Comparison], weights: str) -> Table:
     rows: list[list[Cell]] = [
         [

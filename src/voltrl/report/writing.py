@@ -61,6 +61,7 @@ def write_report(
     curves = read_published(_paths(published), sorted({group.task for group in groups}))
     tables = {
         "results": tabulating.results_table(groups),
+        "baselines": tabulating.baselines_table(groups),
         "aggregates": tabulating.aggregates_table(comparisons, weights),
         "improvement": tabulating.improvement_table(comparisons, weights),
         "runs": tabulating.runs_table(groups),
@@ -88,7 +89,13 @@ def _cautions(runs: list[Run], groups: list[Group], weights: str) -> list[str]:
         for status in ("unfinished", "not finite", "not evaluated")
     }
     fewest = min((len(group.counted) for group in groups if group.counted), default=_FEW_SEEDS)
+    beaten = [
+        f"{group.method} on {group.task}"
+        for group in groups
+        if any(group.final <= value for name, value in group.anchors.items() if name != "data")
+    ]
     cautions = {
+        f"No better than random or constant actions: {'; '.join(beaten)}.": beaten,
         **{
             f"{why.capitalize()}, and left out of the statistics: {', '.join(names)}.": names
             for why, names in left_out.items()
@@ -137,7 +144,7 @@ def _sections(tables: dict[str, Table], files: dict[str, bytes]) -> dict[str, li
 
     band = "The mean over seeds, with its 95% bootstrap interval. Evaluations are joined by lines, and not smoothed."
     sections: dict[str, list[str | Table | bytes]] = {
-        "Results": [tables["results"]],
+        "Results": [tables["results"], *[tables["baselines"]] * bool(tables["baselines"].rows)],
         "Learning curves": [band, *images("curves")],
         "Interquartile mean": [tables["aggregates"], *images("iqm")],
         "Performance profiles": ["The share of runs above each threshold, with its 95% interval.", *images("profile")],

@@ -232,6 +232,7 @@ class QTransformer(QTransformerBase):
             )
         if self.monte_carlo_floor:
             floor = self.value_scale.returns(batch["return_to_go"][:, now], batch["tail_discount"][:, now])
+            self.record(floored_targets=floor[:, None] > targets)
             targets = targets.maximum(floor[:, None])
         self.record(clamped_targets=(targets < 0) | (targets > 1))
         return targets.clamp(0, 1).expand(-1, self.network.action_size)

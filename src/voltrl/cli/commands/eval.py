@@ -4,7 +4,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 
 from voltrl.callbacks import Evaluation
 from voltrl.cli.commands.acting import acting_precision, model_settings, open_policy
@@ -16,6 +16,7 @@ from voltrl.cli.run.folder import new_folder
 from voltrl.cli.run.outputs import show_result, write_result
 from voltrl.envs import make_envs
 from voltrl.errors import require, require_positive
+from voltrl.evaluation.baselines import SECONDS
 from voltrl.evaluation.filming import film
 from voltrl.evaluation.summary import splits_of
 from voltrl.limits import require_sizes
@@ -36,6 +37,7 @@ def _evaluate(
     seed: int | None,
     run_dir: Path | None,
     max_length: int | None,
+    baseline_seconds: float | None,
     video: bool,
     device: str,
     matmul_precision: str | None,
@@ -57,6 +59,8 @@ def _evaluate(
     playing |= {key: value for key, value in {"episodes": episodes, "max_length": max_length}.items() if value}
     evaluation = call(Evaluation, playing, prefix=f"{ckpt_path}: ")
     seed = trained.get("seed", 0) if seed is None else seed
+    stored = (trained.get("config") or {}).get("baseline_seconds", SECONDS)
+    seconds = convert("baseline_seconds", stored if baseline_seconds is None else baseline_seconds, NonNegativeFloat)
     # A matrix product's last bits depend on its batch, so the episodes are grouped as the run's ranks grouped them.
     ranks = convert(f"{ckpt_path}: devices", trained.get("layout", {}).get("devices", 1), PositiveInt)
     with acting_precision(matmul_precision, checkpoint), ExitStack() as cleanup:
@@ -66,7 +70,7 @@ def _evaluate(
     folder = new_folder("eval") if run_dir is None else user_path(run_dir)
     facts = {"ckpt_path": str(ckpt_path), "evaluation_seed": seed, "wall_seconds": time.monotonic() - started}
     facts |= {"settings": settings} if (settings := model_settings(model, mpc)) else {}
-    show_result(write_result(folder, checkpoint, chosen, summary, **facts))
+    show_result(write_result(folder, checkpoint, chosen, summary, evaluation.max_length, seconds, **facts))
     say(f"{'Saved':<12}{folder / 'result.json'}")
     if video:
         with make_envs(splits_of(chosen)[0], render=True, seed=seed) as envs:

@@ -8,7 +8,7 @@ from voltrl.errors import require
 BUDGET = ("env_steps", "trainer.max_steps", "data.env_steps")
 BOOKKEEPING = ("run_dir", "run_id", "ckpt_path", "inherit", "inherited")
 
-_FOLLOW_THE_COMMAND = ("trainer.", "logger", "video", "callbacks", "data.storage", "env.workers")
+_FOLLOW_THE_COMMAND = ("trainer.", "logger", "video", "callbacks", "data.storage", "env.workers", "baseline_seconds")
 _CHANGE_THE_RUN = ("trainer.gradient_clip_", "trainer.accumulate_grad_batches", "trainer.overfit_batches")
 _CHANGE_IF_TYPED = (
     *BUDGET,

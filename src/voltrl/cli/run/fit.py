@@ -157,7 +157,8 @@ def _report(plan: Plan) -> None:
         env, run = build_env(plan.config["env"]), checkpoint["run"]
         title = f"{plan.config['experiment']}{f' on {env.id}' if env else ''}, seed {run['seed']}"
         draw_curve(folder, title, run["data_return"])
-        result = write_result(folder, checkpoint, env, checkpoint["callbacks"].get("Evaluation", {}).get("latest", {}))
+        logged, seconds = checkpoint["callbacks"].get("Evaluation", {}), plan.config["baseline_seconds"]
+        result = write_result(folder, checkpoint, env, logged.get("latest", {}), logged.get("max_length"), seconds)
     show_result(result)
     say(f"{'Time':<12}{format_duration(result['wall_seconds'])}")
     say(f"{'Curve':<12}{folder / 'media' / 'learning_curve.png'}")

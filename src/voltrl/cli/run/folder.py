@@ -182,7 +182,7 @@ def _without_last(folder: Path, chosen: Path | None, own: Config) -> Path | None
 def _read_resumable(path: Path) -> Checkpoint:
     checkpoint = read_checkpoint(path)
     require(
-        "run" in checkpoint,
+        "run" in checkpoint and "optimizer_states" in checkpoint,
         f"{path} holds weights, but not a run to resume. Start a new run from it with init_from= instead.",
     )
     return checkpoint

@@ -12,6 +12,8 @@ from rich.text import Text
 
 from voltrl.checkpoint.format import Checkpoint
 from voltrl.core import EnvConfig
+from voltrl.envs.task_sets import tasks_of
+from voltrl.evaluation.baselines import baselines_for
 from voltrl.evaluation.result import result_of
 from voltrl.system.console import say
 from voltrl.system.files import save_figure, write_file
@@ -19,10 +21,24 @@ from voltrl.system.metrics_file import UnreadableMetricsError, read_metrics
 
 
 def write_result(
-    folder: Path, checkpoint: Checkpoint, env: EnvConfig | None, evaluation: dict[str, Any], **facts: Any
+    folder: Path,
+    checkpoint: Checkpoint,
+    env: EnvConfig | None,
+    evaluation: dict[str, Any],
+    max_length: int | None = None,
+    baseline_seconds: float = 0,
+    **facts: Any,
 ) -> dict[str, Any]:
     """Write the evaluation of the checkpoint's weights. `facts` add to or replace what the checkpoint says."""
-    result = result_of(checkpoint, env, evaluation) | facts
+    result = _written(folder, result_of(checkpoint, env, evaluation) | facts)
+    if env is None or not evaluation or not baseline_seconds:
+        return result
+    # The result is on disk by now, whatever the simulator does next.
+    episodes = evaluation["episodes"] // (len(tasks_of(env)) or 1)
+    return _written(folder, result | {"baselines": baselines_for(env, episodes, max_length, baseline_seconds)})
+
+
+def _written(folder: Path, result: dict[str, Any]) -> dict[str, Any]:
     strict = json.loads(json.dumps(result), parse_constant=lambda _: None)  # JSON has no NaN and no infinity
     write_file(folder / "result.json", f"{json.dumps(strict, indent=2)}\n".encode())
     return result
@@ -48,6 +64,14 @@ def show_result(result: dict[str, Any]) -> None:
     if training := result.get("training_levels"):
         returns = f"{training['return_mean']:.1f} ± {training['return_std']:.1f}"
         say(f"{'':<12}return {returns} on the training levels, a gap of {result['generalization_gap']:.1f}")
+    if blind := result.get("baselines"):
+        random, constant = (_shown(blind[name]["return_mean"]) for name in ("random", "constant"))
+        action = f" ({blind['constant']['action']})" if "action" in blind["constant"] else ""
+        say(f"{'Baselines':<12}a random policy returns {random}, and the best constant action{action} {constant}")
+
+
+def _shown(value: float | None) -> str:
+    return "no finite value" if value is None else f"{value:.1f}"
 
 
 def show_tasks(tasks: dict[str, dict[str, Any]]) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import yaml
+from pydantic import NonNegativeFloat
 
 from voltrl.cli.config.build import build_env, overlay_env
 from voltrl.cli.config.compose import Config, Given
@@ -15,6 +16,7 @@ from voltrl.cli.run.text_files import stored_config
 from voltrl.data.offline import AUTO
 from voltrl.datasets.catalog import dataset_env
 from voltrl.errors import require
+from voltrl.evaluation.baselines import SECONDS
 from voltrl.system.arguments import convert
 from voltrl.system.console import say, say_once
 from voltrl.system.files import set_aside, write_file
@@ -62,7 +64,10 @@ def with_types(config: Config) -> Config:
     paths = {key: None if config[key] is None else str(config[key]) for key in ("run_dir", "ckpt_path", "init_from")}
     counts = {key: convert(key, config[key], kind) for key, kind in (("seed", int), ("env_steps", int | None))}
     max_steps = convert("trainer.max_steps", config["trainer"]["max_steps"], int)
-    return {**config, **paths, **counts, "trainer": {**config["trainer"], "max_steps": max_steps}}
+    seconds = {
+        "baseline_seconds": convert("baseline_seconds", config.get("baseline_seconds", SECONDS), NonNegativeFloat)
+    }
+    return {**config, **paths, **counts, **seconds, "trainer": {**config["trainer"], "max_steps": max_steps}}
 
 
 def settle_env(config: Config, given: Given) -> Config:
