@@ -54,7 +54,7 @@ CASES["gac"].append("env.max_episode_steps=40")  # its callbacks play and measur
 CASES["on_procgen"] = ["experiment=ddcpg"]
 VARIANTS = [name for name in LAPTOP if name.endswith(("_hopper", "_pendulum", "_pixels", "_atari", "_atari100k"))]
 VARIANTS += ["daac", "dcpg", "ppg", "ppo", "on_procgen", "dreamer_v1", "qtransformer_bc", "tdmpc2_multitask"]
-VARIANTS += ["qtransformer_language"]
+VARIANTS += ["qtransformer_language", "qtransformer_stitching"]
 """Another case with a new task or loss. Only their `quick` tests run in CI, and the others count as slow."""
 ON_CAMERA = ["sac", "ppo", "ddcpg", "qtransformer", "tdmpc2", "dreamer", "gac"]
 """Each family's test on a camera and joints runs in CI, and those of its other methods count as slow."""

@@ -1,10 +1,12 @@
 # @package _global_
-# Q-Transformer's offline Q-learning, on Hopper data that is generated locally
+# Q-Transformer learns to hop from generated Hopper data in which most episodes fall early
 defaults:
-  - override /model: qtransformer
+  - override /model: qtransformer_nstep
   - override /data: qtransformer
 
 env:
   id: Hopper-v4
 trainer:
   max_steps: 6000
+data:
+  dataset: hopper-mixed-local

@@ -4,3 +4,7 @@ defaults:
   - qtransformer
   - override /model: qtransformer_bc
   - _self_
+
+model:
+  dropout: 0.0
+  step_embeddings: 1

@@ -244,7 +244,7 @@ def test_value_statistics_on_worked_numbers():
 
 def test_stiffness_is_the_mean_cosine_between_different_states():
     model = PPO(VECTORS, width=4)
-    model.value = lambda observation: observation @ model.network.critic_encoder[0][0].weight[0]
+    model.value = lambda observation: observation @ next(model.network.critic_encoder.parameters())[0]
     steps = TensorDict(observation=T([[1.0, 0, 0], [3, 3, 0], [0, 2, 0]]), target=T([99.0, 99, -99]), batch_size=[3])
     assert stiffness(model, steps[:2]) == pytest.approx(0.5**0.5)
     assert stiffness(model, steps) == pytest.approx(0, abs=1e-6)  # the third error has the other sign

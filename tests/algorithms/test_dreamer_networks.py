@@ -207,6 +207,16 @@ def test_images_of_any_size_and_layout_come_back_in_their_shape(algorithm, shape
     assert (arrays["image"] == 1).all()
 
 
+@pytest.mark.parametrize("algorithm", [DreamerV1, DreamerV3])
+def test_cameras_of_different_sizes_are_decoded_at_any_depth(algorithm):
+    shapes = {"front": (3, 84, 84), "wrist": (3, 32, 32)}
+    spec = Spec({name: Box(shape, "uint8") for name, shape in shapes.items()}, Box.unit(1))
+    model = algorithm(spec, state_size=8, width=8, depth=3, latents=2).model
+    decoded = model.decoder(model.rssm.initial(6).features.view(2, 3, -1))
+    inputs = model.inputs({name: torch.zeros(2, 3, *shape, dtype=torch.uint8) for name, shape in shapes.items()})
+    assert {image.shape[2:] for image in (*decoded.values(), *inputs.values())} == {shapes["front"]}
+
+
 @pytest.mark.parametrize(
     ("algorithm", "spec", "settings", "message"),
     [
@@ -217,9 +227,6 @@ def test_images_of_any_size_and_layout_come_back_in_their_shape(algorithm, shape
         (DreamerV3, VECTOR, {"size": "1m", "width": 0}, "model.width must be greater than 0"),
         (DreamerV3, VECTOR, {"size": "1m", "classes": 1}, "model.classes must be at least 2"),
         (DreamerV3, VECTOR, {"size": "1m", "dynamics_weight": -1}, "dynamics_weight must not be negative"),
-        (DreamerV3, IMAGE, {"size": "1m", "depth": 3}, "model.depth=3"),
-        (DreamerV3, Spec(Box((3, 84, 84), "uint8"), Box.unit(1)), {"size": "1m"}, "multiples of 16"),
-        (DreamerV1, Spec({"a": IMAGE.observation, "b": Box((3, 32, 32), "uint8")}, Box.unit(1)), {}, "of one size"),
     ],
 )
 def test_what_cannot_work_is_refused(algorithm, spec, settings, message):

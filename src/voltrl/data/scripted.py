@@ -1,4 +1,4 @@
-"""These scripted controllers play the three tasks of mt3, so that its data needs no download and no training."""
+"""These scripted controllers play the tasks of mt3 and pendulum2, so that their data needs no download and no training."""
 
 from collections.abc import Callable
 
@@ -30,10 +30,19 @@ def _spin_pendulum(observation: Tensor) -> Tensor:
     return torch.where(observation[:, 2:3] < 0, -1.0, 1.0)
 
 
+def _swing_up_pendulum(observation: Tensor) -> Tensor:
+    """Pump the energy to a little above the upright position's, against the friction. Near the top, hold it."""
+    cosine, sine, spin = observation[:, :3].unbind(1)
+    energy = 0.1255 * spin.square() + 4.905 * (cosine - 1)
+    pump = 4 * (0.05 - energy) * torch.where(spin < 0, -1.0, 1.0) + 0.1 * spin
+    return torch.where(cosine > 0.97, -12 * sine - 2 * spin, pump)[:, None]
+
+
 _CONTROLLERS: dict[str, Callable[[Tensor], Tensor]] = {
     "dmc/cartpole-swingup": _swing_up_cartpole,
     "dmc/point_mass-easy": _centre_point_mass,
     "dmc/pendulum-spin": _spin_pendulum,
+    "dmc/pendulum-swingup": _swing_up_pendulum,
 }
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 
@@ -28,9 +28,12 @@ _UNKNOWN = EnvConfig("unknown")
 
 class _GeneratedDataset(NamedTuple):
     env: str
-    policy: str  # random, scripted, wandering, or a file in policies/
+    policy: (
+        str | dict[str, float]
+    )  # a built-in one, a file in policies/, or such files with their shares of the episodes
     steps: int
     action_repeat: int | None = None
+    recording_kwargs: dict[str, Any] | None = None  # the environment gets them only while it is recorded
 
     @property
     def config(self) -> EnvConfig:
@@ -40,11 +43,16 @@ class _GeneratedDataset(NamedTuple):
 # `data/generated.py` records these datasets by playing a policy.
 GENERATED = {
     "hopper-medium-local": _GeneratedDataset("Hopper-v4", "hopper-medium.ckpt", 100_000),
+    "hopper-mixed-local": _GeneratedDataset(
+        "Hopper-v4", {"hopper-early.ckpt": 0.88, "hopper-medium.ckpt": 0.12}, 100_000
+    ),
     "pendulum-random-local": _GeneratedDataset("Pendulum-v1", "random", 100_000),
     "pendulum-expert-local": _GeneratedDataset("Pendulum-v1", "pendulum-expert.ckpt", 2000),
     "cup-catch-expert-local": _GeneratedDataset("dmc/ball_in_cup-catch", "cup-catch-expert.ckpt", 10_000, 1),
     "reach-scripted-local": _GeneratedDataset("voltrl/Reach-v0", "wandering", 20_000),
     "instructed-scripted-local": _GeneratedDataset("voltrl/Instructed-v0", "wandering", 40_000),
+    "crossing-scripted-local": _GeneratedDataset("voltrl/Crossing-v0", "routes", 12_000, None, {"side_door": 0.25}),
+    "pendulum2-scripted-local": _GeneratedDataset("pendulum2", "scripted", 60_000),
     "mt3-scripted-local": _GeneratedDataset("mt3", "scripted", 90_000),
     "mt30-random-local": _GeneratedDataset("mt30", "random", 150_000),
     "mt80-random-local": _GeneratedDataset("mt80", "random", 400_000),

@@ -65,7 +65,7 @@ def constant_actions(spec: Spec) -> list[tuple[float, ...]]:
     rows = dict.fromkeys(tuple(values[level % len(values)] for values in options) for level in range(3))
     generator = np.random.default_rng(0)
     while len(rows) < most:
-        rows[tuple(values[generator.integers(len(values))] for values in options)] = None
+        rows[tuple(values[int(generator.integers(len(values)))] for values in options)] = None
     return list(rows)
 
 

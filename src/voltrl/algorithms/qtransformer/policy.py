@@ -35,7 +35,8 @@ class QTransformerPolicy(Policy):
         network, observation = self.network, step["observation"]
         newest = network.encode(network.read(observation, self.state_scale))
         states = torch.cat([state["states"][:, 1:], newest[:, None]], 1)
-        bins, _ = network.greedy(states, state["step"], self.exploration * explore, self.tokens.allowed(observation))
+        masks = [] if (allowed := self.tokens.allowed(observation)) is None else [allowed]
+        bins, _ = network.greedy(states, state["step"], self.exploration * explore, *masks)
         return (
             TensorDict(action=self.tokens.action(bins), batch_size=step.batch_size),
             TensorDict(states=states, step=state["step"] + 1, batch_size=step.batch_size),

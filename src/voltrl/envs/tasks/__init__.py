@@ -2,6 +2,7 @@
 
 import gymnasium
 
+gymnasium.register("voltrl/Crossing-v0", "voltrl.envs.tasks.crossing:Crossing", max_episode_steps=12)
 gymnasium.register("voltrl/Cue-v0", "voltrl.envs.tasks.cue:Cue")
 gymnasium.register("voltrl/Instructed-v0", "voltrl.envs.tasks.table:Instructed", max_episode_steps=12)
 gymnasium.register("voltrl/Reach-v0", "voltrl.envs.tasks.table:Reach", max_episode_steps=20)

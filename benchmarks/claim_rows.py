@@ -1,0 +1,159 @@
+"""The claims of `claims.py`. Each trains a method and its control for one seed, and has a rule that was fixed first."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from benchmarks.claim_trials import Figures, Trial, quoted
+from voltrl import load_policy
+from voltrl.data import OfflineDataModule
+from voltrl.data.generated import generating_policy
+from voltrl.envs import make_envs
+from voltrl.evaluation.playing import evaluate
+
+EPISODES = "episodes=100"
+
+
+@dataclass(frozen=True)
+class Claim:
+    measure: Callable[[Trial], Figures]
+    holds: Callable[[Figures], bool]
+    unit: str
+    rule: str
+
+
+CLAIMS: dict[str, Claim] = {}
+
+
+def claim(unit: str, rule: str, holds: Callable[[Figures], bool]) -> Callable[[Callable[[Trial], Figures]], None]:
+    def register(measure: Callable[[Trial], Figures]) -> None:
+        CLAIMS[measure.__name__] = Claim(measure, holds, unit, rule)
+
+    return register
+
+
+def trained(trial: Trial, name: str, *overrides: str, episodes: str = EPISODES) -> dict[str, Any]:
+    return trial.evaluate(name, trial.train(name, *overrides), episodes)
+
+
+def constant(result: dict[str, Any]) -> float:
+    return result["baselines"]["constant"]["return_mean"]
+
+
+@claim(
+    "success rate",
+    "Q-Transformer at least 0.9. Cloning, Q-learning with no conservative term and the best constant at most 0.2.",
+    lambda seed: seed["method"] >= 0.9 and max(seed["control"], seed["constant"]) <= 0.2,
+)
+def stitching(trial: Trial) -> Figures:
+    recipe, episodes = "experiment=qtransformer_stitching", "episodes=200"
+    network = ("model.bins=8", "model.width=32", "model.dropout=0.1", "model.lr=3e-3", "trainer.max_steps=1500")
+    cloning = ("experiment=qtransformer_bc", "data.dataset=crossing-scripted-local", *network)
+    method = trained(trial, "method", recipe, episodes=episodes)
+    controls = {
+        "cloning": trained(trial, "cloning", *cloning, episodes=episodes)["success"],
+        "unconstrained": trained(trial, "alpha-0", recipe, "model.conservative_weight=0", episodes=episodes)["success"],
+    }
+    return {"method": method["success"], "control": max(controls.values()), **controls, "constant": constant(method)}
+
+
+@claim(
+    "return",
+    "Q-Transformer at least 1.5 times cloning and the best constant, with over half of its targets bootstrapped.",
+    lambda seed: seed["method"] >= 1.5 * max(seed["control"], seed["constant"]) and seed["bootstrapped"] > 0.5,
+)
+def mixed_data(trial: Trial) -> Figures:
+    method = trained(trial, "method", "experiment=qtransformer")
+    floored = trial.logged("method", "train/floored_targets")
+    return {
+        "method": method["return_mean"],
+        "control": trained(trial, "cloning", "experiment=qtransformer_bc")["return_mean"],
+        "bootstrapped": 1 - fmean(floored[len(floored) // 2 :]),
+        "data": method["data_return"],
+        "constant": constant(method),
+    }
+
+
+@claim(
+    "return",
+    "Online at least −400. As many offline updates gain under 200, and stay under −800.",
+    lambda seed: seed["method"] >= -400 and seed["control"] < min(seed["start"] + 200, -800),
+)
+def finetuning(trial: Trial) -> Figures:
+    """Ten episodes of random actions never come near the top, so no number of offline updates can swing up."""
+    offline = (
+        "experiment=qtransformer_pendulum",
+        "data.num_episodes=10",
+        "data.select=first",
+        "model.step_embeddings=1",
+    )
+    start = trial.train("start", *offline, "trainer.max_steps=2000")
+    weights, updates = quoted("init_from", start), "trainer.max_steps=10000"
+    online = trained(trial, "online", "experiment=qtransformer_finetune", weights, updates, "data.dataset_fraction=0.1")
+    return {
+        "method": online["return_mean"],
+        "control": trained(trial, "offline", *offline, weights, updates)["return_mean"],
+        "start": trial.evaluate("start", start, EPISODES)["return_mean"],
+        "constant": constant(online),
+    }
+
+
+@claim(
+    "share of the data's best tenth",
+    "The worse task at least 0.8. With the task ids swapped, the better task at most 0.5.",
+    lambda seed: seed["method"] >= 0.8 and seed["control"] <= 0.5,
+)
+def task_embedding(trial: Trial) -> Figures:
+    dataset, count = "pendulum2-scripted-local", 20
+    weights = trial.train("method", "experiment=tdmpc2_multitask", f"data.dataset={dataset}")
+    tasks = trial.evaluate("method", weights, f"episodes={count}")["tasks"].values()
+    data = OfflineDataModule(dataset).episodes
+    by_task = [np.sort(data.returns[data.tasks == task]) for task in range(2)]
+    best = np.array([returns[-len(returns) // 10 :].mean() for returns in by_task])
+    own, swapped = np.array([task["return_mean"] for task in tasks]), with_swapped_ids(trial, weights, count)
+    names = ("swingup", "spin", "swapped swingup", "swapped spin")
+    returns = dict(zip(names, [*own.tolist(), *swapped.tolist()], strict=True))
+    return {"method": float((own / best).min()), "control": float((swapped / best).max()), **returns}
+
+
+def with_swapped_ids(trial: Trial, weights: Path, count: int) -> np.ndarray:
+    """Play the two tasks, and tell the policy each time that it is in the other one. No command does that."""
+    policy = load_policy(weights)
+    policy.register_forward_pre_hook(lambda _, inputs: (inputs[0].set("task", 1 - inputs[0]["task"]), *inputs[1:]))
+    with make_envs("pendulum2", 2 * count, can_resume=False) as envs:
+        episodes = sorted(evaluate(policy, envs, count, trial.evaluation_seed))
+    return np.reshape([episode.episode_return for episode in episodes], (count, 2)).mean(0)
+
+
+@claim(
+    "return",
+    "The planner at least 100 above its own policy prior, and above the best constant.",
+    lambda seed: seed["method"] >= 100 + max(seed["control"], seed["constant"]),
+)
+def planning(trial: Trial) -> Figures:
+    weights = trial.train("method", "experiment=tdmpc2")
+    planner = trial.evaluate("method", weights, "episodes=20")
+    prior = trial.evaluate("prior", weights, "episodes=20", "mpc=false")
+    return {"method": planner["return_mean"], "control": prior["return_mean"], "constant": constant(planner)}
+
+
+@claim(
+    "return at g = 12",
+    "A new policy on the frozen reward at least −300. The expert behind the demonstrations at most −600.",
+    lambda seed: seed["method"] >= -300 and seed["control"] <= -600,
+)
+def reward_transfer(trial: Trial) -> Figures:
+    gravity, expert = "+env.kwargs.g=12", generating_policy("pendulum-expert-local")
+    assert expert is not None
+    trial.train("reward", "experiment=gac")
+    reward = quoted("init_from", trial.folder("reward") / "reward.pt")
+    method = trained(trial, "method", "experiment=gac", reward, "model.reward_stop=0", gravity)
+    return {
+        "method": method["return_mean"],
+        "control": trial.evaluate("expert", expert, "env.id=Pendulum-v1", gravity, EPISODES)["return_mean"],
+        "constant": constant(method),
+    }
