@@ -1,4 +1,4 @@
-"""These scripted controllers play the tasks of mt3 and pendulum2, so that their data needs no download and no training."""
+"""These scripted controllers play the tasks of mt3 and pendulum2, whose data then needs no download or training."""
 
 from collections.abc import Callable
 

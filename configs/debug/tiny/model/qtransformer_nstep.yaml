@@ -1,6 +1,2 @@
-width: 16
-layers: 1
-heads: 2
-bins: 8
-history: 2
-text_encoder: words
+defaults:
+  - /debug/tiny/model/qtransformer@_here_
