@@ -63,6 +63,7 @@ class Watch:
         self._stand_ins: list[Entry] = []
         self._containers: list[tuple[str, Any, Any]] = []  # each with a copy of itself
         self._parts_of_modules: list[dict[Any, Any]] = []
+        self._frozen: set[int] = set()  # the dicts of frozen dataclasses, which gain nothing but cached properties
         self._arrays: list[tuple[str, np.ndarray, np.ndarray]] = []
 
     def follow(self, value: Any, path: str, *, but: Collection[str] = ()) -> None:
@@ -141,7 +142,8 @@ class Watch:
         self._holders = [getattr(entry.holder, "_quick_view", entry.holder) for entry in self._entries]
         self._keys, self._values = [entry.key for entry in self._entries], [entry.value for entry in self._entries]
         empty = {id(each) for each in self._parts_of_modules if not each}
-        self._sized = [container for _, container, _ in self._containers if id(container) not in empty]
+        unsized = empty | self._frozen
+        self._sized = [container for _, container, _ in self._containers if id(container) not in unsized]
         self._empty, self._hooks_made = [each for each in self._parts_of_modules if not each], RemovableHandle.next_id
         self._sizes = list(map(len, self._sized))
         self._sets = [(container, before) for _, container, before in self._containers if isinstance(container, set)]
@@ -228,6 +230,8 @@ class Watch:
         holder: Any = vars(owner) if is_plain else _Attributes(owner)
         if is_plain:
             self._containers.append((path, holder, dict(holder)))
+            if getattr(getattr(owner, "__dataclass_params__", None), "frozen", False):
+                self._frozen.add(id(holder))
         for name in [*getattr(owner, "__dict__", ()), *getattr(owner, "__slots__", ())]:
             if isinstance(owner, type) and isinstance(method := vars(owner).get(name), FunctionType):
                 self.follow(method, path)
