@@ -80,24 +80,20 @@ def mixed_data(trial: Trial) -> Figures:
 
 @claim(
     "return",
-    "Online at least −400. As many offline updates gain under 200, and stay under −800.",
-    lambda seed: seed["method"] >= -400 and seed["control"] < min(seed["start"] + 200, -800),
+    "Online at least −400. The start, and every evaluation in as many offline updates, at most −800.",
+    lambda seed: seed["method"] >= -400 and max(seed["start"], seed["control"], seed["best offline"]) <= -800,
 )
 def finetuning(trial: Trial) -> Figures:
-    """Ten episodes of random actions never come near the top, so no number of offline updates can swing up."""
-    offline = (
-        "experiment=qtransformer_pendulum",
-        "data.num_episodes=10",
-        "data.select=first",
-        "model.step_embeddings=1",
-    )
+    """The data is two episodes of random actions. Ten can be enough to learn the task offline."""
+    offline = ("experiment=qtransformer_pendulum", "data.num_episodes=2", "model.step_embeddings=1")
     start = trial.train("start", *offline, "trainer.max_steps=2000")
-    weights, updates = quoted("init_from", start), "trainer.max_steps=10000"
+    weights, updates = quoted("init_from", start), "trainer.max_steps=8000"
     online = trained(trial, "online", "experiment=qtransformer_finetune", weights, updates, "data.dataset_fraction=0.1")
     return {
         "method": online["return_mean"],
         "control": trained(trial, "offline", *offline, weights, updates)["return_mean"],
         "start": trial.evaluate("start", start, EPISODES)["return_mean"],
+        "best offline": max(trial.logged("offline", "eval/return_mean")),
         "constant": constant(online),
     }
 
