@@ -51,7 +51,7 @@ def constant(result: dict[str, Any]) -> float:
 )
 def stitching(trial: Trial) -> Figures:
     recipe, episodes = "experiment=qtransformer_stitching", "episodes=200"
-    network = ("model.bins=8", "model.width=32", "model.dropout=0.1", "model.lr=3e-3", "trainer.max_steps=1500")
+    network = ("model.bins=8", "model.width=32", "model.step_embeddings=1", "model.lr=3e-3", "trainer.max_steps=1500")
     cloning = ("experiment=qtransformer_bc", "data.dataset=crossing-scripted-local", *network)
     method = trained(trial, "method", recipe, episodes=episodes)
     controls = {

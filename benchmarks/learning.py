@@ -20,13 +20,13 @@ BLIND = 'env.wrappers=[{entry_point:"gymnasium.wrappers:FilterObservation",kwarg
 CUE = ["experiment=ppo", "env.id=voltrl/Cue-v0", "env_steps=61440"]
 QTRANSFORMER_REACH = ["experiment=qtransformer_language", "data.dataset=reach-scripted-local", "trainer.max_steps=1500"]
 RECIPES = {
+    "qtransformer": ["experiment=qtransformer", "data.dataset=hopper-medium-local"],
+    "qtransformer_bc": ["experiment=qtransformer_bc", "data.dataset=hopper-medium-local"],
     "qtransformer_pendulum": ["experiment=qtransformer_pendulum"],
     "qtransformer_bc_pendulum": [
         "experiment=qtransformer_bc",
         "data.dataset=pendulum-random-local",
         "model.bins=16",
-        "model.dropout=0.1",
-        "model.step_embeddings=1000",
         "trainer.max_steps=10000",
     ],
     "sac": ["experiment=sac"],

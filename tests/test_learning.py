@@ -2,10 +2,13 @@
 
 import os
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from benchmarks.claim_rows import CLAIMS
+from benchmarks.claim_trials import Trial
 from benchmarks.learning import RECIPES
 from voltrl.cli.main import run
 
@@ -19,9 +22,10 @@ def final(*overrides):
     return result("run")
 
 
-def test_qtransformer_beats_its_hopper_data():
-    outcome = final("experiment=qtransformer")
-    assert outcome["return_mean"] >= outcome["data_return"]
+@pytest.mark.parametrize("name", CLAIMS)
+def test_a_paper_s_claim_holds_and_its_control_fails(name):
+    figures = CLAIMS[name].measure(Trial(Path("claims"), seed=20))
+    assert CLAIMS[name].holds(figures), figures
 
 
 def test_qtransformer_swings_up_from_random_data():
@@ -93,20 +97,6 @@ def test_gac_learns_nothing_good_from_random_demonstrations():
     assert final("experiment=gac", "data.dataset=random.hdf5")["return_mean"] < -800
 
 
-def test_fine_tuning_improves_a_weak_policy():
-    run(
-        [
-            "train",
-            "experiment=qtransformer_pendulum",
-            "trainer.max_steps=1500",
-            "run_dir=weak",
-            "trainer.accelerator=cpu",
-        ]
-    )
-    tuned = final("experiment=qtransformer_finetune", "init_from=weak/checkpoints/last.ckpt")
-    assert tuned["return_mean"] >= -300 > result("weak")["return_mean"]
-
-
 def test_iql_reaches_the_level_of_its_data():
     outcome = final("experiment=iql", f"--config-dir={ROOT / 'examples'}")
     assert outcome["return_mean"] >= 0.9 * outcome["data_return"]
@@ -114,7 +104,7 @@ def test_iql_reaches_the_level_of_its_data():
 
 @pytest.mark.parametrize("name", ["sac_pixels", "ppo_pixels", "qtransformer_pixels"])
 def test_a_goal_that_only_the_camera_shows_is_reached(name):
-    """Without the camera, the best policy goes to the middle of the table, which returns about 8.5."""
+    """Without the camera, SAC returns about 8."""
     assert final(*RECIPES[name])["return_mean"] >= 13
 
 

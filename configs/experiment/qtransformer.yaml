@@ -1,7 +1,7 @@
 # @package _global_
 # Q-Transformer learns to hop from generated Hopper data in which most episodes fall early
 defaults:
-  - override /model: qtransformer_nstep
+  - override /model: qtransformer_hopper
   - override /data: qtransformer
 
 env:

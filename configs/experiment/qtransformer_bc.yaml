@@ -6,5 +6,5 @@ defaults:
   - _self_
 
 model:
-  dropout: 0.0
-  step_embeddings: 1
+  dropout: ${for_data:hopper-mixed-local,0.0,0.1}
+  step_embeddings: ${for_data:hopper-mixed-local,1,1000}

@@ -32,6 +32,12 @@ _NEEDED = ("env.id", *(f"trainer.{key}" for key in ("accelerator", "devices", "n
 OmegaConf.register_new_resolver(
     "for_env", lambda id, value, _root_: value if fnmatchcase(str(_root_.env.id), id) else None, replace=True
 )
+# `${for_data:NAME,VALUE,OTHER}` is a recipe's value for its own dataset, and OTHER if the user chooses another.
+OmegaConf.register_new_resolver(
+    "for_data",
+    lambda name, value, other, _root_: value if OmegaConf.select(_root_, "data.dataset") == name else other,
+    replace=True,
+)
 # `${for_pixels:VALUE}` is a recipe's value if the user observes rendered images, and otherwise null.
 OmegaConf.register_new_resolver(
     "for_pixels", lambda value, _root_: value if _root_.env.obs in ("pixels", "both") else None, replace=True
