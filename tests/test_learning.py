@@ -62,9 +62,10 @@ def test_dreamer_v1_swings_up():
 
 @pytest.mark.parametrize("experiment", ["dreamer_pixels", "dreamer_v1_pixels"])
 def test_dreamer_learns_to_act_and_to_predict_from_pixels(experiment):
-    run(["collect", "policy=random", "env.id=dmc/cartpole-swingup", "env.action_repeat=4", "steps=5000", "out=r.hdf5"])
-    assert final(f"experiment={experiment}")["return_mean"] >= 2 * read("r.hdf5").returns.mean()
+    outcome = final(f"experiment={experiment}")
+    assert outcome["return_mean"] >= 1.2 * max(blind["return_mean"] for blind in outcome["baselines"].values())
     errors = {name: float(value) for name, value in metrics("run")[-1].items()}
+    assert errors["dream/image_reconstruction_error"] < 0.75 * errors["dream/image_constant_error"]
     for kind in ("error", "error_last"):
         assert errors[f"dream/image_open_loop_{kind}"] < errors[f"dream/image_repeat_{kind}"]
 

@@ -98,6 +98,8 @@ def test_a_run_writes_the_pictures_and_logs_the_errors():
     row = metrics(folder)[-1]
     assert int(row["dream/horizon"]) == 4
     assert float(row["dream/image_repeat_error_last"]) == pytest.approx((40 / 255) ** 2)
+    brightness = 10 * np.arange(21).reshape(3, 7)[:, 3:] / 255
+    assert float(row["dream/image_constant_error"]) == pytest.approx(brightness.var())
     assert float(row["dream/image_open_loop_error"]) > 0
     events = b"".join(path.read_bytes() for path in (folder / "tensorboard").iterdir())
     assert b"dream/video" in events

@@ -28,11 +28,13 @@ class Prediction(NamedTuple):
     def errors(self) -> dict[str, float]:
         """Return the mean squared errors over the rows after the context, and over the `last` row alone.
 
-        `repeat` is a baseline that repeats the last row of the context.
+        Two baselines need no model. `repeat` repeats the last row of the context. `constant` is the one observation
+        with the least error over all of these rows, which is their mean.
         """
         future = self.truth[self.context :]
         guesses = {"open_loop": self.open_loop[self.context :], "repeat": self.truth[self.context - 1]}
         errors = {"reconstruction_error": (self.reconstruction[self.context :] - future).square()}
+        errors["constant_error"] = (future.mean((0, 1)) - future).square()
         for name, guess in guesses.items():
             errors[f"{name}_error"] = (guess - future).square()
             errors[f"{name}_error_last"] = errors[f"{name}_error"][-1]
