@@ -11,6 +11,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import voltrl
+from voltrl.algorithms.dreamer.heads import TwoHot
 from voltrl.algorithms.sac import SAC
 from voltrl.cli.main import run
 from voltrl.errors import UserError
@@ -91,6 +92,8 @@ def assert_close_runs(first, second, tolerance):
 
 @pytest.mark.parametrize(("name", "backend"), CASES)
 def test_a_compiled_run_agrees_with_an_eager_one(name, backend, capsys, monkeypatch):
+    # In a new Dreamer, a bin at e²⁰ turns the last bit of its probability into 0.1 of value.
+    monkeypatch.setattr(TwoHot, "LOG_LIMIT", 3)
     monkeypatch.syspath_prepend(ROOT / "examples")
     compiled = train("compiled", *settings_of(name), f"compile={backend}")
     assert "runs eagerly" not in capsys.readouterr().out

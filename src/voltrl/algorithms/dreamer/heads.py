@@ -68,11 +68,11 @@ class TwoHot:
     Unlike TD-MPC2's version, it computes the two-hot weights and the mean from raw values.
     """
 
-    BINS = 255
+    BINS, LOG_LIMIT = 255, 20
 
     def __init__(self, logits: Tensor) -> None:
         self.logits = logits
-        upper = symexp(torch.linspace(0, 20, self.BINS // 2 + 1, device=logits.device))
+        upper = symexp(torch.linspace(0, self.LOG_LIMIT, self.BINS // 2 + 1, device=logits.device))
         self.bins = torch.cat([-upper[1:].flip(0), upper])
 
     @property
