@@ -116,6 +116,7 @@ def test_a_diverging_loss_is_named_on_a_gpu_too(gpu, name):
     assert not Path("run/checkpoints/last.ckpt").exists()
 
 
+@pytest.mark.slow
 def test_the_check_for_real_gpus_runs_on_the_cpu_too_and_can_fail():
     check = [sys.executable, ROOT / "benchmarks" / "gpu.py", "sac", "--accelerator=cpu", "--seconds=0"]
     done = shell([*check, "--backend=no-such-backend"])

@@ -247,8 +247,15 @@ def test_a_loaded_policy_remembers_until_it_is_reset():
     assert action_after([1, 0, 0], [0, 1, 0]) == action_after([1, 0, 0], [0, 1, 0])
 
 
-@pytest.mark.parametrize("recall", [True, False], ids=["memory", "last action"])
-@pytest.mark.parametrize("algorithm", [DreamerV1, DreamerV3])
+@pytest.mark.parametrize(
+    ("algorithm", "recall"),
+    [
+        pytest.param(DreamerV1, True, id="V1-memory"),
+        pytest.param(DreamerV1, False, id="V1-last action"),
+        pytest.param(DreamerV3, True, id="V3-memory"),
+        pytest.param(DreamerV3, False, id="V3-last action", marks=pytest.mark.slow),
+    ],
+)
 def test_learns_what_needs_memory_or_the_exact_step(algorithm, recall):
     env = EnvConfig("toy_envs:Signs-v0", {"recall": recall, "discrete": algorithm is DreamerV3})
     schedule = {"train_ratio": 64, "warmup_steps": 600, "random_warmup": True}

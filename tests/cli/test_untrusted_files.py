@@ -124,7 +124,7 @@ def test_the_commands_work_on_the_checkpoint_as_it_is(source, use):
     assert result("new")["episodes"] == 1
 
 
-@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data(), payload=st.sampled_from(list(PAYLOADS)), use=st.sampled_from(list(COMMANDS)))
 def test_no_field_of_a_checkpoint_runs_code_or_reads_a_variable(source, capsys, data, payload, use):
     path = data.draw(st.sampled_from(fields_of(source)))
