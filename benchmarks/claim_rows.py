@@ -1,4 +1,7 @@
-"""The claims of `claims.py`. Each trains a method and its control for one seed, and has a rule that was fixed first."""
+"""The claims of `claims.py`. Each trains a method and its control for one seed, and has a rule for when it holds.
+
+The tasks, recipes and rules were tuned on seeds 100 to 102, so use other seeds to test them.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -35,12 +35,16 @@ SETTINGS = (
 
 
 def training_curve(trial: Trial, task: str) -> np.ndarray:
-    """Train, and return the mean of the logged training returns in each twentieth of the run."""
+    """Train, and return the mean return of the training episodes in each twentieth of the run.
+
+    A logged row is the mean over one rollout. A rollout of short episodes has more of them, so it gets more weight.
+    """
     trial.train(task, *SETTINGS, f"env.id={task}")
     rows = [row for row in read_metrics(trial.folder(task) / "metrics.csv") if "collect/return_mean" in row]
-    steps, returns = np.array([[float(row["env_steps"]), float(row["collect/return_mean"])] for row in rows]).T
-    parts = (steps - 1) * POINTS // STEPS
-    return np.array([returns[parts == part].mean() for part in range(POINTS)])
+    columns = ("env_steps", "collect/return_mean", "collect/length_mean")
+    steps, returns, lengths = (np.array([float(row[column]) for row in rows]) for column in columns)
+    parts = (steps.astype(int) - 1) * POINTS // STEPS
+    return np.bincount(parts, returns / lengths) / np.bincount(parts, 1 / lengths)
 
 
 def draw(curves: dict[str, list[np.ndarray]], path: Path) -> None:
