@@ -1,6 +1,6 @@
 """The claims of `claims.py`. Each trains a method and its control for one seed, and has a rule for when it holds.
 
-The tasks, recipes and rules were tuned on seeds 100 to 102, so use other seeds to test them.
+The tasks, recipes and rules were tuned on seeds 100 to 102, and `finetuning` also on 20 to 22. Test them on others.
 """
 
 from collections.abc import Callable
@@ -92,7 +92,8 @@ def finetuning(trial: Trial) -> Figures:
     offline = ("experiment=qtransformer_pendulum", "+env.kwargs.g=15", *model)
     start = trial.train("start", *offline, "trainer.max_steps=3000")
     weights, updates = quoted("init_from", start), "trainer.max_steps=6000"
-    online = trained(trial, "online", "experiment=qtransformer_finetune", weights, updates, "data.dataset_fraction=0.1")
+    exploring = ("data.dataset_fraction=0.1", "model.exploration=0.03")
+    online = trained(trial, "online", "experiment=qtransformer_finetune", weights, updates, *exploring)
     return {
         "method": online["return_mean"],
         "control": trained(trial, "offline", *offline, weights, updates)["return_mean"],
