@@ -65,7 +65,8 @@ def test_dreamer_v1_swings_up():
 @pytest.mark.parametrize("experiment", ["dreamer_pixels", "dreamer_v1_pixels"])
 def test_dreamer_learns_to_act_and_to_predict_from_pixels(experiment):
     outcome = final(f"experiment={experiment}")
-    assert outcome["return_mean"] >= 1.2 * max(blind["return_mean"] for blind in outcome["baselines"].values())
+    assert outcome["return_mean"] >= 2 * outcome["baselines"]["random"]["return_mean"]
+    assert outcome["return_mean"] >= 1.2 * outcome["baselines"]["constant"]["return_mean"]
     errors = {name: float(value) for name, value in metrics("run")[-1].items()}
     assert errors["dream/image_reconstruction_error"] < 0.75 * errors["dream/image_constant_error"]
     for kind in ("error", "error_last"):
