@@ -100,8 +100,8 @@ def write_run(name, returns, seed=0, experiment="sac", env="A-v0", finished=True
         )
 
 
-def report_table(name):
-    with open(f"out/tables/{name}.csv", encoding="utf-8") as file:
+def report_table(name, out="out"):
+    with open(f"{out}/tables/{name}.csv", encoding="utf-8") as file:
         return list(csv.DictReader(file))
 
 

@@ -63,7 +63,8 @@ def test_dreamer_v1_swings_up():
 
 
 @pytest.mark.parametrize("experiment", ["dreamer_pixels", "dreamer_v1_pixels"])
-def test_dreamer_learns_to_act_and_to_predict_from_pixels(experiment):
+def test_dreamer_beats_every_constant_action_and_every_constant_image_on_cartpole(experiment):
+    """A model that follows only the cart would pass. The claim `pixels` is the test of predicting a pole."""
     outcome = final(f"experiment={experiment}")
     assert outcome["return_mean"] >= 2 * outcome["baselines"]["random"]["return_mean"]
     assert outcome["return_mean"] >= 1.2 * outcome["baselines"]["constant"]["return_mean"]

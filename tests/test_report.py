@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import rich
+from rich.console import Console
 from scipy import stats
 
 from voltrl.cli.main import run
@@ -85,6 +87,27 @@ def test_runs_are_grouped_by_the_settings_in_which_they_differ():
     assert "a seed more than once" in notes[0]
     with pytest.raises(UserError, match=r"Did you mean model\.lr"):
         grouped(ignore=["model.lrr"])
+    with pytest.raises(UserError, match=r"Did you mean model\.lr"):
+        grouped(ignore=["model.learning_rate"])
+
+
+def test_a_debug_run_does_not_put_its_sizes_into_the_labels_of_real_runs():
+    train("runs/trial", *POINT, "trainer.max_steps=2")
+    assert [method for method, _ in grouped()[0]] == ["sac"]
+    for lr in (0.1, 0.2):
+        write_run(str(lr), [1], env="toy_envs:Point-v0", model={"lr": lr, "width": 256})
+    assert [method for method, _ in grouped()[0]] == ["sac debug=tiny", "sac lr=0.1", "sac lr=0.2"]
+
+
+def test_a_terminal_gets_aligned_tables_and_a_pipe_gets_markdown(monkeypatch, capsys):
+    write_run("a", [1.5], experiment="[bold]my_sac")
+    run(["report", "runs=runs", "out=out"])
+    assert r"| A-v0 | \[bold\]my\_sac | 1 |" in capsys.readouterr().out
+    monkeypatch.setattr(rich, "_console", Console(force_terminal=True, color_system=None, width=80))
+    run(["report", "runs=runs", "out=out"])
+    header, _, row = capsys.readouterr().out.splitlines()[1:4]
+    assert row.split() == ["A-v0", "[bold]my_sac", "1", "7", "0", "1.50", "1.50"]
+    assert (row.index("["), len(row.rstrip())) == (header.index("Method"), len(header.rstrip()))
 
 
 @pytest.mark.parametrize(("commits", "labels"), [("ab", ["code=a", "code=b"]), ("aa", ["in new/", "in old/"])])

@@ -16,7 +16,19 @@ from voltrl.cli.run.launch import take_gpus
 from voltrl.errors import UserError
 from voltrl.system.temporary import environment
 
-from support import POINT, assert_same_run, callback, command, last_checkpoint, result, shell, snapshot, tiny, train
+from support import (
+    POINT,
+    assert_same_run,
+    callback,
+    command,
+    last_checkpoint,
+    report_table,
+    result,
+    shell,
+    snapshot,
+    tiny,
+    train,
+)
 
 SHORT = (*POINT, "trainer.max_steps=6")
 
@@ -149,12 +161,18 @@ def test_a_sweep_does_not_take_a_single_run_for_one_of_its_jobs():
     assert len(folders("runs")) == 2
 
 
-def test_jobs_side_by_side_take_different_gpus():
-    words = tiny(
-        *SHORT, "seed=0,1", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", *callback("VisibleGPUs", jobs=2)
-    )
-    assert shell(command(*words, "-m"), env={**os.environ, "CUDA_VISIBLE_DEVICES": "4,6,7"}).returncode == 0
+def test_jobs_side_by_side_take_different_gpus_and_say_whose_each_line_is():
+    launcher = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "run_dir=my sweep")
+    words = tiny(*SHORT, "seed=0,1", *launcher, *callback("VisibleGPUs", jobs=2))
+    done = shell(command(*words, "-m"), env={**os.environ, "CUDA_VISIBLE_DEVICES": "4,6,7", "TTY_COMPATIBLE": "1"})
+    assert done.returncode == 0
     assert {path.read_text() for path in Path().glob("gpus-*")} == {"4", "6"}
+    assert sorted(re.findall(r"(?m)^\[seed=(\d)\] Algorithm.*seed (\d)$", done.stdout)) == [("0", "0"), ("1", "1")]
+    assert "[seed=1] 6/6 updates" in done.stdout  # a plain line, although this is a terminal
+    count, _, advice = done.stdout.splitlines()[-1].partition(". For a report, run: ")
+    assert count == "2 jobs have finished"
+    run(shlex.split(advice)[1:])
+    assert [row["Seeds"] for row in report_table("results", "report")] == ["2"]
 
 
 @pytest.mark.parametrize(("slot", "count", "gpus"), [(1, 2, "2,3"), (2, 2, "0,1"), (5, 1, "1"), (1, 5, "0,1,2,3")])

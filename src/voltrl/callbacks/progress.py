@@ -5,14 +5,13 @@ from collections import deque
 from typing import Any
 
 import pytorch_lightning as pl
-import rich
 import rich.progress
 import torch
 from rich.table import Column
 
 from voltrl.callbacks.evaluation import Evaluation
 from voltrl.core import Algorithm
-from voltrl.system.console import format_duration, say
+from voltrl.system.console import can_draw_bars, format_duration, say
 from voltrl.training.loop import data_of
 
 _SECONDS_BETWEEN_LINES = 60
@@ -42,8 +41,7 @@ class Progress(pl.callbacks.ProgressBar):
             say(f"{label:<12}{text}")
         self._last_line = time.monotonic()
         self._marks = deque([(self._last_line, trainer.global_step)], maxlen=120)  # a minute or more, for the rate
-        console = rich.get_console()
-        if console.is_terminal or console.is_jupyter:
+        if can_draw_bars():
             status = rich.progress.TextColumn("{task.description}", table_column=Column(no_wrap=True))
             self._bar = rich.progress.Progress(rich.progress.BarColumn(None), status, refresh_per_second=2, expand=True)
             self._task = self._bar.add_task("", total=data_of(trainer).total_updates, completed=trainer.global_step)

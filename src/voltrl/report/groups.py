@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from voltrl.compat.old_keys import spellings
-from voltrl.errors import did_you_mean, require
+from voltrl.errors import did_you_mean_setting, require
 from voltrl.report.runs import Run
 
 _TASK = ("env.kwargs.*", "env.max_episode_steps", "env.num_levels", "env.start_level", "env.difficulty", "env.tasks")
@@ -75,12 +75,12 @@ def group_runs(runs: list[Run], ignore: Sequence[str] = ()) -> tuple[list[Group]
     """
     runs, keys = _with_short_paths(runs), sorted({key for run in runs for key in run.settings})
     for pattern in ignore:
-        require(_among(keys, [pattern]), f"No run has the setting {pattern}.{did_you_mean(pattern, keys)}")
+        require(_among(keys, [pattern]), f"No run has the setting {pattern}.{did_you_mean_setting(pattern, keys)}")
     keys = [key for key in keys if not _among([key], [*ignore, *_NEVER])]
     incidental = [key for key in _among(keys, _INCIDENTAL) if not _among([key], _ESSENTIAL)]
     (task, titles), groups, notes = _tasks(runs, keys), [], []
     essential = [key for key in keys if key not in incidental and not _among([key], _TASK)]
-    for experiment, ours in _split(runs, lambda run: str(run.settings["experiment"])).items():
+    for experiment, ours in _split(runs, lambda run: _experiment(run, runs, essential)).items():
         by_task = _split(ours, lambda run: task[run.name]).values()
         counted, own = [run for run in ours if run.counts], [key for key in essential if not _is_the_seed(ours, key)]
         naming = [key for key in own if any(_differ(same_task, key) for same_task in by_task)]
@@ -108,6 +108,14 @@ def group_runs(runs: list[Run], ignore: Sequence[str] = ()) -> tuple[list[Group]
         if len(codes := {run.code for run in group.runs if run.code}) > 1:
             notes.append(f"{group.method} on {group.task} ran on different code: {', '.join(sorted(codes))}.")
     return sorted(groups, key=lambda group: (group.task, group.method)), notes
+
+
+def _experiment(run: Run, runs: list[Run], keys: list[str]) -> str:
+    """A debug run stands apart from the real ones, or their labels would list every size that it makes smaller."""
+    name = str(run.settings["experiment"])
+    real = [other for other in runs if run.debug and not other.debug and other.settings["experiment"] == name]
+    is_apart = real and all(any(_differ([run, other], key) for key in keys) for other in real)
+    return f"{name} debug={run.debug}" if is_apart else name
 
 
 def _with_short_paths(runs: list[Run]) -> list[Run]:

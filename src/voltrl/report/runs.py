@@ -1,6 +1,7 @@
 """Finding and reading run folders."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -31,6 +32,7 @@ class Run:
             logged. The `returns` are that metric's values.
         is_timed: Whether those minutes were measured, or spread evenly over the run.
         code: Its commit, and its changes if it had any.
+        debug: The `debug=` preset that it was started with.
     """
 
     name: str
@@ -40,6 +42,7 @@ class Run:
     is_timed: bool
     code: str | None
     metric: Metric
+    debug: str | None = None
 
     @property
     def final(self) -> float | None:
@@ -163,13 +166,20 @@ def _read(folder: Path, name: str, metric: Metric) -> Run:
         times.setdefault(float(logged[-1]["step"]), result["wall_seconds"])
     known = np.array(sorted({0.0: 0.0, **times}.items())).T
     evaluations["minutes"] = np.interp(evaluations["updates"], known[0], known[1], right=np.nan) / 60
-    run = Run(name, settings, result, evaluations, is_timed, _code(folder), metric)
+    run = Run(name, settings, result, evaluations, is_timed, _code(folder), metric, _debug(folder))
     run.anchors  # noqa: B018  damaged ones are found here, where the run can be left out
     return run
 
 
 def _json(path: Path) -> Any:
     return parse_json(path.read_bytes(), path.name) if path.exists() else None
+
+
+def _debug(folder: Path) -> str | None:
+    with suppress(UserError, ValueError, TypeError, KeyError, IndexError):
+        found = re.search(r" debug=(?!null\b)(\w+)", _json(folder / "provenance.json")["starts"][0]["command"])
+        return found[1] if found else None
+    return None
 
 
 def _code(folder: Path) -> str | None:

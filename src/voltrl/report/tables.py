@@ -1,4 +1,4 @@
-"""The report's tables, in four notations. Whatever a run or a setting is called, it stays text in each of them."""
+"""The report's tables, for files and for the terminal. Whatever a run or a setting is called, it stays text in each."""
 
 import csv
 import html
@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import rich.box
+import rich.table
+from rich.text import Text
 
 from voltrl.report import statistics
 from voltrl.report.comparisons import Comparison
@@ -48,6 +51,16 @@ class Table:
         header, *rows = self._texts(lambda text: re.sub(r"([\\`*_\[\]<>|&~$!#])", r"\\\1", text), "**{}**")
         rule = ["--:" if is_number else "---" for is_number in self._are_numbers()]
         return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
+
+    def __rich__(self) -> rich.table.Table:
+        """This is how `rich` shows the table in a terminal. A cell that is too wide wraps, and loses no character."""
+        header, *rows = ([*map(Text, row)] for row in self._texts(str, "{}"))
+        table = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for name, is_number in zip(header, self._are_numbers(), strict=True):
+            table.add_column(name, justify="right" if is_number else "left", overflow="fold")
+        for row in rows:
+            table.add_row(*row)
+        return table
 
     def latex(self) -> str:
         """A `tabular` with booktabs' rules."""

@@ -1,16 +1,31 @@
 """These functions show messages to the person who runs the job."""
 
 import sys
+import textwrap
 
 import rich
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 already_said: set[str] = set()
+_prefix = ""
+
+
+def label_lines(label: str) -> None:
+    """Begin each later line of this process with the label. This is for jobs that write to one terminal together."""
+    global _prefix
+    _prefix = f"[{label}] " if label else ""
+
+
+def can_draw_bars() -> bool:
+    """Jobs that share a terminal would draw over each other's bars."""
+    console = rich.get_console()
+    return (console.is_terminal or console.is_jupyter) and not _prefix
 
 
 def say(message: str, style: str | None = None, *, every_rank: bool = False) -> None:
     """Print on rank 0, above any live progress bar. Set `every_rank` for a message about one rank's own work."""
     if every_rank or _is_first_rank():
+        message = textwrap.indent(message, _prefix)
         rich.get_console().print(message, style=style, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
@@ -32,7 +47,7 @@ def say_once(message: str) -> None:
 def task_bar(*, hidden: bool = False) -> Progress:
     """Return a bar for a download or another short task. It vanishes when done, and is off outside a terminal."""
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
-    return Progress(*columns, transient=True, disable=hidden or not rich.get_console().is_terminal)
+    return Progress(*columns, transient=True, disable=hidden or not can_draw_bars())
 
 
 def format_bytes(count: float) -> str:

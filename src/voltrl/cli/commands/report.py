@@ -5,6 +5,8 @@ import re
 import sys
 from typing import Any
 
+import rich
+
 from voltrl.cli.config.calling import call
 from voltrl.cli.config.compose import Config, Given
 from voltrl.errors import require
@@ -22,8 +24,11 @@ def run(config: Config, given: Given) -> None:
         if (value := config[key])
     }
     report = call(write_report, {**config, **lists, "labels": _labels(config["labels"]), "out": str(config["out"])})
-    say(report.tables["results"].markdown())
-    say(report.tables["scores"].markdown())
+    for table in (report.tables["results"], report.tables["scores"]):
+        if rich.get_console().is_terminal:
+            rich.print(table)
+        else:
+            say(table.markdown())
     for note in report.notes:
         say(note)
     say(f"Wrote {config['out']}/index.html.")

@@ -11,6 +11,7 @@ from voltrl.cli.run.job_server import launch_job
 from voltrl.cli.run.launch import launch, started_ranks, take_gpus
 from voltrl.errors import Interrupted, explaining_memory
 from voltrl.limits import require_sizes
+from voltrl.system.console import label_lines
 
 
 def run(config: Config, given: Given, *, apart: bool = False) -> None:
@@ -35,6 +36,7 @@ def run(config: Config, given: Given, *, apart: bool = False) -> None:
 
 @explaining_memory()
 def _run_rank(config: Config, given: Given) -> None:
+    label_lines(given.label)
     if given.slot is not None and isinstance(count := config["trainer"]["devices"], int) and count > 0:
         take_gpus(given.slot, count)
     with nullcontext() if "pytorch_lightning" in sys.modules else lasting_imports():

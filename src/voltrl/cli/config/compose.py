@@ -56,6 +56,7 @@ class Given(set[str]):
         launcher, sweeper: The names of Hydra's.
         sweep: The identity of the job's sweep, if its jobs share their imports.
         slot: The job's number among those that are running on this machine.
+        label: What begins each line that the job prints, if other jobs print at the same time.
     """
 
     values: dict[str, str]
@@ -67,6 +68,7 @@ class Given(set[str]):
     sweeper: str
     sweep: str | None = None
     slot: int | None = None
+    label: str = ""
 
     @property
     def is_parallel(self) -> bool:

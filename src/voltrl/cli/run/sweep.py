@@ -26,10 +26,11 @@ from voltrl.cli.tuning import sweeper
 from voltrl.cli.tuning.objective import Failure, objective_of
 from voltrl.errors import UserError, require
 from voltrl.paths import user_path
+from voltrl.system.console import say
 
 
 def run_sweep(arguments: Sequence[str], train: Callable[[Config, Given], None]) -> None:
-    """Jobs may run on other machines, so each writes its failure to a file. The failures are reported together."""
+    """Jobs may run on other machines, so each writes its outcome to a file. The outcomes are reported together."""
     overrides = {word.partition("=")[0].lstrip("+~"): word for word in split_arguments("train", arguments)[1]}
     swept = {key for key, word in overrides.items() if parse(word) and parse(word).is_sweep_override()}
     folder = parse(overrides.get("run_dir", "run_dir=null"))
@@ -40,12 +41,21 @@ def run_sweep(arguments: Sequence[str], train: Callable[[Config, Given], None]) 
     sweeper.register()
     try:
         run_with_config("train", [*arguments, *hydra_folder], job, job.fail)
-        failures = [path.read_text(encoding="utf-8") for path in sorted(job.scratch.glob("*.failure"))]
+        failures, finished = job.notes("failure"), job.notes("finished")
     finally:
         stop_server()
         shutil.rmtree(job.scratch, ignore_errors=True)
     count = f"{len(failures)} job{'s' * (len(failures) > 1)} failed"
     require(not failures, "\n".join([f"{count}, and any others finished. The same command tries again.", *failures]))
+    if finished:
+        say(_summary(finished))
+
+
+def _summary(folders: list[str]) -> str:
+    root = Path(os.path.commonpath(folders))
+    root = root.relative_to(Path.cwd()) if root.is_relative_to(Path.cwd()) else root
+    count = f"{len(folders)} job{'s have' if len(folders) > 1 else ' has'} finished"
+    return f"{count}. For a report, run: voltrl report {shlex.quote(f'runs={root}')} out=report"
 
 
 @dataclass
@@ -64,9 +74,13 @@ class _Job:
         given.command += " " + shlex.quote(f"run_dir={config['run_dir']}")
         if CAN_FORK and given.launcher in ("basic", "joblib"):  # submitit starts a new process for each job
             given.sweep = self.scratch.name
+        if given.launcher == "joblib":  # submitit gives each job its own log
+            given.label = _label(given, self.swept | given.swept)
         print(f"Job {config['run_dir']}", flush=True)
         with _saving_before_a_requeue(), self._slot(given):
             self.train(config, given)
+        if given.sweeper != "optuna" and Path(given.folder, "result.json").exists():
+            self._note("finished", "job", os.path.abspath(given.folder))
         is_needed = given.sweeper == "optuna" or "objective" in given
         return objective_of(Path(given.folder), str(config["objective"]), is_needed=is_needed)
 
@@ -80,10 +94,15 @@ class _Job:
         print(f"Job {label} failed: {text}", file=sys.stderr, flush=True)
         summary = text.strip().splitlines()[0 if isinstance(error, UserError) else -1]
         if given.sweeper != "optuna":  # a study keeps its own record, and expects some trials to fail
-            self.scratch.mkdir(parents=True, exist_ok=True)
-            path = self.scratch / f"{name}-{uuid.uuid4().hex[:8]}.failure"
-            path.write_text(f"  {label}: {summary}", encoding="utf-8")
+            self._note("failure", name, f"  {label}: {summary}")
         return Failure.of(error, summary)
+
+    def notes(self, kind: str) -> list[str]:
+        return [path.read_text(encoding="utf-8") for path in sorted(self.scratch.glob(f"*.{kind}"))]
+
+    def _note(self, kind: str, name: str, text: str) -> None:
+        self.scratch.mkdir(parents=True, exist_ok=True)
+        (self.scratch / f"{name}-{uuid.uuid4().hex[:8]}.{kind}").write_text(text, encoding="utf-8")
 
     @contextmanager
     def _slot(self, given: Given) -> Iterator[None]:
@@ -100,6 +119,11 @@ class _Job:
             yield
         finally:
             lock.release()
+
+
+def _label(given: Given, swept: set[str]) -> str:
+    """Return the job's swept settings, such as `lr=0.001 seed=2`."""
+    return " ".join(f"{key.rpartition('.')[2]}={value}" for key, value in given.values.items() if key in swept)
 
 
 @contextmanager
