@@ -45,7 +45,7 @@ notebook: .venv/with-notebook
 	$(BIN)/jupyter lab notebooks
 
 # After an upgrade that passes the tests: pin what is installed now.
-constraints:
+constraints: install .venv/with-notebook
 	{ echo '# The versions that the tests pass with. `make constraints` writes this file.'; \
 	  $(BIN)/pip freeze --exclude-editable | sed 's/+[a-z0-9.]*$$//'; } > constraints.txt
 
