@@ -1,6 +1,7 @@
 """The claims of `claims.py`. Each trains a method and its control for one seed, and has a rule for when it holds.
 
-The tasks, recipes and rules were tuned on seeds 100 to 102, and `finetuning` also on 20 to 22. Test them on others.
+The tasks, recipes and rules were tuned on seeds 100 to 102, and `stitching` and `finetuning` also on 20 to 22.
+Test them on others.
 """
 
 import math
@@ -56,7 +57,7 @@ def constant(result: dict[str, Any]) -> float:
 )
 def stitching(trial: Trial) -> Figures:
     recipe, episodes = "experiment=qtransformer_stitching", "episodes=200"
-    network = ("model.bins=8", "model.width=32", "model.step_embeddings=1", "model.lr=3e-3", "trainer.max_steps=1500")
+    network = ("model.bins=9", "model.width=32", "model.step_embeddings=1", "model.lr=3e-3", "trainer.max_steps=1500")
     cloning = ("experiment=qtransformer_bc", "data.dataset=crossing-scripted-local", *network)
     method = trained(trial, "method", recipe, episodes=episodes)
     controls = {

@@ -12,7 +12,8 @@ data:
   dataset: crossing-scripted-local
   eval_every: 500
 model:
-  bins: 8
+  # An odd number has a bin at 0. An even one splits the data's commonest action in two, and greedy cloning then misses it.
+  bins: 9
   width: 32
   step_embeddings: 1
   lr: 3.0e-3
