@@ -61,7 +61,7 @@ nav:
       - algorithms/gac.md
       - algorithms/sac.md
       - algorithms/baselines.md
-  - Measurements: [results.md, performance.md]
+  - Measurements: [results.md, recipes.md, performance.md]
   - Reference:
       - usage.md
       - settings.md

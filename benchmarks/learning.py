@@ -1,4 +1,4 @@
-"""Train each recipe over three seeds, and print the table of docs/results.md.
+"""Train each recipe over three seeds, and print the table of docs/recipes.md.
 
     python benchmarks/learning.py [--runs DIR] [--jobs N] [--dataset HOPPER.hdf5] [NAME ...]
 

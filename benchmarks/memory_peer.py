@@ -1,4 +1,4 @@
-"""Recurrent PPO beside sb3-contrib's, and beside PPO without a memory, on one POPGym task. For docs/results.md.
+"""Recurrent PPO beside sb3-contrib's, and beside PPO without a memory, on one POPGym task. For docs/recipes.md.
 
     pip install popgym sb3-contrib
     python benchmarks/memory_peer.py [--only voltrl|plain|sb3] [SEED ...]

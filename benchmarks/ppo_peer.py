@@ -1,4 +1,4 @@
-"""Stable-Baselines3's PPO with the settings of `experiment=ppo_hopper`, for docs/results.md.
+"""Stable-Baselines3's PPO with the settings of `experiment=ppo_hopper`, for docs/recipes.md.
 
     pip install stable-baselines3
     python benchmarks/ppo_peer.py [SEED ...]

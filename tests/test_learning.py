@@ -1,4 +1,4 @@
-"""The recipes' targets on their real tasks, for one seed. docs/results.md has three. Run with `make test-slow`."""
+"""The recipes' targets on their real tasks, for one seed. docs/recipes.md has three. Run with `make test-slow`."""
 
 import os
 import subprocess
