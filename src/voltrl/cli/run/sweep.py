@@ -80,7 +80,8 @@ class _Job:
         with _saving_before_a_requeue(), self._slot(given):
             self.train(config, given)
         if given.sweeper != "optuna" and Path(given.folder, "result.json").exists():
-            self._note("finished", "job", os.path.abspath(given.folder))
+            with suppress(OSError):  # the working folder may be read-only, and this is only for the closing line
+                self._note("finished", "job", os.path.abspath(given.folder))
         is_needed = given.sweeper == "optuna" or "objective" in given
         return objective_of(Path(given.folder), str(config["objective"]), is_needed=is_needed)
 
