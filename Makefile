@@ -44,10 +44,10 @@ docs: .venv/with-docs
 notebook: .venv/with-notebook
 	$(BIN)/jupyter lab notebooks
 
-# After an upgrade that passes the tests: pin what is installed now.
+# After an upgrade that passes the tests: pin what is installed now. Each build of torch chooses its own GPU libraries.
 constraints: install .venv/with-notebook
 	{ echo '# The versions that the tests pass with. `make constraints` writes this file.'; \
-	  $(BIN)/pip freeze --exclude-editable | sed 's/+[a-z0-9.]*$$//'; } > constraints.txt
+	  $(BIN)/pip freeze --exclude-editable | sed -E '/^(nvidia-|cuda-|triton=)/d; s/\+[a-z0-9.]*$$//'; } > constraints.txt
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
