@@ -6,7 +6,6 @@ In the first test, that environment borrows the dependencies from this one, so n
 import json
 import os
 import re
-import shlex
 import shutil
 import sys
 import sysconfig
@@ -61,6 +60,6 @@ def test_a_plain_install_into_an_empty_environment_runs_the_main_command_and_its
     succeed(*train, "experiment=qtransformer", "run_dir=hopper")
     assert result("hopper")["env"] == "Hopper-v4"
     refusal = shell([*train, "experiment=tdmpc2", "run_dir=cartpole"]).stderr
-    succeed(*shlex.split(re.search("To install it, run: (.+)", refusal)[1]))
+    succeed("sh", "-c", re.search("To install it, run: (.+)", refusal)[1])
     succeed(*train, "experiment=tdmpc2", "run_dir=cartpole")
     assert result("cartpole")["updates"] == 3

@@ -1,5 +1,6 @@
 """This file has the customary settings of the suites that have their own id prefix."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -18,12 +19,22 @@ class Suite(NamedTuple):
     for_video: dict[str, bool]
 
 
+def install_dm_control() -> str:
+    """dm_control asks for labmaze, which our tasks do not use, and which has no wheel for Python 3.13 or later."""
+    if sys.version_info < (3, 13):
+        return install_extra("dmc")
+    return f"{install_extra('dmc-needs')} && {pip_install('--no-deps', 'dm_control')}"
+
+
+def install_metaworld() -> str:
+    """Meta-World pins an old MuJoCo, and runs on the current one too."""
+    return pip_install("--no-deps", "metaworld>=3.1.2")
+
+
 _SUITES = {
     "atari": Suite("voltrl.envs.suites.atari:AtariEnv", 4, 108_000, partial(install_extra, "atari"), {}),
-    "dmc": Suite("voltrl.envs.suites.dmc:ControlEnv", 2, 1000, partial(install_extra, "dmc"), {"fast_rendering": True}),
-    "metaworld": Suite(
-        "voltrl.envs.suites.metaworld:MetaWorldEnv", 2, 200, partial(pip_install, "--no-deps", "metaworld>=3.1.2"), {}
-    ),
+    "dmc": Suite("voltrl.envs.suites.dmc:ControlEnv", 2, 1000, install_dm_control, {"fast_rendering": True}),
+    "metaworld": Suite("voltrl.envs.suites.metaworld:MetaWorldEnv", 2, 200, install_metaworld, {}),
 }
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from packaging.version import Version
 
 from voltrl.envs.rendering import DEFAULT_SIZE, enable_opengl, resized
+from voltrl.envs.suites.defaults import install_metaworld
 from voltrl.errors import did_you_mean, require
-from voltrl.system.extras import pip_install
 
 _TASKS = {
     name.removesuffix("-v3-goal-observable"): task
@@ -31,7 +31,7 @@ class MetaWorldEnv(gymnasium.Env):
         require(
             Version(version := metadata.version("metaworld")) >= Version("3.1.2"),
             f"metaworld {version} fails on current MuJoCo, and pip falls back to it beside a new dm_control.\n"
-            f"Install a later one without its pin on MuJoCo: {pip_install('--no-deps', 'metaworld>=3.1.2')}",
+            f"Install a later one without its pin on MuJoCo: {install_metaworld()}",
         )
         hint = did_you_mean(f"metaworld/{name}", [f"metaworld/{task}" for task in _TASKS])
         require(name in _TASKS, f"Meta-World has no task {name}.{hint} Ids look like metaworld/reach.")
