@@ -61,7 +61,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) --editable ".[dmc-needs,atari,procgen,robotics,box2d,arrow,tensorboard,onnx,text,docs,dev]"
+	$(INSTALL) --editable ".[dmc-needs,atari,procgen,robotics,arrow,tensorboard,onnx,text,docs,dev]"
 	@# dm_control asks for labmaze, which our tasks do not use, and which Python 3.13 and later cannot install.
 	@# Meta-World pins a MuJoCo that dm_control has left behind, and runs on the current one too.
 	@# timm needs torchvision, which breaks other imports unless it was built for this very torch. The timm extra adds it.

@@ -73,6 +73,8 @@ def flat(observations):
 
 @pytest.mark.parametrize("name", TASKS)
 def test_a_task_plays_and_its_episode_does_not_depend_on_the_one_before(name):
+    if name == "LunarLander-v3" and sys.version_info >= (3, 14):
+        pytest.importorskip("Box2D", reason="Box2D has no wheel for this Python")
     observation_shape, action_shape, has_success = TASKS[name]
     first, second = play(name, 2)
     assert (first.length, first.is_cut, first.success is not None) == (STEPS, False, has_success)
