@@ -1,5 +1,6 @@
 """This file turns a command line into a plain, resolved config."""
 
+import argparse
 import re
 import shlex
 import sys
@@ -7,9 +8,11 @@ from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, cast
+from unittest.mock import patch
 
 import hydra
 import yaml
+from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf, open_dict
@@ -122,14 +125,21 @@ def run_with_config(
             raise _JobError(error) from None
 
     argv = setting(sys, argv=[f"voltrl {command}", *flags, *overrides])
+    parser = setting(sys.modules["hydra.main"], get_args_parser=_hydra_s_parser)
     try:
-        with argv, user_folders_first(flags), environment(HYDRA_FULL_ERROR="1"):  # or Hydra exits by itself
+        with argv, parser, user_folders_first(flags), environment(HYDRA_FULL_ERROR="1"):  # or Hydra itself exits
             return job()
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         failure: Exception = UserError(_explain(error, command, flags, overrides))
     except _JobError as carrier:
         failure = carrier.args[0]
     raise failure
+
+
+def _hydra_s_parser() -> argparse.ArgumentParser:
+    """Python 3.14 refuses a help text that is not a string, and Hydra 1.3 has one."""
+    with patch.object(argparse.ArgumentParser, "_check_help", create=True):
+        return get_args_parser()
 
 
 def flatten(config: Config, prefix: str = "") -> dict[str, Any]:

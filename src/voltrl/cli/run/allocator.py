@@ -1,9 +1,11 @@
 """This file tunes the C library's allocator and Python's garbage collector for training."""
 
+import atexit
 import ctypes
 import gc
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -35,5 +37,7 @@ def lasting_imports() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        if "triton" in sys.modules:  # from a GPU build of torch; at the exit, it lists its frozen objects as leaks
+            atexit.register(gc.unfreeze)
         if was_enabled:
             gc.enable()

@@ -113,6 +113,7 @@ def _as_if_alone(function: Callable[..., None], arguments: tuple[Any, ...]) -> N
 def _clean_up() -> None:
     """A fork exits without running `atexit` handlers, and without flushing the files that were left open."""
     gc.collect()
+    atexit.unregister(gc.unfreeze)  # the frozen files are the server's to flush
     atexit._run_exitfuncs()
     for file in gc.get_objects():
         if issubclass(type(file), io.IOBase):
