@@ -156,5 +156,6 @@ def fake_gpu():
     with pytest.MonkeyPatch.context() as patch, FakeCuda() as mode:
         for name, answer in answers.items():
             patch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+        patch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: None)  # as in a CPU build of torch
         patch.setattr(torch._C, "_group_tensors_by_device_and_dtype", grouped)  # for clipping and fused optimisers
         yield mode
