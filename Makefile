@@ -26,7 +26,7 @@ test: install .venv/looked-for-libraries
 	$(TEST) --dist loadfile -o faulthandler_timeout=600
 
 test-slow: install .venv/looked-for-libraries
-	$(TEST) -m slow
+	$(TEST) -m slow --maxschedchunk 1
 
 test-gpu: install
 	$(BIN)/python benchmarks/gpu.py

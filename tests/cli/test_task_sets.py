@@ -7,8 +7,10 @@ import pytest
 
 import voltrl
 from voltrl.cli.main import run
+from voltrl.cli.run.outputs import show_tasks
 from voltrl.data import OfflineDataModule
 from voltrl.errors import UserError
+from voltrl.system import console
 
 import layouts
 from support import POINT, last_checkpoint, metrics, read, result, train
@@ -43,6 +45,14 @@ def test_a_set_of_one_s_own(capsys):
     assert last_checkpoint(folder)["state_dict"]["model.embedding"].norm(dim=1).max() == pytest.approx(1)
     policy = voltrl.load_policy(folder / "checkpoints" / "last.ckpt", mpc=False)
     assert 1 < abs(policy.act(np.ones((500, 3)), task="Pendulum-v1", explore=True)).max() <= 2  # in its own units
+
+
+def test_each_row_of_the_table_names_its_job_in_a_parallel_sweep(capsys, monkeypatch):
+    monkeypatch.setattr(console, "_prefix", "[seed=1] ")
+    show_tasks({"[bold]reach": {"return_mean": 2.0, "return_std": 0.5, "score": None}})
+    heading, _, row = capsys.readouterr().out.strip().splitlines()
+    assert heading.split() == ["[seed=1]", "Task", "Return", "Success", "Score"]
+    assert row.split() == ["[seed=1]", "[bold]reach", "2.0", "±", "0.5"]
 
 
 def test_collect_takes_one_checkpoint_for_each_task():

@@ -82,7 +82,8 @@ def show_tasks(tasks: dict[str, dict[str, Any]]) -> None:
         table.add_row(
             Text(name), returns, "" if success is None else f"{success:.0%}", "" if score is None else f"{score:.1f}"
         )
-    rich.get_console().print(table)
+    lines = rich.get_console().render_lines(table, pad=False)
+    say("\n".join("".join(segment.text for segment in line).rstrip() for line in lines))
 
 
 def draw_curve(folder: Path, title: str, data_return: float | None) -> None:
