@@ -176,7 +176,7 @@ def test_two_ranks_share_one_conversion(path, cache):
 
 
 def test_no_step_of_the_way_holds_the_data_in_memory(monkeypatch):
-    rows = 400_000
+    rows = 1_000_000  # enough to outweigh the buffers of the open files
     arrays = {"obs": np.ones((rows, 3), np.float32), "actions": np.full(rows, 5, np.float32), "rewards": np.ones(rows)}
     path = layouts.npz("data.npz", {**arrays, "timeouts": np.arange(rows) % 200 == 199}, compressed=True)
     monkeypatch.setattr(source, "BLOCK_BYTES", 50_000)

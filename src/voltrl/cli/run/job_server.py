@@ -14,6 +14,7 @@ import gc
 import importlib
 import io
 import multiprocessing
+import multiprocessing.popen_fork
 import multiprocessing.util
 import os
 import signal
@@ -111,10 +112,11 @@ def _as_if_alone(function: Callable[..., None], arguments: tuple[Any, ...]) -> N
 
 
 def _clean_up() -> None:
-    """A fork exits without running `atexit` handlers, and without flushing the files that were left open."""
+    """A fork exits without flushing the files that were left open. Older Pythons also skip its `atexit` handlers."""
     gc.collect()
-    atexit.unregister(gc.unfreeze)  # the frozen files are the server's to flush
-    atexit._run_exitfuncs()
+    if not hasattr(multiprocessing.popen_fork, "atexit"):
+        atexit.unregister(gc.unfreeze)  # the frozen files are the server's to flush
+        atexit._run_exitfuncs()
     for file in gc.get_objects():
         if issubclass(type(file), io.IOBase):
             with suppress(Exception):
