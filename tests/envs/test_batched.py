@@ -189,7 +189,13 @@ def with_normalizers_inside():
     return gym.make_vec("Pendulum-v1", 2, wrappers=wrappers)
 
 
-@pytest.mark.parametrize("env", [with_sampled_statistics, with_normalizers_inside])
+def from_a_generator():
+    vector = with_normalizers_inside()
+    vector.env_fns = iter(())  # as make_vec leaves it before Gymnasium 1.4
+    return vector
+
+
+@pytest.mark.parametrize("env", [with_sampled_statistics, with_normalizers_inside, from_a_generator])
 def test_evaluation_takes_the_statistics_from_inside_the_simulator_too(env):
     data = RolloutDataModule(env, num_envs=2, length=16, batch_size=16)
     quiet_trainer(max_steps=1).fit(model := PPO(data.spec), data)

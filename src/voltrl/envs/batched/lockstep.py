@@ -177,7 +177,18 @@ class LockstepEnvs(NativeBatch):
 
     def separate_copies(self) -> Sequence[Callable[[], Any]]:
         """Return the functions that make the copies of a plain `SyncVectorEnv`, which are better stepped one by one."""
-        return self._env.env_fns if type(self._env) is SyncVectorEnv and not self.config.wrappers else ()
+        if type(self._env) is not SyncVectorEnv or self.config.wrappers:
+            return ()
+        if isinstance(self._env.env_fns, Sequence):
+            return self._env.env_fns
+        make, unused = self._make, dict[int, Any]()  # it has used up a generator, as from make_vec before Gymnasium 1.4
+
+        def take(index: int) -> Any:
+            if index not in unused:
+                unused.update(enumerate(make()[0].envs))
+            return unused.pop(index)
+
+        return [partial(take, index) for index in range(len(self))]
 
     def close(self) -> None:
         self._env.close()
