@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from torchrl.envs import CatFrames, GymEnv, ObservationNorm, PendulumEnv, SerialEnv, TransformedEnv
+from torchrl.envs import CatFrames, GymEnv, ObservationNorm, ParallelEnv, PendulumEnv, SerialEnv, TransformedEnv
 
 from voltrl.algorithms.ppo import PPO
 from voltrl.algorithms.sac import SAC
@@ -176,6 +176,33 @@ def test_a_script_may_give_a_function_that_makes_one(env):
     evaluation = Evaluation(episodes=3, max_length=10)
     quiet_trainer(max_steps=2, callbacks=[evaluation]).fit(PPO(data.spec), data)
     assert (data.env_steps, evaluation.latest["episodes"]) == (32, 3)
+
+
+def in_processes(is_started):
+    env = ParallelEnv(1, CountingTorchRL, mp_start_method="fork", serial_for_single=False)
+    if is_started:
+        env.reset()
+    return env
+
+
+@pytest.mark.parametrize(
+    ("make", "threads"),
+    [
+        (lambda: SerialEnv(2, CountingTorchRL), 1),
+        (lambda: in_processes(is_started=False), 3),
+        (lambda: in_processes(is_started=True), 3),
+    ],
+)
+def test_torchrl_s_batches_leave_the_thread_count_alone(make, threads, monkeypatch):
+    monkeypatch.setattr("torchrl._THREAD_POOL_INIT", 8)  # closing one raises the count, up to this
+    torch.set_num_threads(threads)
+    try:
+        with make_envs(make) as envs:
+            envs.reset(torch.ones(len(envs), dtype=torch.bool), [0] * len(envs))
+            assert torch.get_num_threads() == threads
+        assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(1)
 
 
 def with_sampled_statistics():

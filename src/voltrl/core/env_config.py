@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from voltrl.errors import UserError, require
 from voltrl.system.console import say
+from voltrl.system.threads import keeping_thread_count
 
 if TYPE_CHECKING:
     from gymnasium import Env
@@ -89,6 +90,7 @@ class EnvFromPython(EnvConfig):
     is_batched: bool = field(default=False, kw_only=True)
 
     @classmethod
+    @keeping_thread_count()
     def named(cls, env: Any) -> EnvFromPython:
         """Training and evaluation each need environments of their own, so an instance is copied and never stepped."""
         import gymnasium

@@ -17,6 +17,7 @@ from voltrl.datasets.folders import data_folder
 from voltrl.envs import env_spec
 from voltrl.loading import load_policy
 from voltrl.system.console import say
+from voltrl.system.threads import keeping_thread_count
 
 _POLICIES = Path(__file__).parent / "policies"
 _BUILT_IN: dict[str, tuple[type[Policy], str]] = {
@@ -54,9 +55,6 @@ def _generate(dataset: str, path: Path, steps: int) -> None:
     else:
         policy, origin = _BUILT_IN[kind][0](env_spec(env)), _BUILT_IN[kind][1]
     say(f"Generating {dataset}, once: {steps:,} steps of {env.id} from {origin}.")
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # or the file would depend on the thread count of whichever run came first
-    try:
+    with keeping_thread_count():
+        torch.set_num_threads(1)  # or the file would depend on the thread count of whichever run came first
         record_dataset(path, policy, env, steps=steps, seed=0, explore=True, origin=origin, key="data.generated_steps")
-    finally:
-        torch.set_num_threads(threads)

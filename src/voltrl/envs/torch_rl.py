@@ -22,12 +22,14 @@ from voltrl.core.spec import MASK
 from voltrl.envs.masks import mask_method
 from voltrl.errors import UserError, require
 from voltrl.system.console import say_once
+from voltrl.system.threads import keeping_thread_count
 from voltrl.system.tree import Tree, map_tree
 
 _BOOKKEEPING = ("step_count", "is_init", "episode_reward")
 _SIZE_ARGUMENTS = ("num_envs", "batch_size")
 
 
+@keeping_thread_count()
 def is_batched(kind: type, config: EnvConfig) -> bool:
     if _size_argument(kind):
         return True
@@ -74,6 +76,7 @@ class _Adapter:
         whole = observation[0] if len(parts) == 1 else spaces.Dict(dict(zip(parts, observation, strict=True)))
         return whole, self._space(self._action, name, is_action=True)
 
+    @keeping_thread_count()  # a ParallelEnv starts at its first reset
     def _reset(self, seed: int | None, mask: Any = None) -> Tree:
         if seed is not None:
             self.simulator.set_seed(seed)
@@ -114,6 +117,7 @@ class _Adapter:
         require(hasattr(self.simulator, "render"), f"{self._name} has no render(), so it gives no pixels or videos.")
         return self.simulator.render()
 
+    @keeping_thread_count()
     def close(self, **_: Any) -> None:
         self.simulator.close(raise_if_closed=False)
 

@@ -11,6 +11,7 @@ from voltrl.envs.protocol import BatchedEnv
 from voltrl.envs.sequential import SequentialEnvs
 from voltrl.envs.suites.defaults import suite_of
 from voltrl.errors import require
+from voltrl.system.threads import keeping_thread_count
 
 
 def native_batch(config: EnvConfig, count: int, *, render: bool, **options: Any) -> BatchedEnv | None:
@@ -50,7 +51,7 @@ def _make(config: EnvConfig, count: int, render: bool) -> tuple[Any, int | None]
     if isinstance(config, EnvFromPython) or isinstance(target, type):
         from voltrl.envs.torch_rl import TorchRLBatch, build
 
-        with explaining_failures(config):
+        with explaining_failures(config), keeping_thread_count():
             env: Any = config.make() if isinstance(config, EnvFromPython) else build(target, config, count)
         limit = config.max_episode_steps
         if not isinstance(env, gymnasium.vector.VectorEnv):
