@@ -119,7 +119,7 @@ class Impala(ImageNetwork):
 
 
 def channels_last(network: nn.Module) -> nn.Module:
-    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return network.to(memory_format=torch.channels_last)
 
 
 def _stack(shape: Shape, plan: list[tuple[int, int, int, int]], orthogonal: bool = False) -> tuple[nn.Module, int]:
