@@ -58,3 +58,12 @@ def working_folder(tmp_path, monkeypatch, request):
         monkeypatch.setattr(launch, "START_METHOD", "spawn")
     monkeypatch.chdir(tmp_path)
     quieten_libraries()
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Another count changes the bits of later tests, so blame the test that leaves it behind."""
+    yield
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    assert threads == 1
