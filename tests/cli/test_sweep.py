@@ -15,6 +15,7 @@ from voltrl.cli.run import job_server, sweep
 from voltrl.cli.run.launch import take_gpus
 from voltrl.errors import UserError
 from voltrl.system.temporary import environment
+from voltrl.system.threads import keeping_thread_count
 
 from support import (
     POINT,
@@ -129,11 +130,9 @@ def test_jobs_that_share_their_imports_run_as_they_would_alone_and_ctrl_c_stops_
     assert not psutil.pid_exists(int(*servers))
     _, second, stopped = folders("runs")
     assert last_checkpoint(stopped)["global_step"] == 1
-    try:
+    with keeping_thread_count():
         torch.set_num_threads(int(*threads))
         assert_same_run(second, train("alone", *SHORT, "seed=1"))
-    finally:
-        torch.set_num_threads(1)
 
 
 @needs_fork

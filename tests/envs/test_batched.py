@@ -20,6 +20,7 @@ from voltrl.envs import make_envs
 from voltrl.envs.batched import lockstep
 from voltrl.errors import UserError
 from voltrl.evaluation import evaluate
+from voltrl.system.threads import keeping_thread_count
 
 from batched_envs import CountingBatch, CountingTorchRL
 from fake_cuda import FakeCuda, fake_gpu
@@ -195,14 +196,12 @@ def in_processes(is_started):
 )
 def test_torchrl_s_batches_leave_the_thread_count_alone(make, threads, monkeypatch):
     monkeypatch.setattr("torchrl._THREAD_POOL_INIT", 8)  # closing one raises the count, up to this
-    torch.set_num_threads(threads)
-    try:
+    with keeping_thread_count():
+        torch.set_num_threads(threads)
         with make_envs(make) as envs:
             envs.reset(torch.ones(len(envs), dtype=torch.bool), [0] * len(envs))
             assert torch.get_num_threads() == threads
         assert torch.get_num_threads() == threads
-    finally:
-        torch.set_num_threads(1)
 
 
 def with_sampled_statistics():

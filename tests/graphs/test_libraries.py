@@ -11,6 +11,7 @@ import torch.distributed as dist
 from voltrl.graphs import backends, libraries, processor
 from voltrl.graphs.function import NO_GRAPH, GraphedFunction
 from voltrl.graphs.tape import Tape
+from voltrl.system.threads import keeping_thread_count
 
 pytestmark = pytest.mark.skipif(not backends.has_compiler(), reason="needs a C++ compiler")
 
@@ -43,9 +44,9 @@ def own_cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def two_threads():
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(1)
+    with keeping_thread_count():
+        torch.set_num_threads(2)
+        yield
 
 
 @pytest.fixture
