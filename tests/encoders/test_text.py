@@ -28,7 +28,8 @@ def bert(tmp_path):
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
     model = transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).eval()
     model.save_pretrained(tmp_path / "bert")
-    transformers.BertTokenizer(vocab={word: n for n, word in enumerate(words)}).save_pretrained(tmp_path / "bert")
+    vocabulary = {word: n for n, word in enumerate(words)}
+    transformers.BertTokenizer(vocab=vocabulary, do_lower_case=True).save_pretrained(tmp_path / "bert")
     return model
 
 
