@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import voltrl
-from voltrl.checkpoint.format import FORMAT_VERSION
 from voltrl.compat.old_arguments import spelled_like
 from voltrl.data import OfflineDataModule
 from voltrl.system.arguments import defaults_of
@@ -18,7 +17,7 @@ from voltrl.system.arguments import defaults_of
 from support import ROOT, metrics, replay_rows, result, train
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+@pytest.fixture(params=[1])
 def expected(request):
     shutil.copytree(ROOT / "tests" / "frozen" / f"format{request.param}", ".", dirs_exist_ok=True)
     with open("expected.json") as file:

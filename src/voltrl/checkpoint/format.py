@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
+from voltrl.checkpoint.migrations import upgrade
 from voltrl.errors import UserError, is_out_of_memory, require
 from voltrl.limits import MAX_STORED_NESTING, require_shallow
 from voltrl.paths import user_path
 from voltrl.system.files import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 PathLike = str | os.PathLike[str]
 Checkpoint = dict[str, Any]
@@ -110,6 +111,7 @@ def as_checkpoint(checkpoint: Any, path: PathLike) -> Checkpoint:
         values = checkpoint[part] if isinstance(checkpoint[part], dict) else {}
         wrong = [name for name, kind in _TYPES[part].items() if not isinstance(values.get(name), kind)]
         require(not wrong, f"{path} is damaged: its {part} entry has no usable {', '.join(wrong)}.")
+    upgrade(checkpoint)
     return checkpoint
 
 

@@ -1,7 +1,20 @@
 """Earlier releases stored less than this one reads. These functions derive the rest."""
 
+import importlib
+import pkgutil
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+
+
+def upgrade(checkpoint: dict[str, Any]) -> None:
+    """Bring a checkpoint, or a policy file, to the current format. This changes it in place."""
+    header = checkpoint.get("voltrl", {})
+    if header.get("format") == 1:
+        for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+            if module.name.startswith("from_1_"):
+                importlib.import_module(f"{__package__}.{module.name}").upgrade(checkpoint)
+        header["format"] = 2
 
 
 def with_episode_seeds(collector: dict[str, Any], seed_of: Callable[[int, int], int]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from voltrl.checkpoint.format import FORMAT_VERSION, Checkpoint, read_checkpoint
-from voltrl.checkpoint.migrations import with_reading
+from voltrl.checkpoint.migrations import upgrade, with_reading
 from voltrl.checkpoint.networks import building_for
 from voltrl.compat.old_arguments import spelled_for, spelled_like
 from voltrl.core.policy import Policy
@@ -207,6 +207,7 @@ class Algorithm(pl.LightningModule):
             checkpoint["voltrl"]["compilation"] = self.compilation.state_dict()
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        upgrade(checkpoint)  # Lightning may have read the file itself, and calls this hook before all the others
         if self._trainer is not None and "voltrl" in checkpoint:
             stored = self.spec_from(checkpoint["voltrl"])
             require(
