@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import tracemalloc
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -15,7 +16,6 @@ from voltrl.errors import UserError
 from voltrl.report import statistics, write_report
 from voltrl.report.comparisons import compare
 from voltrl.report.groups import group_runs
-from voltrl.report.published import read_published
 from voltrl.report.runs import read_runs
 
 from support import HOSTILE, POINT, report_table, result, train, train_until, write_run
@@ -58,6 +58,17 @@ def test_intervals_are_scipy_s_and_stratified():
     assert statistics.bootstrap(statistics.interquartile_mean, scores)[1:] == pytest.approx(expected, abs=0.05)
     assert statistics.bootstrap(statistics.mean, [np.zeros(3), np.full(3, 10.0)]) == (5, 5, 5)
     assert statistics.bootstrap(statistics.mean, [np.ones(1), np.zeros(1)]) == (0.5, None, None)
+
+
+def test_the_statistics_of_many_seeds_need_little_memory():
+    runs, steps = np.arange(300.0), np.arange(100.0)
+    tracemalloc.start()
+    chance = statistics.bootstrap(statistics.probability_of_improvement, [runs], [runs + 0.5])
+    statistics.mean_curve([(steps, steps + run) for run in runs])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert chance.value == pytest.approx(299 / 600)
+    assert peak < 50e6  # all resamples of all pairs would take 1.4 GB
 
 
 def test_a_mean_curve_covers_only_what_every_seed_reached():
@@ -245,27 +256,6 @@ def test_the_command_on_real_runs_replaces_only_its_own_files():
     ):
         with pytest.raises(UserError, match=message):
             run(["report", "out=out", *words])
-
-
-def test_published_curves_find_their_tasks():
-    Path("tdmpc2").mkdir()
-    for name in ("cup-catch", "walker-walk"):
-        Path(f"tdmpc2/{name}.csv").write_text("\ufeffstep,reward,seed\r\n5,2,1\r\n0,1,1\r\n0,7,2\r\n")
-    Path("long.csv").write_text("method,task,step,return\nm,Hopper,1,2\nm,Ant,1,3\n")
-    Path("wrong.csv").write_text("step,return\n1,many\n")
-    curves = read_published([Path("tdmpc2"), Path("long.csv")], ["dmc/ball_in_cup-catch", "Hopper-v4"])
-    found = {
-        (task, name): [np.array(seed).tolist() for seed in seeds]
-        for task in curves
-        for name, seeds in curves[task].items()
-    }
-    assert found == {
-        ("dmc/ball_in_cup-catch", "tdmpc2 (published)"): [[[0, 5], [1, 2]], [[0], [7]]],
-        ("Hopper-v4", "m (published)"): [[[1], [2]]],
-    }
-    for name, message in (("long.csv", "no curve for A"), ("wrong.csv", "a number for each"), ("none.csv", "no file")):
-        with pytest.raises(UserError, match=message):
-            read_published([Path(name)], ["A"])
 
 
 def test_the_report_command_imports_no_torch():

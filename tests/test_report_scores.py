@@ -107,7 +107,7 @@ def test_published_columns_are_marked(paper, tables_only, text, capsys):
         ("dataset,CQL\nhopper-medium,70,5\n", "more cells"),
         ("dataset,CQL\nhopper-medium,high\n", "CQL on hopper-medium is 'high'"),
         ("dataset,CQL\nhopper-medium,1\nhopper-medium-v2,2\n", "twice"),
-        ("dataset,CQL\nant-medium,1\nhopper-medium-v0,1\n", "has no row for hopper-medium-v2"),
+        ("dataset,CQL\nant-medium,1\nhopper-medium-v0,1\n", "has nothing for hopper-medium-v2"),
     ],
 )
 def test_unclear_published_scores_are_refused(paper, text, message):
@@ -138,6 +138,35 @@ def test_any_column_can_be_ranked_and_either_way():
     assert (report_table("improvement")[0]["X"], report_table("results")[1]["Best"]) == ("a", "0.1")
     with pytest.raises(UserError, match="Did you mean eval/success"):
         report("metric=eval/succes")
+
+
+def test_a_caption_and_a_note_stay_text(tables_only):
+    write_run("a", [1], experiment="clear\x1b[2J")
+    Path("runs/a/metrics.csv").write_text('step,env_steps,"<b>[x](y)\n*z*"\n1,1,3\n')
+    write_run("ring\x07", [1], finished=False)
+    outcome = write_report("runs", "out", metric="<b>[x](y)\n*z*")
+    text = Path("out/tables/results.md").read_text()
+    assert text.startswith(r"The mean \<b\>\[x\](y) \*z\* over seeds")
+    assert "\x1b" not in text
+    assert "Unfinished, and left out of the statistics: ring ." in outcome.notes
+
+
+def test_an_edited_table_is_not_replaced(tables_only):
+    write_run("a", [1])
+    report()
+    Path("out/tables/scores.tex").write_text("tidied for the paper")
+    with pytest.raises(UserError, match=r"tables/scores\.tex"):
+        report()
+    assert Path("out/tables/scores.tex").read_text() == "tidied for the paper"
+
+
+def test_a_report_of_the_first_format_is_replaced(tables_only):
+    write_run("a", [1])
+    Path("out").mkdir()
+    Path("out/index.html").write_text("an earlier report")
+    Path("out/report.json").write_text(json.dumps({"voltrl_report": {"format": 1, "files": ["index.html"]}}))
+    report()
+    assert "A-v0" in Path("out/index.html").read_text(encoding="utf-8")
 
 
 def test_labels_order_and_size_reach_the_tables_and_the_figures():

@@ -70,7 +70,8 @@ def learning_curves(groups: list[Group], published: Curves, looks: Looks, *, aga
             legend |= _draw_group(axes, group, x, looks[group.method])
         legend |= _draw_anchors(axes, ours)
         reach = axes.get_xlim()[1]
-        for name, curves in {} if against_time or any(online) != all(online) else published.get(task, {}).items():
+        theirs = {} if against_time or any(online) != all(online) else published.get(ours[0].title, {})
+        for name, curves in theirs.items():
             legend[name] = _draw(axes, *mean_curve(curves), **looks[name], linestyle="--")
             reach = max(reach, *(steps[min(1, len(steps) - 1)] for steps, _ in curves))  # at least two of its points
         axes.set(title=_wrapped(ours[0].title), xlabel=_AXES[x], ylabel=ours[0].runs[0].metric.name, xlim=(0, reach))

@@ -33,6 +33,11 @@ class Metric:
         return "return" if self.is_return else self.column.removeprefix("eval/")
 
     @property
+    def spellings(self) -> tuple[str, ...]:
+        """What a file of published curves may call it."""
+        return (self.name, self.column, "reward", "return_mean") if self.is_return else (self.name, self.column)
+
+    @property
     def sign(self) -> int:
         """A value times this is higher for the better run."""
         return -1 if self.lower_is_better else 1

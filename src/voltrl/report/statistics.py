@@ -9,6 +9,7 @@ Scores = Sequence[np.ndarray]
 """Runs are on the last axis. Any axes before it are resamples, and the results keep them."""
 
 RESAMPLES = 2000
+_AT_ONCE = 100
 
 
 class Estimate(NamedTuple):
@@ -43,8 +44,14 @@ def profile(scores: Scores, thresholds: np.ndarray) -> np.ndarray:
 
 def probability_of_improvement(first: Scores, second: Scores) -> np.ndarray:
     """That a run of the first beats one of the second on a random task. A tie counts half."""
-    signs = (np.sign(ours[..., None] - theirs[..., None, :]) for ours, theirs in zip(first, second, strict=True))
-    return np.mean([(sign.mean((-2, -1)) + 1) / 2 for sign in signs], 0)
+    leads = [_wins(ours, theirs) - _wins(theirs, ours) for ours, theirs in zip(first, second, strict=True)]
+    return (1 + np.mean(leads, 0)) / 2
+
+
+def _wins(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """The share of pairs in which ours is higher. A stable sort puts only their lower runs before each of ours."""
+    is_theirs = np.concatenate([ours, theirs], -1).argsort(kind="stable") >= ours.shape[-1]
+    return is_theirs.cumsum(-1).sum(-1, where=~is_theirs) / (ours.shape[-1] * theirs.shape[-1])
 
 
 def bootstrap(statistic: Callable[..., np.ndarray], *methods: Scores) -> Estimate:
@@ -52,8 +59,12 @@ def bootstrap(statistic: Callable[..., np.ndarray], *methods: Scores) -> Estimat
     if any(all(len(task) == 1 for task in scores) for scores in methods):
         return Estimate(statistic(*methods))
     generator = np.random.default_rng(0)
-    resampled = ([generator.choice(task, (RESAMPLES, len(task))) for task in scores] for scores in methods)
-    return Estimate(statistic(*methods), *np.percentile(statistic(*resampled), [2.5, 97.5], 0))
+    resampled = [[generator.choice(task, (RESAMPLES, len(task))) for task in scores] for scores in methods]
+    values = [
+        statistic(*([task[start : start + _AT_ONCE] for task in scores] for scores in resampled))
+        for start in range(0, RESAMPLES, _AT_ONCE)
+    ]
+    return Estimate(statistic(*methods), *np.percentile(np.concatenate(values), [2.5, 97.5], 0))
 
 
 def mean_curve(curves: Sequence[tuple[np.ndarray, np.ndarray]], most: int = 200) -> tuple[np.ndarray, Estimate]:

@@ -47,10 +47,11 @@ class Table:
     rows: list[list[Cell]]
     has_summary_row: bool = False
 
-    def markdown(self) -> str:
-        header, *rows = self._texts(lambda text: re.sub(r"([\\`*_\[\]<>|&~$!#])", r"\\\1", text), "**{}**")
+    def markdown(self, *, with_caption: bool = False) -> str:
+        header, *rows = self._texts(_in_markdown, "**{}**")
         rule = ["--:" if is_number else "---" for is_number in self._are_numbers()]
-        return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
+        table = "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
+        return f"{_in_markdown(one_line(self.caption))}\n\n{table}" if with_caption else table
 
     def __rich__(self) -> rich.table.Table:
         """This is how `rich` shows the table in a terminal. A cell that is too wide wraps, and loses no character."""
@@ -77,7 +78,7 @@ class Table:
             r"\bottomrule",
             r"\end{tabular}",
         ]
-        return "\n".join([f"% {' '.join(self.caption.splitlines())}", *lines, ""])
+        return "\n".join([f"% {one_line(self.caption)}", *lines, ""])
 
     def html(self) -> str:
         classes = [' class="number"' * is_number for is_number in self._are_numbers()]
@@ -111,7 +112,7 @@ class Table:
     def _texts(self, escape: Callable[[str], str], bold: str, around_numbers: str = "") -> list[list[str]]:
         def show(cell: Cell) -> str:
             if cell is None or isinstance(cell, str):
-                return escape(" ".join((cell or "").splitlines()))
+                return escape(one_line(cell or ""))
             if isinstance(cell, Score):
                 numbers = [f"{number:.{cell.decimals}f}" for number in cell[:2] if number is not None]
                 text = (r" \pm " if around_numbers else " ± ").join(numbers)
@@ -122,6 +123,15 @@ class Table:
             return f"{around_numbers}{text}{around_numbers}"
 
         return [[*map(show, self.columns)], *([*map(show, row)] for row in self.rows)]
+
+
+def one_line(text: str) -> str:
+    """Replace line breaks and control characters, which a terminal would obey, by spaces."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", text)
+
+
+def _in_markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$!#])", r"\\\1", text)
 
 
 def _inert(cell: Any) -> Any:

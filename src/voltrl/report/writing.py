@@ -1,5 +1,6 @@
 """Putting a report together."""
 
+import hashlib
 import io
 import json
 import re
@@ -18,13 +19,13 @@ from voltrl.report.groups import Group, group_runs, methods_of
 from voltrl.report.metric import RETURN
 from voltrl.report.naming import named_and_ordered
 from voltrl.report.page import page
-from voltrl.report.published import Curves, PublishedScores, is_table_of_scores, read_published, read_scores
+from voltrl.report.published import Curves, PublishedScores, read_published
 from voltrl.report.runs import Run, read_runs
 from voltrl.report.scores import scores_table
 from voltrl.report.tables import Table
 from voltrl.system.files import write_file
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _MANIFEST = "report.json"
 _FEW_SEEDS = 5
@@ -58,7 +59,7 @@ def write_report(
     Args:
         runs: Folders that are runs, or have runs anywhere under them.
         weights: Whether the statistics take each run's final evaluation, or its best.
-        published: CSV files of curves to overlay, or folders of them. A file of scores adds columns to that table.
+        published: Files of curves to overlay or of scores to add to that table, or folders of such files.
         ignore: Settings, such as `env_steps` or `data.*`, whose differences do not make another method.
         metric: The column of `metrics.csv` to plot and rank, such as `eval/success`.
         lower_is_better: Whether that column is a cost.
@@ -88,9 +89,9 @@ def write_report(
         "runs": tabulating.runs_table(groups),
     }
     figures, files, on_figures = _draw(groups, comparisons, curves, figsize)
-    notes += on_figures
+    notes = [*map(tabulating.one_line, notes + on_figures)]
     for name, table in tables.items():
-        texts = {"md": f"{table.caption}\n\n{table.markdown()}", "tex": table.latex(), "csv": table.csv()}
+        texts = {"md": table.markdown(with_caption=True), "tex": table.latex(), "csv": table.csv()}
         files |= {f"tables/{name}.{suffix}": text.encode() for suffix, text in texts.items()}
     summary = (
         f"{len(found)} runs of {len({g.method for g in groups})} methods on {len({g.task for g in groups})} tasks. "
@@ -108,15 +109,10 @@ def _paths(given: Any) -> list[Path]:
 def _published(
     paths: list[Path], unnamed: list[Group], groups: list[Group]
 ) -> tuple[Curves, PublishedScores, list[str]]:
-    """A row of scores may have its task's title from before or after `labels`."""
-    tables = [path for path in paths if is_table_of_scores(path)]
-    others, titles = [path for path in paths if path not in tables], {group.task: group.title for group in groups}
-    require(
-        not others or groups[0].runs[0].metric.is_return,
-        "Published curves are returns, so they cannot be drawn beside another metric=. Leave out one of the two.",
-    )
-    names = {group.title: titles[group.task] for group in [*groups, *unnamed]}
-    return read_published(others, sorted(titles)), *read_scores(tables, names)
+    """A file may use a task's title from before or after `labels`."""
+    envs = {group.task: group.title for group in groups}
+    titles = {group.title: envs[group.task] for group in [*groups, *unnamed]}
+    return read_published(paths, titles, envs, groups[0].runs[0].metric)
 
 
 def _cautions(runs: list[Run], groups: list[Group], weights: str) -> list[str]:
@@ -197,18 +193,31 @@ def _sections(tables: dict[str, Table], files: dict[str, bytes]) -> dict[str, li
 
 
 def _replace(out: Path, files: dict[str, bytes]) -> None:
-    """Only files that an earlier report lists as its own are written over or removed."""
-    earlier: set[str] = set()
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        listed = json.loads((out / _MANIFEST).read_text(encoding="utf-8"))["voltrl_report"]["files"]
-        earlier = {
-            _MANIFEST,
-            *(name for name in listed if re.fullmatch(r"index\.html|(figures|tables)/\w[\w.-]*", name)),
-        }
+    """Only files that an earlier report wrote, and that nobody has edited since, are replaced or removed."""
+    earlier = _earlier_files(out)
     foreign = [name for name in (_MANIFEST, *files) if (out / name).exists() and name not in earlier]
-    require(not foreign, f"{out} has {', '.join(foreign[:3])}, which no report wrote. Give another out=.")
-    for name in earlier - {_MANIFEST, *files}:
-        (out / name).unlink(missing_ok=True)
-    manifest = json.dumps({"voltrl_report": {"format": FORMAT_VERSION, "files": sorted(files)}}, indent=2)
+    require(
+        not foreign,
+        f"{out} has {', '.join(foreign[:3])}, which no report wrote or which somebody has edited. Move that away, or "
+        "give another out=.",
+    )
+    for name in earlier - {_MANIFEST}:  # first, so that the manifest is true wherever a kill falls
+        (out / name).unlink()
+    digests = {name: hashlib.sha256(content).hexdigest() for name, content in sorted(files.items())}
+    manifest = json.dumps({"voltrl_report": {"format": FORMAT_VERSION, "files": digests}}, indent=2)
     for name, content in {_MANIFEST: manifest.encode(), **files}.items():
         write_file(out / name, content)
+
+
+def _earlier_files(out: Path) -> set[str]:
+    """Format 1 lists the files without their digests."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        manifest = json.loads((out / _MANIFEST).read_text(encoding="utf-8"))["voltrl_report"]
+        return {_MANIFEST} | {
+            name
+            for name in manifest["files"]
+            if re.fullmatch(r"index\.html|(figures|tables)/\w[\w.-]*", name) and (out / name).is_file()
+            if manifest["format"] == 1
+            or manifest["files"][name] == hashlib.sha256((out / name).read_bytes()).hexdigest()
+        }
+    return set()
