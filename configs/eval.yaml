@@ -5,10 +5,10 @@ defaults:
 
 ckpt_path: null  # The checkpoint to evaluate.
 episodes: null  # The number of episodes. null plays as many as training did.
-seed: null  # Chooses the episodes. null is the run's seed, which repeats its logged evaluation.
+seed: null  # Chooses the episodes. null plays new ones, and the run's own seed repeats its logged evaluation.
 run_dir: null  # The folder for result.json. null makes a new one under runs/.
 max_length: null  # Cuts an episode after this many actions. null does as training did.
-baseline_seconds: null  # The most time for measuring random and constant actions. null is that of training.
+baseline_seconds: null  # The most time for measuring random and constant actions, which include full force. null does as training did in a simulator that voltrl knows, and is otherwise 0.
 video: false  # Films one episode.
 device: cpu  # Where the policy runs: cpu, cuda, cuda:N or auto.
 matmul_precision: null  # The precision of float32 matrix products: highest, high or medium. null is that of training.

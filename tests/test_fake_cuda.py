@@ -87,7 +87,7 @@ def test_a_family_trains_resumes_and_acts_on_a_gpu_and_no_update_waits_for_it(gp
     assert last_checkpoint(folder)["run"]["layout"]["accelerator"] == "cuda"
     assert Waits.in_updates == []
     gpu.waits.clear()
-    run(["eval", "ckpt_path=run/checkpoints/last.ckpt", "device=cuda", "run_dir=evaluated"])
+    run(["eval", "ckpt_path=run/checkpoints/last.ckpt", "device=cuda", "run_dir=evaluated", "seed=0"])
     assert "copy to cpu" in gpu.waits  # the actions came from the GPU
     assert result("evaluated")["returns"] == result(folder)["returns"]
 

@@ -38,7 +38,7 @@ def test_policies_act_as_they_did(expected):
 @pytest.mark.parametrize("name", ["sac", "taxi"])
 def test_runs_are_evaluated_resumed_and_fine_tuned_with_their_old_reading(expected, name):
     overrides, old = expected[name]["overrides"], last_checkpoint(name)["state_dict"]
-    run(["eval", f"ckpt_path={name}/checkpoints/last.ckpt", "run_dir=evaluated"])
+    run(["eval", f"ckpt_path={name}/checkpoints/last.ckpt", "run_dir=evaluated", "seed=0"])
     assert result("evaluated")["return_mean"] == pytest.approx(result(name)["return_mean"], abs=1e-5)
     tuned = train("tuned", *overrides, f"init_from={name}/checkpoints/last.ckpt", "trainer.max_steps=1")
     for folder in (tuned, train(name, *overrides, "trainer.max_steps=8")):

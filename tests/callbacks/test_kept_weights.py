@@ -24,7 +24,7 @@ def test_each_file_repeats_its_evaluation_and_starts_a_run_but_does_not_resume_o
     logged = {int(row["step"]): float(row["eval/return_mean"]) for row in metrics("run") if "eval/return_mean" in row}
     assert kept("run") == list(logged) == [10, 20, 30]
     middle = "run/checkpoints/weights/update-00000020.ckpt"
-    run(["eval", f"ckpt_path={middle}", "run_dir=again"])
+    run(["eval", f"ckpt_path={middle}", "run_dir=again", "seed=0"])
     assert (result("again")["updates"], result("again")["return_mean"]) == (20, pytest.approx(logged[20]))
     assert not {"optimizer_states", "loops", "SACDataModule", "ReplayDataModule"} & read_checkpoint(middle).keys()
     final = voltrl.load_model(middle.replace("20", "30")).state_dict()

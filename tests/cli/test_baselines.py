@@ -14,7 +14,7 @@ from voltrl.evaluation.baselines import baselines_for, constant_actions, measure
 
 from support import POINT, result, train
 
-BANDIT = EnvConfig("toy_envs:Bandit-v0")
+BANDIT, ASKED = EnvConfig("toy_envs:Bandit-v0"), ["baseline_seconds=60"]
 OWN = """
 import gymnasium, toy_envs
 class Own(toy_envs.Bandit):
@@ -92,15 +92,32 @@ def test_a_simulator_that_fails_gives_a_warning(capsys):
 
 
 def test_train_and_eval_write_and_print_them(capsys):
-    train("run", *POINT, "baseline_seconds=60")
+    train("run", *POINT, *ASKED)
     found = result("run")["baselines"]
     assert found == measure_baselines(EnvConfig("toy_envs:Point-v0"), 2)
     assert f"a random policy returns {found['random']['return_mean']:.1f}" in capsys.readouterr().out
-    run(["eval", "ckpt_path=run/checkpoints/last.ckpt", "run_dir=doubled", "+env.kwargs.reward_scale=2"])
+    run(["eval", "ckpt_path=run/checkpoints/last.ckpt", "run_dir=doubled", "+env.kwargs.reward_scale=2", *ASKED])
     doubled = result("doubled")["baselines"]["constant"]["return_mean"]
     assert doubled == pytest.approx(2 * found["constant"]["return_mean"])
-    run(["eval", "ckpt_path=run/checkpoints/last.ckpt", "run_dir=without", "baseline_seconds=0"])
-    assert result("without")["baselines"] is None
+    run(["eval", "ckpt_path=run/checkpoints/last.ckpt", "run_dir=unasked"])  # the run's own wish does not count
+    assert result("unasked")["baselines"] is None
+
+
+@pytest.mark.parametrize(
+    ("env", "is_known"),
+    [
+        *((EnvConfig(name), True) for name in ("Pendulum-v1", "dmc/walker-walk", "procgen/maze", "voltrl/Reach-v0")),
+        (EnvConfig("Pendulum-v1", wrappers=[{"entry_point": "gymnasium.wrappers:ClipAction"}]), True),
+        (EnvConfig("Pendulum-v1", wrappers=[{"entry_point": "user_envs:Centered"}]), False),
+        (EnvConfig("Arm-v0", entry_point="toy_envs:Point"), False),
+        (EnvConfig("both", tasks=["Pendulum-v1", "toy_envs:Point-v0"]), False),
+        *((EnvConfig(name), False) for name in ("toy_envs:Point-v0", "toy_envs:Point", "batched_envs:OneTorchRL")),
+    ],
+)
+def test_only_a_known_simulator_gets_full_force_unasked(env, is_known, monkeypatch, capsys):
+    monkeypatch.setattr(baselines, "measure_baselines", lambda *_: {"played": True})
+    assert baselines_for(env, 2, None, None) == ({"played": True} if is_known else None)
+    assert ("give baseline_seconds=60" in capsys.readouterr().out) != is_known
 
 
 def test_the_result_is_kept_if_the_run_is_stopped_meanwhile(monkeypatch):

@@ -82,7 +82,7 @@ def test_a_run_in_such_a_folder_is_filmed_resumed_evaluated_and_reported(name, c
     assert (os.listdir(), result(name)["updates"]) == ([name], 2)
     assert Path(name, "media/eval-00000002.mp4").exists()
     assert yaml.safe_load(Path(name, "config.yaml").read_text())["run_dir"] == name
-    run(["eval", f"ckpt_path={name}/checkpoints/last.ckpt", f"run_dir={name}0"])
+    run(["eval", f"ckpt_path={name}/checkpoints/last.ckpt", f"run_dir={name}0", "seed=0"])
     assert result(f"{name}0")["returns"] == result(name)["returns"]
     run(["collect", "policy=random", "env.id=CartPole-v1", "steps=9", f"out={name}1/a.hdf5"])
     assert described(capsys, f"{name}1")["steps"] == 9

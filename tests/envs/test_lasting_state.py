@@ -103,7 +103,7 @@ def test_evaluation_a_loaded_policy_and_an_export_all_use_them_frozen(stack):
     scaled = wrappers(NORMALIZE, "gymnasium.wrappers:NormalizeReward")
     train("run", "experiment=sac", POINT, scaled, f"env.frame_stack={stack}", "data.num_envs=2")
     logged, path = result("run")["returns"], "run/checkpoints/last.ckpt"
-    run(["eval", f"ckpt_path={path}", "run_dir=again", "env.workers=2"])
+    run(["eval", f"ckpt_path={path}", "run_dir=again", "seed=0", "env.workers=2"])
     assert result("again")["returns"] == logged
     run(["export", f"ckpt_path={path}", "out=policy.pt2"])
     exported, _ = torch.export.load("policy.pt2").module(), save_policy(path, "policy.ckpt")
@@ -219,5 +219,5 @@ def test_an_environment_s_draws_leave_the_global_generators_alone():
 def test_a_curriculum_is_evaluated_on_the_same_task_each_time():
     train("run", "experiment=sac", "env.id=user_envs:Curriculum-v0", "trainer.max_steps=40")
     assert sum("eval/return_mean" in row for row in metrics("run")) > 2
-    run(["eval", "ckpt_path=run/checkpoints/last.ckpt", "run_dir=again"])
+    run(["eval", "ckpt_path=run/checkpoints/last.ckpt", "run_dir=again", "seed=0"])
     assert result("again")["returns"] == result("run")["returns"]

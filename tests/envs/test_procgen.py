@@ -106,7 +106,7 @@ def test_a_run_reports_both_splits_repeats_itself_and_resumes_exactly(capsys):
     assert float(logged["eval/generalization_gap"]) == np.mean(training) - np.mean(unseen)
     assert read_mp4(folder / "media" / "eval-00000006.mp4")[0].std() > 10
 
-    run(["eval", "ckpt_path=run/checkpoints/last.ckpt", "run_dir=evaluated"])
+    run(["eval", "ckpt_path=run/checkpoints/last.ckpt", "run_dir=evaluated", "seed=0"])
     assert all(result("evaluated")[key] == outcome[key] for key in ("returns", "training_levels", "score"))
 
     train_until(3, "stopped", *settings)

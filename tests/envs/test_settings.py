@@ -117,7 +117,7 @@ def test_what_the_first_release_ignored_stays_ignored_in_what_it_stored():
         del env["workers"]
         env["frame_stack"] = 3
     write_tensors(Path("run/checkpoints/last.ckpt"), checkpoint)
-    run(["eval", "ckpt_path=run/checkpoints/last.ckpt", "run_dir=again"])
+    run(["eval", "ckpt_path=run/checkpoints/last.ckpt", "run_dir=again", "seed=0"])
     assert result("again")["returns"] == result("run")["returns"]
     run(["collect", "ckpt_path=run/checkpoints/last.ckpt", "steps=10", "out=steps.hdf5"])
     assert result(train("run", *settings, "trainer.max_steps=8", "env.frame_stack=3"))["updates"] == 8

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -43,9 +44,11 @@ def is_running(pid):
 
 
 class Trouble(pl.Callback):
+    kind = "die"
+
     def on_train_batch_end(self, trainer, *_):
         if trainer.global_step == 25:
-            Path("trouble").write_text("die")
+            Path("trouble").write_text(self.kind)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +97,7 @@ def test_collection_and_evaluation_both_leave_the_main_process_and_their_workers
     assert len(pids()) == 4
     assert os.getpid() not in pids()
     assert not any(map(is_running, pids()))
-    run(["eval", "ckpt_path=run/checkpoints/last.ckpt", "run_dir=again", "env.workers=1"])
+    run(["eval", "ckpt_path=run/checkpoints/last.ckpt", "run_dir=again", "seed=0", "env.workers=1"])
     assert len(pids()) == 5
     assert result("again")["returns"] == result("run")["returns"]
 
@@ -126,6 +129,30 @@ def test_a_worker_that_dies_ends_the_run_which_then_resumes_exactly():
     assert 0 < last_checkpoint("died")["global_step"] < 30
     Path("trouble").unlink()
     assert_same_run(train("died", *settings), train("whole", *settings))
+
+
+def test_a_stop_that_waits_for_a_hung_worker_says_so_and_ctrl_c_ends_it(monkeypatch):
+    said = []
+
+    def say(message, **_):
+        said.append(message)
+        time.sleep(1)  # a Ctrl-C within a second counts as an echo of the first signal
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    def stop_when_it_hangs():
+        wait_for(Path("hanging").exists)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+
+    monkeypatch.setattr("voltrl.callbacks.checkpoints.say", say)
+    monkeypatch.setattr("voltrl.callbacks.checkpoints._SECONDS_OF_SILENCE", 0.1)
+    monkeypatch.setattr("voltrl.envs.workers._CLOSING_SECONDS", 0.1)
+    monkeypatch.setattr(Trouble, "kind", "hang")
+    threading.Thread(target=stop_when_it_hangs, daemon=True).start()
+    with pytest.raises((KeyboardInterrupt, SystemExit)):
+        train("run", *FRAGILE, "env.workers=1", f"+callbacks.trouble._target_={__name__}.Trouble")
+    assert len(said) == 1
+    assert "worker hangs, press Ctrl-C" in said[0]
+    assert not any(map(is_running, pids()))
 
 
 def test_a_signal_to_every_process_saves_the_run_and_no_process_outlives_a_kill():

@@ -1,5 +1,6 @@
 """The files in a run's `checkpoints/` folder."""
 
+import itertools
 import re
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from voltrl.errors import require
 from voltrl.system.console import say
 from voltrl.system.files import write_file
 
+_REPLAY_FILE = re.compile(r"\.?(\d{12}|\d{12}-state|rollout-\d{8})-[0-9a-f]{12}\.pt(\.partial)?")
+"""The names that `write_new_file` gives, also to a file that a killed run left half written."""
 _OF_WEIGHTS = ("voltrl", "state_dict", "global_step", "hyper_parameters", "hparams_name", "pytorch-lightning_version")
 
 
@@ -65,7 +68,8 @@ def remove_old_weights(directory: Path, updates: int, keep: int) -> None:
     latest = weights_file(directory, updates)
     numbers = [re.fullmatch(r"update-(\d{8,})\.ckpt", path.name) for path in latest.parent.iterdir()]
     for number in sorted(int(match[1]) for match in numbers if match and int(match[1]) <= updates)[:-keep]:
-        weights_file(directory, number).unlink(missing_ok=True)
+        if glance_at(path := weights_file(directory, number)):
+            path.unlink()
 
 
 def require_readable(path: Path) -> None:
@@ -79,16 +83,30 @@ def require_readable(path: Path) -> None:
 
 
 def remove_unused_files(directory: Path, in_use: list[str]) -> None:
-    """Delete the replay files that no checkpoint in `directory` names, counting copies that the user made there."""
-    unused = set(directory.glob("replay/*")) - {directory / name for name in in_use}
+    """Delete our replay files that no checkpoint in `directory` names, counting copies that the user made there."""
+    unused = {path for path in directory.glob("replay/*") if _REPLAY_FILE.fullmatch(path.name)}
+    unused -= {directory / name for name in in_use}
     for path in directory.glob("*.ckpt") if unused else ():
-        try:
-            names = torch.load(path, map_location="cpu", weights_only=True, mmap=True)["run"]["files"]
-        except Exception:  # not one of ours, so it names none of our files
-            continue
-        unused -= {directory / name for name in names}
+        unused -= {directory / name for name in glance_at(path).get("run", {}).get("files", ())}
     for path in unused:
         path.unlink(missing_ok=True)
+
+
+def glance_at(path: Path) -> Checkpoint:
+    """Open a run's checkpoint without reading its tensors. Any other file gives an empty one."""
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        return checkpoint if isinstance(checkpoint["run"]["files"], list) else {}
+    except Exception:  # a foreign file can fail in any way
+        return {}
+
+
+def keep_earlier_best(directory: Path) -> None:
+    """Rename a `best.ckpt` that was chosen by another measure. It stays in the folder, and so keeps its replay."""
+    if (best := directory / "best.ckpt").exists():
+        names = (directory / f"earlier-best-{number}.ckpt" for number in itertools.count(1))
+        kept = best.rename(next(name for name in names if not name.exists()))
+        say(f"{best} was chosen by another measure, so it is kept as {kept.name}.")
 
 
 def copy_checkpoint(path: Path, checkpoint: Checkpoint, directory: Path) -> None:

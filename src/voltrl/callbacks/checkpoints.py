@@ -1,6 +1,7 @@
 """When a run is saved."""
 
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ import torch
 from voltrl.callbacks.checkpoint_folder import (
     SafeCheckpointIO,
     copy_checkpoint,
+    glance_at,
+    keep_earlier_best,
     remove_old_weights,
     remove_unused_files,
     require_readable,
@@ -23,12 +26,37 @@ from voltrl.callbacks.script_settings import script_settings
 from voltrl.callbacks.signals import REQUEUE_SIGNAL, StopRequest, requeue_slurm_job
 from voltrl.checkpoint.format import Checkpoint, read_checkpoint, require_storable
 from voltrl.compat.aliases import ADDED_KEYS
+from voltrl.core import EnvConfig
+from voltrl.envs.suites.procgen_levels import unseen_levels
 from voltrl.errors import DivergedError, Interrupted, OutOfTime, require, require_positive
 from voltrl.system import distributed
 from voltrl.system.console import say
 from voltrl.training.loop import data_of, is_finished
 
-_SECONDS_BETWEEN_VOTES = 1
+_SECONDS_BETWEEN_VOTES, _SECONDS_OF_SILENCE = 1, 3
+_LATEST = "step"
+
+
+class _PatientStop(StopRequest):
+    """Says what a stop is waiting for if it takes long, as it does when a simulator hangs."""
+
+    _reminder: threading.Timer | None = None
+
+    def stop_listening(self) -> None:
+        super().stop_listening()
+        if self._reminder is not None:
+            self._reminder.cancel()
+
+    def _handle(self, number: int, frame: Any) -> None:
+        if not self.signal:
+            message = (
+                "Waiting for the current step to end, in order to save and stop. If a simulator or its worker hangs, "
+                "press Ctrl-C to stop at once. The run then resumes from its last checkpoint."
+            )
+            self._reminder = threading.Timer(_SECONDS_OF_SILENCE, say, [message], {"every_rank": True})
+            self._reminder.daemon = True
+            self._reminder.start()
+        super()._handle(number, frame)
 
 
 class Checkpoints(pl.callbacks.Checkpoint):
@@ -40,7 +68,8 @@ class Checkpoints(pl.callbacks.Checkpoint):
 
     Args:
         every_seconds: The longest time between two saves. With None, the run saves only at evaluations.
-        monitor: The metric, logged at an epoch's end, that decides the best checkpoint.
+        monitor: The metric, logged at an epoch's end, that decides the best checkpoint. By default that is the
+            evaluated return, in Procgen on the training levels. A method that may not see the reward keeps its latest.
         config: Primitives that describe the run, to be kept in its checkpoints.
         mode: Whether the highest value (`max`) or the lowest (`min`) is the best.
         keep: Also saves the weights of each evaluation in `checkpoints/weights/`, and keeps the latest so many, or all.
@@ -49,7 +78,7 @@ class Checkpoints(pl.callbacks.Checkpoint):
     def __init__(
         self,
         every_seconds: float | None = 600,
-        monitor: str = "eval/return_mean",
+        monitor: str | None = None,
         config: dict[str, Any] | None = None,
         mode: Literal["max", "min"] = "max",
         keep: int | bool | Literal["all"] = 0,
@@ -59,7 +88,7 @@ class Checkpoints(pl.callbacks.Checkpoint):
         self.keep: int | Literal["all"] = "all" if keep is True else keep
         require_positive(every_seconds=every_seconds)
         require(mode in ("max", "min"), f"callbacks.checkpoints.mode is max or min, not {mode}.")
-        self.every_seconds, self.monitor, self.config, self.mode = every_seconds, monitor, config, mode
+        self.every_seconds, self.monitor, self.config, self.mode = every_seconds, monitor or "", config, mode
         self.best: dict[str, Any] | None = None
         self.deadline = math.inf
         """When `time.monotonic()` passes this, the run is saved and stopped after its current update or evaluation."""
@@ -77,16 +106,16 @@ class Checkpoints(pl.callbacks.Checkpoint):
         self.directory = Path(trainer.default_root_dir) / "checkpoints"
         trainer.strategy.checkpoint_io = SafeCheckpointIO(self.directory, trainer.strategy.checkpoint_io)
         env = data_of(trainer).env
+        self.monitor = self.monitor or _default_monitor(pl_module, env)
         require_storable({**pl_module.hparams_initial, **pl_module.hparams}, "model")  # Lightning drops a lambda
         require_storable(env.to_dict() if env else {}, "env")
         require_storable({"config": self.config}, "Checkpoints")
         require_storable(pl_module.optimizer_settings, "optimizers")
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self.config is None and trainer.global_step == 0 and (last := self.directory / "last.ckpt").exists():
-            say(f"Warning: this run starts anew, and will replace {last}. To continue, pass that file as ckpt_path.")
+        distributed.on_first_rank(lambda: self._require_own_folder(trainer))
         self._times = MetricsCSV(trainer.default_root_dir, trainer.global_step, "times.csv")
-        self._stop = StopRequest()
+        self._stop = _PatientStop()
         self._stop.listen()  # only now, to replace Lightning's handlers, which act in the middle of an update
         # Before each update, Lightning would still wait for the GPU to learn whether its own handler has run.
         trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
@@ -108,10 +137,13 @@ class Checkpoints(pl.callbacks.Checkpoint):
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._is_evaluating = False
-        score = float(trainer.callback_metrics.get(self.monitor, math.nan))
+        logged = {_LATEST: trainer.global_step, **trainer.callback_metrics}
+        score = float(logged.get(self.monitor, math.nan))
         sign = 1 if self.mode == "max" else -1
         improved = math.isfinite(score) and (self.best is None or sign * score > sign * self.best["score"])
         if improved:
+            if self.best is None:
+                distributed.on_first_rank(lambda: keep_earlier_best(self.directory))
             self.best = {"monitor": self.monitor, "score": score, "updates": trainer.global_step}
             self.best |= {"mode": self.mode} if self.mode == "min" else {}
         self._times.log_metrics({"wall_seconds": time.monotonic() - self._started}, trainer.global_step)
@@ -119,7 +151,7 @@ class Checkpoints(pl.callbacks.Checkpoint):
         evaluated = [name for name in trainer.callback_metrics if name.startswith("eval/")]
         may_come = self.monitor.startswith("collect/") and "collect/return_mean" not in trainer.callback_metrics
         require(
-            not evaluated or self.monitor in trainer.callback_metrics or (may_come and data_of(trainer).collects),
+            not evaluated or self.monitor in logged or (may_come and data_of(trainer).collects),
             f"callbacks.checkpoints.monitor={self.monitor} is not logged. Choose one of {', '.join(evaluated)}.",
         )
         if not is_finished(trainer):
@@ -153,11 +185,21 @@ class Checkpoints(pl.callbacks.Checkpoint):
             return
         self._started -= run["wall_seconds"]
         best = run["best"] or {}  # earlier releases took an infinite score for the best
-        is_comparable = (best.get("monitor"), best.get("mode", "max")) == (self.monitor, self.mode)
-        self.best = best if is_comparable and math.isfinite(best["score"]) else None
+        self.best = best if self._is_comparable(best) and math.isfinite(best["score"]) else None
         old, now = {**ADDED_KEYS, **run["layout"]}, _layout(trainer)
         if changes := [f"{name} {old[name]} → {new}" for name, new in now.items() if old.get(name, new) != new]:
             say(f"Changed: {', '.join(changes)}. The run is no longer bit-identical to an uninterrupted one.")
+
+    def _require_own_folder(self, trainer: pl.Trainer) -> None:
+        """A `last.ckpt` may be replaced only by a later state of its own run."""
+        if not (last := self.directory / "last.ckpt").exists():
+            return
+        stored = glance_at(last)
+        require(
+            stored and stored["run"]["seed"] == data_of(trainer).seed and stored["global_step"] <= trainer.global_step,
+            f"{trainer.default_root_dir} holds a run that this one would write over.\n"
+            f'To continue that run, give fit ckpt_path="{last}". For a new run, choose another default_root_dir.',
+        )
 
     def _save(self, trainer: Any, is_best: bool = False, with_weights: bool = False) -> None:
         trainer.lightning_module.stepper.require_finite_losses()
@@ -203,12 +245,17 @@ class Checkpoints(pl.callbacks.Checkpoint):
 
     def _inherit_best(self, source: Path) -> dict[str, Any] | None:
         """A run that continues in a new folder takes its best checkpoint along, or starts its search again."""
-        if not (self.directory / "best.ckpt").exists():
-            checkpoint = read_checkpoint(source) if source.is_file() else {}
-            if checkpoint.get("run", {}).get("best") != self.best:
-                return None
-            copy_checkpoint(source, checkpoint, self.directory)
+        if (own := self.directory / "best.ckpt").exists():
+            best = glance_at(own).get("run", {}).get("best") or {}
+            return self.best if self._is_comparable(best) else None
+        checkpoint = read_checkpoint(source) if source.is_file() else {}
+        if checkpoint.get("run", {}).get("best") != self.best:
+            return None
+        copy_checkpoint(source, checkpoint, self.directory)
         return self.best
+
+    def _is_comparable(self, best: dict[str, Any]) -> bool:
+        return (best.get("monitor"), best.get("mode", "max")) == (self.monitor, self.mode)
 
 
 @contextmanager
@@ -229,6 +276,13 @@ def stoppable(trainer: Any) -> Iterator[Callable[[], None]]:
     yield check
     while saver is not None and saver._vote(trainer, False):
         pass
+
+
+def _default_monitor(model: pl.LightningModule, env: EnvConfig | None) -> str:
+    """A checkpoint must be chosen on what the method may see, or the result on all else would flatter it."""
+    if not getattr(model, "sees_reward", True):
+        return _LATEST
+    return "eval/return_mean" if env is None or unseen_levels(env) == env else "eval/training_levels/return_mean"
 
 
 def _layout(trainer: Any) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from voltrl.envs import BatchedEnv, env_for_spec, make_envs
 from voltrl.envs.scores import reference_returns
 from voltrl.envs.task_sets import tasks_of
 from voltrl.errors import require, require_positive
-from voltrl.evaluation.playing import MAX_LENGTH, EpisodeResult, evaluate
+from voltrl.evaluation.playing import MAX_LENGTH, EpisodeResult, evaluate, fresh_seed
 from voltrl.evaluation.summary import splits_of, summarize_splits
 from voltrl.limits import require_sizes
 from voltrl.system import distributed
@@ -29,6 +29,7 @@ class Evaluation(pl.Callback):
     """Evaluates in the DataModule's environment after each epoch, and so also after the last update.
 
     It has environments of its own, and plays the same episodes each time, shared out over the ranks, in float32.
+    Only `trainer.test` plays other episodes, because these have chosen `best.ckpt`.
     In Procgen the result is that on unseen levels, and it plays as many episodes on the training levels.
     Does nothing if the DataModule has no environment.
 
@@ -90,7 +91,8 @@ class Evaluation(pl.Callback):
         self._stoppable = partial(stoppable, trainer)
         spec = getattr(pl_module, "spec", None)
         env = env_for_spec(data.env, spec) if spec and stage != "fit" else data.env  # a fit has settled that already
-        self.open(env, data.seed, [distributed.rank()], distributed.world_size())
+        seed = fresh_seed(data.seed) if stage == "test" else data.seed
+        self.open(splits_of(env), seed, [distributed.rank()], distributed.world_size())
         if self._splits[0].spec.episode_length is None:
             say(
                 f"{data.env.id} has no time limit, so evaluation cuts an episode after "
@@ -119,14 +121,14 @@ class Evaluation(pl.Callback):
 
     on_exception = teardown
 
-    def open(self, env: EnvConfig, seed: int, ranks: Iterable[int], world_size: int) -> None:
-        """Make the environments for the episodes that these ranks play."""
-        reference_returns(env)  # refuses wrong ones before any training
-        total = self.episodes * (len(tasks_of(env)) or 1)
+    def open(self, splits: list[EnvConfig], seed: int, ranks: Iterable[int], world_size: int) -> None:
+        """Make the environments for the episodes that these ranks play. `splits_of` describes the `splits`."""
+        reference_returns(splits[0])  # refuses wrong ones before any training
+        total = self.episodes * (len(tasks_of(splits[0])) or 1)
         self._seed, self._shards = seed, [range(rank, total, world_size) for rank in ranks]
         count = max(1, min(self.num_envs, len(self._shards[0])))
         self._splits = [
-            self._cleanup.enter_context(make_envs(each, count, can_resume=False, seed=seed)) for each in splits_of(env)
+            self._cleanup.enter_context(make_envs(each, count, can_resume=False, seed=seed)) for each in splits
         ]
 
     def measure(self, policy: Policy) -> dict[str, Any]:

@@ -49,7 +49,7 @@ def make_envs(
 
 def _build(config: EnvConfig, count: int, *, render: bool, **options: Any) -> BatchedEnv:
     check_settings(config)
-    if _is_in_envpool(config):
+    if is_in_envpool(config):
         return (procgen_game if is_procgen(config) else envpool_task)(config, count, can_resume=options["can_resume"])
     if (batch := native_batch(config, count, render=render, **options)) is not None:
         return batch
@@ -62,14 +62,14 @@ def _build(config: EnvConfig, count: int, *, render: bool, **options: Any) -> Ba
 
 def is_gymnasium(config: EnvConfig) -> bool:
     """Whether `gymnasium.make` builds this environment."""
-    if _is_in_envpool(config) or suite_of(config):
-        return not _is_in_envpool(config)
+    if is_in_envpool(config) or suite_of(config):
+        return not is_in_envpool(config)
     with explaining_failures(config):
         target = resolve(config)
     return not isinstance(target, type) and getattr(target, "entry_point", "") is not None
 
 
-def _is_in_envpool(config: EnvConfig) -> bool:
+def is_in_envpool(config: EnvConfig) -> bool:
     return config.id.startswith("envpool/") or is_procgen(config)
 
 

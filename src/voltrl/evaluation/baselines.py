@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import math
+import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -22,6 +23,9 @@ from voltrl.core.record import unchecked
 from voltrl.core.spaces import Discrete
 from voltrl.datasets.folders import cache_folder
 from voltrl.envs import make_envs
+from voltrl.envs.factory import is_in_envpool
+from voltrl.envs.gym import resolve
+from voltrl.envs.suites.defaults import suite_of
 from voltrl.envs.task_sets import task_names, tasks_of
 from voltrl.errors import UserError
 from voltrl.evaluation.playing import evaluate
@@ -31,10 +35,11 @@ from voltrl.limits import parse_json
 from voltrl.system.console import say
 from voltrl.system.files import write_file
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SECONDS = 60
 
 _MOST_CHOICES, _MOST_COMBINATIONS, _FINALISTS, _SIDE_BY_SIDE = 32, 16, 3, 10
+_SIMULATORS = ("voltrl", "gymnasium", "gymnasium_robotics", "ale_py", "minigrid", "ogbench")
 _KEPT = ("return_mean", "return_std", "score", "success", "episodes")
 
 
@@ -101,9 +106,40 @@ def measure_baselines(
         }
 
 
-def baselines_for(env: EnvConfig, episodes: int, max_length: int | None, seconds: float) -> dict[str, Any] | None:
-    """Measure a task's baselines, or take them from the cache. Return None, with a warning, if they cannot be had."""
-    env = _without_rendering(splits_of(env)[0])
+def is_known_simulator(env: EnvConfig) -> bool:
+    """Whether all of the environment's code is from simulators that we know. Any other code may move real hardware."""
+    import gymnasium
+
+    if tasks := tasks_of(env):
+        return all(map(is_known_simulator, tasks))
+    names = [wrapper["entry_point"] for wrapper in env.wrappers or ()]
+    if not (suite_of(env) or is_in_envpool(env)):
+        if not isinstance(found := resolve(env), gymnasium.envs.registration.EnvSpec):
+            return False
+        names += [found.entry_point or found.vector_entry_point, *(w.entry_point for w in found.additional_wrappers)]
+    modules = [name if isinstance(name, str) else getattr(name, "__module__", "") for name in names]
+    return all(re.split("[.:]", module)[0] in _SIMULATORS for module in modules)
+
+
+def baselines_for(
+    env: EnvConfig, episodes: int, max_length: int | None, seconds: float | None
+) -> dict[str, Any] | None:
+    """Return the baselines of a run that trains in `env`. In Procgen they are those of the unseen levels."""
+    return baselines_in(splits_of(env)[0], episodes, max_length, seconds)
+
+
+def baselines_in(env: EnvConfig, episodes: int, max_length: int | None, seconds: float | None) -> dict[str, Any] | None:
+    """Measure a task's baselines, or take them from the cache. If they cannot be had, say why and return None.
+
+    The actions include full force, so without `seconds` they are sent only to a simulator that we know.
+    """
+    if seconds is None and not is_known_simulator(env):
+        say(
+            f"No baselines are measured, as they use full force and {env.id} may be real hardware. If it is a "
+            f"simulator, give baseline_seconds={SECONDS} to `voltrl train` or `voltrl eval`."
+        )
+        return None
+    env, seconds = _without_rendering(env), seconds or SECONDS
     deadline = time.monotonic() + seconds
 
     def check() -> None:

@@ -38,6 +38,11 @@ class EpisodeResult(_Episode):
     actions: np.ndarray | None = None
 
 
+def fresh_seed(seed: int) -> int:
+    """Return a seed for episodes that the run with this `seed` has never played, so that they chose no checkpoint."""
+    return episode_seed(seed, "test")
+
+
 def evaluate(
     policy: Policy,
     envs: BatchedEnv,

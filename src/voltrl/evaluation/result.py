@@ -29,6 +29,7 @@ def result_of(checkpoint: Checkpoint, env: EnvConfig | None, evaluation: dict[st
         "format": FORMAT_VERSION,
         "experiment": (run.get("config") or {}).get("experiment"),
         "env": env and env.id,
+        "env_settings": env and _settings_of(env),
         "updates": checkpoint.get("global_step"),
         **{key: run.get(key) for key in ("seed", "env_steps", "wall_seconds", "data_return")},
         **(evaluation or _NO_EVALUATION),
@@ -36,6 +37,12 @@ def result_of(checkpoint: Checkpoint, env: EnvConfig | None, evaluation: dict[st
         "baselines": None,
         "versions": versions(),
     }
+
+
+def _settings_of(env: EnvConfig) -> dict[str, Any]:
+    """The wrappers, the constructor's arguments, and any other setting that is not at its default."""
+    given = {key: value for key, value in env.to_dict().items() if key != "id" and value is not None}
+    return {"wrappers": [], **given}
 
 
 def versions() -> dict[str, str]:

@@ -3,22 +3,26 @@
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from pydantic import NonNegativeFloat, PositiveInt
 
 from voltrl.callbacks import Evaluation
 from voltrl.cli.commands.acting import acting_precision, model_settings, open_policy
-from voltrl.cli.config.build import quieten_libraries
+from voltrl.cli.config.build import build_env, quieten_libraries
 from voltrl.cli.config.calling import call
 from voltrl.cli.config.compose import Config, Given
 from voltrl.cli.run.devices import acting_device
 from voltrl.cli.run.folder import new_folder
 from voltrl.cli.run.outputs import show_result, write_result
+from voltrl.cli.run.text_files import stored_result
+from voltrl.core import EnvConfig
 from voltrl.envs import make_envs
+from voltrl.envs.suites.procgen_levels import is_procgen, levels_to_test
 from voltrl.errors import require, require_positive
-from voltrl.evaluation.baselines import SECONDS
+from voltrl.evaluation.baselines import baselines_in, is_known_simulator
 from voltrl.evaluation.filming import film
-from voltrl.evaluation.summary import splits_of
+from voltrl.evaluation.playing import fresh_seed
 from voltrl.limits import require_sizes
 from voltrl.paths import user_path
 from voltrl.system.arguments import convert
@@ -45,34 +49,64 @@ def _evaluate(
     model: Config,
     env: Config,
 ) -> None:
-    """By default this repeats the evaluation that was logged for the checkpoint, batch for batch."""
+    """With the run's own `seed`, this repeats the evaluation that was logged for the checkpoint, batch for batch."""
     started = time.monotonic()
     require_positive(max_length=max_length)
     require_sizes("", episodes=episodes)
-    require(
-        run_dir is None or not (user_path(run_dir) / "config.yaml").exists(),
-        f"{run_dir} holds a training run, whose result.json this would replace. Give another run_dir.",
-    )
+    if run_dir is not None:
+        _require_room(user_path(run_dir), video)
     policy, chosen, checkpoint = open_policy(ckpt_path, env, model_settings(model, mpc), acting_device(device))
     trained, logged = checkpoint.get("run", {}), checkpoint.get("callbacks", {}).get("Evaluation", {})
     playing = {key: logged[key] for key in ("episodes", "num_envs", "max_length") if key in logged}
     playing |= {key: value for key, value in {"episodes": episodes, "max_length": max_length}.items() if value}
     evaluation = call(Evaluation, playing, prefix=f"{ckpt_path}: ")
-    seed = trained.get("seed", 0) if seed is None else seed
-    stored = (trained.get("config") or {}).get("baseline_seconds", SECONDS)
-    seconds = convert("baseline_seconds", stored if baseline_seconds is None else baseline_seconds, NonNegativeFloat)
+    seed = fresh_seed(trained.get("seed") or 0) if seed is None else seed
+    if baseline_seconds is None:  # a stored setting may skip the baselines, but it never asks to move hardware
+        stored = (trained.get("config") or {}).get("baseline_seconds")
+        baseline_seconds = stored if stored == 0 or is_known_simulator(chosen) else None
+    seconds = convert("baseline_seconds", baseline_seconds, NonNegativeFloat | None)
+    splits = _splits(chosen, env, trained.get("env"))
     # A matrix product's last bits depend on its batch, so the episodes are grouped as the run's ranks grouped them.
     ranks = convert(f"{ckpt_path}: devices", trained.get("layout", {}).get("devices", 1), PositiveInt)
     with acting_precision(matmul_precision, checkpoint), ExitStack() as cleanup:
         cleanup.callback(evaluation.teardown)
-        evaluation.open(chosen, seed, range(min(ranks, evaluation.episodes * policy.spec.task_count)), ranks)
+        evaluation.open(splits, seed, range(min(ranks, evaluation.episodes * policy.spec.task_count)), ranks)
         summary = evaluation.measure(policy)
     folder = new_folder("eval") if run_dir is None else user_path(run_dir)
-    facts = {"ckpt_path": str(ckpt_path), "evaluation_seed": seed, "wall_seconds": time.monotonic() - started}
+    facts: dict[str, Any] = {"ckpt_path": str(ckpt_path), "evaluation_seed": seed}
+    facts |= {"wall_seconds": time.monotonic() - started}
     facts |= {"settings": settings} if (settings := model_settings(model, mpc)) else {}
-    show_result(write_result(folder, checkpoint, chosen, summary, evaluation.max_length, seconds, **facts))
+    facts |= {"video": True} if video else {}
+    result = write_result(
+        folder, checkpoint, splits[0], summary, **facts
+    )  # it stands, whatever the simulator does next
+    if seconds != 0:
+        baselines = baselines_in(splits[0], evaluation.episodes, evaluation.max_length, seconds)
+        result = write_result(folder, checkpoint, splits[0], summary, **facts, baselines=baselines)
+    show_result(result)
     say(f"{'Saved':<12}{folder / 'result.json'}")
     if video:
-        with make_envs(splits_of(chosen)[0], render=True, seed=seed) as envs:
+        with make_envs(splits[0], render=True, seed=seed) as envs:
             for task in range(policy.spec.task_count):
                 say(f"{'Video':<12}{film(policy, envs, folder / 'media' / 'eval', seed, task)}")
+
+
+def _splits(chosen: EnvConfig, typed: Config, stored: Config | None) -> list[EnvConfig]:
+    """Procgen's levels of training come from the checkpoint alone. Typed levels are those to test on."""
+    if not is_procgen(chosen):
+        return [chosen]
+    trained = build_env(stored) if stored else None
+    return levels_to_test(chosen, trained, typed["start_level"], typed["num_levels"])
+
+
+def _require_room(folder: Path, video: bool) -> None:
+    """Only the files of an earlier `voltrl eval` may be replaced."""
+    require(
+        not (folder / "config.yaml").exists(),
+        f"{folder} holds a training run, whose result.json this would replace. Give another run_dir.",
+    )
+    earlier = stored_result(folder)
+    others = [] if "evaluation_seed" in earlier else list(folder.glob("result.json"))
+    if video and not earlier.get("video"):
+        others += [*folder.glob("media/eval.mp4"), *folder.glob("media/eval-*.mp4")]
+    require(not others, f"This would replace {', '.join(map(str, others))}. Give another run_dir.")

@@ -67,6 +67,25 @@ def unseen_levels(config: EnvConfig) -> EnvConfig:
     return replace(config, start_level=first, num_levels=max(1, LEVELS - 1 - first))
 
 
+def levels_to_test(env: EnvConfig, trained: EnvConfig | None, start: int | None, size: int | None) -> list[EnvConfig]:
+    """Return the game on the levels to test on. If those are all unseen, add the game on the levels of training.
+
+    Args:
+        trained: The environment of training, if it is known.
+        start, size: The levels that the user has chosen. By default they are all those after the training ones.
+    """
+    seen = levels_of(trained) if trained is not None and is_procgen(trained) else None
+    if start is None:
+        start = seen.start + seen.size if seen is not None and size != 0 else 0
+    if size is None:
+        size = max(1, LEVELS - 1 - start) if start else 0
+    tested = replace(env, start_level=start, num_levels=size)
+    if seen is None or levels_of(tested)[:2] != seen[:2] or not (size and seen.size):
+        return [tested]
+    are_unseen = start >= seen.start + seen.size or start + size <= seen.start
+    return [tested, replace(env, start_level=seen.start, num_levels=seen.size)] if are_unseen else [tested]
+
+
 def return_range(config: EnvConfig) -> tuple[float, float] | None:
     levels = levels_of(config)
     return dict(zip(("easy", "hard"), _GAMES[levels.game], strict=True)).get(levels.difficulty)
