@@ -115,14 +115,16 @@ def test_training_resuming_acting_and_export_obey_the_mask(name):
         assert (outputs["action_arm"].shape, outputs["action_lamps"].shape) == ((30, 1), (30, 2))
 
 
-def test_act_checks_its_mask(capsys):
+def test_act_checks_its_mask():
     policy = QTransformer(Spec(Discrete(4), Discrete(3)).with_mask(), width=8, heads=2).policy()
     assert [policy.act(1, action_mask=np.eye(3, dtype=np.int8)[n]) for n in range(3)] == [0, 1, 2]
-    for mask, message in [([0, 0, 0], "allows no action"), ([1, 1], "has 3 flags")]:
+    for mask, message in [
+        ([0, 0, 0], "allows no action"),
+        ([1, 1], "has 3 flags"),
+        (None, "trained with action masks"),
+    ]:
         with pytest.raises(UserError, match=message):
             policy.act(1, action_mask=mask)
-    policy.act(1)
-    assert "got no action_mask" in capsys.readouterr().out
     with pytest.raises(UserError, match="without action masks"):
         SAC(Spec(Box((1,)), Box.unit(1))).policy().act([0], action_mask=[1])
 

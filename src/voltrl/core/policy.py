@@ -17,7 +17,6 @@ from voltrl.core.spaces import Text
 from voltrl.core.spec import BESIDE_MASK, MASK, Spec
 from voltrl.errors import UserError, did_you_mean, require
 from voltrl.graphs.function import NO_GRAPH, GraphedFunction, History
-from voltrl.system.console import say_once
 from voltrl.system.tree import Tree, leaves, map_tree
 
 _WITHOUT_MODES = {nn.Linear, nn.Conv2d, nn.LayerNorm, nn.Sequential, nn.Tanh, nn.ReLU, nn.ELU, nn.SiLU}
@@ -127,6 +126,12 @@ class Policy(nn.Module):
         A policy for a task set also needs the `task`'s id or name. Padding is added and removed here.
         If training used Gymnasium's `NormalizeObservation`, give the raw observation: it is normalised here.
         """
+        is_in_observation = isinstance(observation, Mapping) and observation.get(MASK) is not None
+        require(
+            not self.spec.has_mask or action_mask is not None or is_in_observation,
+            "This policy was trained with action masks, and without one it could choose a forbidden action.\n"
+            'Pass the mask, as in act(observation, action_mask=info["action_mask"]). Ones allow every action.',
+        )
         number = self.task_number(task)
         own = self.spec if number is None else self.spec.tasks[number].spec
         is_padded = number is not None and np.shape(observation)[-1:] == (self.spec.feature_size,)
@@ -178,7 +183,7 @@ def _as_tensor(device: torch.device, values: Any) -> torch.Tensor:
 
 
 def as_batch(spec: Spec, observation: Any, action_mask: Any = None) -> tuple[Tree, int | None]:
-    """The encoded observation with a batch axis, and that axis's size if it came with one."""
+    """The encoded observation with a batch axis, and that axis's size if it came with one. No mask allows all."""
     if not spec.has_mask:
         require(action_mask is None, "This model was trained without action masks, so it takes no action_mask.")
         return _as_batch(spec, observation)
@@ -188,8 +193,6 @@ def as_batch(spec: Spec, observation: Any, action_mask: Any = None) -> tuple[Tre
         action_mask = observation.get(MASK)
     is_bare = list(own) == [BESIDE_MASK] and not isinstance(observation, Mapping)
     encoded, count = _as_batch(replace(spec, observation=own), {BESIDE_MASK: observation} if is_bare else observation)
-    if action_mask is None:
-        say_once("Warning: act() got no action_mask, so it takes all actions to be allowed.")
     parts = spec.action.parts if isinstance(spec.action, Composite) else spec.action
     mask = mask_rows(parts, action_mask, 1 if count is None else count)
     has_option = np.logical_or.reduceat(mask, np.cumsum([0, *spec.action.choices[:-1]]), 1)
