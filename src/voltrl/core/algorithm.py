@@ -27,7 +27,7 @@ from voltrl.training.accumulating import AccumulatingStepper
 from voltrl.training.compiling import Compilation
 from voltrl.training.loop import UpdateLoop, data_of
 from voltrl.training.metrics import Means
-from voltrl.training.optimizers import Optimization, with_settings
+from voltrl.training.optimizers import Optimization, with_frozen_weights, with_settings
 from voltrl.training.stepping import Stepper
 from voltrl.training.trainer_settings import TrainerSettings
 
@@ -189,7 +189,10 @@ class Algorithm(pl.LightningModule):
             say(f"{'Optimiser':<12}{name}: {optimization}")
         kind = Stepper if batches == 1 else partial(AccumulatingStepper, batches=batches)
         self.stepper = kind(self, optimizations)
-        return [optimization.optimizer for optimization in optimizations.values()]
+        optimizers = [optimization.optimizer for optimization in optimizations.values()]
+        for optimizer in optimizers:
+            optimizer.register_load_state_dict_pre_hook(with_frozen_weights)
+        return optimizers
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         self.stepper.clip(optimizer)

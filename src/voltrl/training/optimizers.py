@@ -64,6 +64,25 @@ def with_settings(own: dict[str, Optimization], settings: Mapping[str, Any]) -> 
     }
 
 
+def with_frozen_weights(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """Fit an optimiser's saved state to one that also has frozen weights, which the saved one may have left out."""
+    groups, own = optimizer.param_groups, optimizer.state_dict()["param_groups"]
+    places = [
+        [place for place, weight in zip(numbered["params"], group["params"], strict=True) if weight.requires_grad]
+        for numbered, group in zip(own, groups, strict=True)
+    ]
+    if [len(each) for each in places if each] != [len(group["params"]) for group in saved["param_groups"]]:
+        return saved
+    state, settings = {}, iter(saved["param_groups"])
+    for group, trained in zip(own, places, strict=True):
+        if trained:
+            stored = next(settings)
+            pairs = zip(stored["params"], trained, strict=True)
+            state |= {place: saved["state"][old] for old, place in pairs if old in saved["state"]}
+            group.update(stored, params=group["params"])
+    return {"state": state, "param_groups": own}
+
+
 def _changed(own: Optimization, settings: dict[str, Any], key: str) -> Optimization:
     ours = {
         name: convert(f"{key}.{name}", settings[name], kind) for name, kind in _OWN_KEYS.items() if name in settings

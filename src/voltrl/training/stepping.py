@@ -40,6 +40,8 @@ class Stepper:
         parameters = self.optimizations[name].parameters
         for parameter in parameters:
             parameter.grad = None
+        if not (parameters := [parameter for parameter in parameters if parameter.requires_grad]):
+            return loss.detach().float().clone()
         if Recording.current is not None or not self._needs_lightning:
             loss.backward(inputs=parameters)
             return loss.detach().float().clone() if self._needs_lightning else loss
@@ -55,6 +57,8 @@ class Stepper:
         if self._needs_lightning:
             distributed.average_([loss, *(p.grad for p in optimization.parameters if p.grad is not None)])
         self.model.record(**{f"{name}_loss": loss})
+        if not any(parameter.requires_grad for parameter in optimization.parameters):
+            return None
         if (recording := Recording.current) is not None:
             return self._record_step(recording, name, optimization)
         if loss.is_cpu:  # this would make the host wait for a GPU, whose losses are checked when they are logged
