@@ -1,10 +1,14 @@
 """`voltrl collect` records a policy's episodes as a dataset."""
 
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+from filelock import FileLock, Timeout
 
 from voltrl.checkpoint.format import Checkpoint
 from voltrl.cli.commands.acting import acting_precision, choose_env, model_settings, open_policy
@@ -20,9 +24,11 @@ from voltrl.datasets.minari_hub import is_minari_id
 from voltrl.envs import env_spec
 from voltrl.envs.factory import is_gymnasium
 from voltrl.envs.task_sets import tasks_of
-from voltrl.errors import require
+from voltrl.errors import UserError, require
 from voltrl.paths import user_path
 from voltrl.system.console import say
+from voltrl.system.files import write_error
+from voltrl.system.tree import Tree
 
 
 def run(config: Config, given: Given) -> None:
@@ -48,7 +54,7 @@ def _collect(
 ) -> None:
     require((policy == "random") == (ckpt_path is None), "Give either ckpt_path=FILE, or policy=random env.id=ID.")
     path, write = _minari_target(out) if format == "minari" else _hdf5_target(out)
-    require(overwrite or not path.exists(), f"{path} exists. Choose another name, or add overwrite=true.")
+    _require_free(path, overwrite)
     settings, place = model_settings(model, mpc), acting_device(device)
     checkpoint: Checkpoint = {}
     actor: Policy | list[Policy]
@@ -73,11 +79,40 @@ def _collect(
         format == "hdf5" or is_gymnasium(chosen),
         f"Minari describes a Gymnasium environment, and {chosen.id} is a simulator of another kind. Write FILE.hdf5.",
     )
-    with acting_precision(matmul_precision, checkpoint):
+
+    def write_if_free(path: Path, chunks: Iterator[Tree], *facts: Any) -> None:
+        def checked() -> Iterator[Tree]:
+            yield from chunks
+            _require_free(path, overwrite)  # another program may have put a file there by now
+
+        write(path, checked(), *facts)
+
+    with _only_writer(path), acting_precision(matmul_precision, checkpoint):
+        _require_free(path, overwrite)
         episodes, mean_return = record_dataset(
-            path, actor, chosen, steps=steps, seed=seed, explore=explore, origin=origin, write=write
+            path, actor, chosen, steps=steps, seed=seed, explore=explore, origin=origin, write=write_if_free
         )
     say(f"Wrote {path}: {steps:,} steps in {episodes:,} episodes of {chosen.id}, mean return {mean_return:.1f}.")
+
+
+def _require_free(path: Path, overwrite: bool) -> None:
+    require(overwrite or not os.path.lexists(path), f"{path} exists. Choose another name, or add overwrite=true.")
+
+
+@contextmanager
+def _only_writer(path: Path) -> Iterator[None]:
+    lock = FileLock(path.with_name(f".{path.name}.lock"), timeout=0)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise UserError(f"Another command is writing {path}. Choose another name.") from None
+    except OSError as error:
+        raise write_error(path, error) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _hdf5_target(out: str) -> tuple[Path, Callable[..., None]]:
