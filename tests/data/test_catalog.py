@@ -1,8 +1,10 @@
+import hashlib
 import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.request import Request
 
 import pytest
 import torch
@@ -11,6 +13,8 @@ from voltrl.core import EnvConfig
 from voltrl.data import OfflineDataModule
 from voltrl.datasets import catalog
 from voltrl.datasets.catalog import dataset_env, dataset_file
+from voltrl.datasets.d4rl_names import D4RL_FILES, d4rl_hashes
+from voltrl.datasets.download import DownloadError, _Redirects
 from voltrl.errors import UserError
 
 from support import write_hdf5
@@ -20,12 +24,19 @@ from support import write_hdf5
 def server(tmp_path, monkeypatch):
     """A stand-in for D4RL's server on the loopback address. `files` maps a path to (body, declared length).
 
-    Each of `faults` spoils one answer: "busy", or the number of bytes after which the connection closes.
+    Each of `faults` spoils one answer: "busy", or the number of bytes after which the connection closes. `links` maps
+    a path to another and its hash, as Hugging Face redirects.
     """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             instance.requests.append(self.path)
+            if self.path in instance.links:
+                self.send_response(302)
+                for header in zip(("Location", "X-Linked-Etag"), instance.links[self.path], strict=True):
+                    self.send_header(*header)
+                self.end_headers()
+                return
             if self.path not in instance.files:
                 self.send_error(404)
                 return
@@ -56,6 +67,9 @@ def server(tmp_path, monkeypatch):
         instance.faults, instance.starts, instance.resumes = [], [], True
         instance.content, instance.cache = write_hdf5("source.hdf5").read_bytes(), tmp_path / "cache"
         monkeypatch.setattr(catalog, "D4RL_URL", instance.url)
+        monkeypatch.setattr(catalog, "D4RL_MIRROR", f"{instance.url}/copy")
+        instance.hashes, instance.links = {}, {}
+        monkeypatch.setattr(catalog, "d4rl_hashes", lambda: instance.hashes)
         monkeypatch.delenv("VOLTRL_D4RL_URL")
         monkeypatch.setenv("D4RL_DATASET_DIR", str(instance.cache))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -111,14 +125,45 @@ def test_a_failed_download_leaves_no_file_and_can_be_repeated(server, answer, me
     path = "/gym_mujoco_v2/hopper_medium-v2.hdf5"
     if answer(server.content):
         server.files[path] = answer(server.content)
-    with pytest.raises(UserError, match=f"{message}.*\n.*VOLTRL_D4RL_URL"):
+    with pytest.raises(UserError, match=f"{message}.*\n.*\n.*VOLTRL_D4RL_URL"):
         dataset_file("hopper-medium-v2")
     assert list(server.cache.glob("[!.]*")) == []
     server.files[path] = (server.content, None)
     assert dataset_file("hopper-medium-v2").read_bytes() == server.content
 
 
-HOPPER = "/gym_mujoco_v2/hopper_medium-v2.hdf5"
+HOPPER, COPY = "/gym_mujoco_v2/hopper_medium-v2.hdf5", "/copy/hopper_medium-v2.hdf5"
+
+
+def test_a_file_with_another_hash_is_thrown_away_and_the_mirror_is_tried(server):
+    other = write_hdf5("other.hdf5", rewards=torch.ones(8)).read_bytes()
+    server.hashes["hopper-medium-v2"] = hashlib.sha256(server.content).hexdigest()
+    server.files[HOPPER] = server.files[COPY] = (other, len(other))
+    with pytest.raises(UserError, match=r"its SHA-256 is.*\n.*its SHA-256 is"):
+        dataset_file("hopper-medium-v2")
+    assert [file.name for file in server.cache.iterdir() if file.suffix != ".lock"] == []
+    server.files[COPY] = (server.content, len(server.content))
+    assert dataset_file("hopper-medium-v2").read_bytes() == server.content
+
+
+def test_the_hash_that_a_server_publishes_is_checked(server):
+    server.files["/blob"], server.links[COPY] = (server.content, None), ("/blob", f'"{"0" * 64}"')
+    with pytest.raises(UserError, match="the published one is 000"):
+        dataset_file("hopper-medium-v2")
+    server.links[COPY] = ("/blob", f'"{hashlib.sha256(server.content).hexdigest()}"')
+    assert dataset_file("hopper-medium-v2").read_bytes() == server.content
+
+
+def test_downloads_stay_on_https():
+    assert all(url.startswith("https://") for url in (catalog.D4RL_URL, catalog.D4RL_MIRROR, catalog.TDMPC2_URL))
+    with pytest.raises(DownloadError, match="not HTTPS"):
+        _Redirects().redirect_request(Request("https://127.0.0.1/a"), None, 302, "", {}, "http://127.0.0.1/b")
+
+
+def test_every_published_hash_belongs_to_one_dataset():
+    hashes = d4rl_hashes()
+    assert hashes.keys() <= D4RL_FILES.keys()
+    assert len({bytes.fromhex(digest) for digest in hashes.values() if len(digest) == 64}) == 83
 
 
 @pytest.mark.parametrize(
@@ -141,7 +186,7 @@ def test_a_download_retries_and_goes_on_where_it_stopped(server, faults, resumes
 @pytest.mark.parametrize("changes", [False, True])
 def test_a_later_run_resumes_unless_the_file_has_changed(server, changes):
     server.files[HOPPER], server.faults = (server.content, len(server.content)), [3000, *["busy"] * 3]
-    with pytest.raises(UserError, match=r"503.*first 3,000 bytes are kept"):
+    with pytest.raises(UserError, match=r"503.*\n.*first 3,000 bytes are kept"):
         dataset_file("hopper-medium-v2")
     content = write_hdf5("new.hdf5", observations=torch.ones(8, 3)).read_bytes() if changes else server.content
     server.files[HOPPER] = (content, len(content))
@@ -152,7 +197,7 @@ def test_a_later_run_resumes_unless_the_file_has_changed(server, changes):
 def test_a_missing_file_is_not_asked_for_again_and_a_huge_one_is_not_fetched(server):
     with pytest.raises(UserError, match="404"):
         dataset_file("hopper-medium-v2")
-    assert server.requests == [HOPPER]
+    assert server.requests == [HOPPER, COPY]
     server.files[HOPPER] = (server.content, 10**18)
     with pytest.raises(UserError, match="of disk is free"):
         dataset_file("hopper-medium-v2")

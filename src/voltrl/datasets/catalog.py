@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from voltrl.core.env_config import EnvConfig
 from voltrl.datasets.containers import open_arrays
-from voltrl.datasets.d4rl_names import D4RL_FILES, d4rl_env
+from voltrl.datasets.d4rl_names import D4RL_FILES, adroit_env, d4rl_env, d4rl_hashes
 from voltrl.datasets.download import download
 from voltrl.datasets.folders import d4rl_folder, data_folder, minari_folder
 from voltrl.datasets.formats import header, lerobot_meta, minari, robomimic, tdmpc2
@@ -20,7 +20,8 @@ from voltrl.errors import did_you_mean, require
 from voltrl.paths import user_path
 from voltrl.system.files import write_error
 
-D4RL_URL = "http://rail.eecs.berkeley.edu/datasets/offline_rl"
+D4RL_URL = "https://rail.eecs.berkeley.edu/datasets/offline_rl"
+D4RL_MIRROR = "https://huggingface.co/datasets/imone/D4RL/resolve/main"  # a third party's copy, without folders
 TDMPC2_URL = "https://huggingface.co/datasets/nicklashansen/tdmpc2/resolve/main"
 
 _UNKNOWN = EnvConfig("unknown")
@@ -125,6 +126,8 @@ def _env(dataset: str, default: EnvConfig | None) -> EnvConfig | None:
                 return None
             if "voltrl" in getattr(arrays, "attrs", {}) and (env := header.load(arrays.attrs["voltrl"], first)[1]):
                 return env
+    if default and default.id == adroit_env(dataset):
+        return default
     return d4rl_env(Path(dataset).name, default=_UNKNOWN)
 
 
@@ -142,10 +145,15 @@ def create_once(path: Path, create: Callable[[Path], None]) -> Path:
 
 
 def _download_d4rl(dataset: str, path: Path) -> None:
-    mirror = os.environ.get("VOLTRL_D4RL_URL", "").rstrip("/")
-    file = D4RL_FILES[dataset]
-    urls = [f"{mirror}/{path.name}", f"{mirror}/{file}"] if mirror else [f"{D4RL_URL}/{file}"]
-    download(urls, path, f"Try again, set VOLTRL_D4RL_URL to a mirror, or put the file at {path} yourself.")
+    """The user's own mirror replaces both servers. It is trusted, like a file that the user puts in place."""
+    file, advice = (
+        D4RL_FILES[dataset],
+        f"Try again, set VOLTRL_D4RL_URL to a mirror, or put the file at {path} yourself.",
+    )
+    if own := os.environ.get("VOLTRL_D4RL_URL", "").rstrip("/"):
+        download([f"{own}/{path.name}", f"{own}/{file}"], path, advice)
+    else:
+        download([f"{D4RL_URL}/{file}", f"{D4RL_MIRROR}/{path.name}"], path, advice, d4rl_hashes().get(dataset))
 
 
 def _download_tdmpc2_chunk(path: Path) -> None:

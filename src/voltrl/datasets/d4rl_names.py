@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 from voltrl.core.env_config import EnvConfig
 
@@ -31,6 +32,26 @@ def d4rl_env(name: str, default: EnvConfig) -> EnvConfig | None:
     if task in _LOCOMOTION:
         return EnvConfig(_LOCOMOTION[task])
     return None if task in _HAND or re.match(r"antmaze[-_]|Ant_maze_|maze2d[-_]|(mini_)?kitchen[-_]", name) else default
+
+
+def adroit_env(dataset: str) -> str | None:
+    """Return the id of Gymnasium-Robotics' relative of a hand task. It is used only if a recipe names it."""
+    task = (d4rl_name(dataset) or "").partition("-")[0]
+    return f"AdroitHand{task.title()}-v1" if task in _HAND else None
+
+
+def d4rl_name(dataset: str) -> str | None:
+    """Return D4RL's name for one of its datasets, given that name, its file's path, or the id of Minari's copy."""
+    if copy := re.search(r"(?:^|/)D4RL/(\w+)/([\w-]+-v\d+)/?$", dataset):
+        return f"{copy[1]}-{copy[2]}"
+    by_file = {Path(file).name: name for name, file in D4RL_FILES.items()}
+    return dataset if dataset in D4RL_FILES else by_file.get(Path(dataset).name)
+
+
+def d4rl_hashes() -> dict[str, str]:
+    """Return the SHA-256 of each dataset for which one is published."""
+    lines = Path(__file__).with_name("d4rl_hashes.txt").read_text(encoding="utf-8").splitlines()
+    return {name: digest for digest, name in (line.split() for line in lines if not line.startswith("#"))}
 
 
 def _locomotion() -> Iterator[tuple[str, str]]:

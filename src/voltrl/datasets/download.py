@@ -1,5 +1,6 @@
-"""This module downloads files over HTTP. A partial file has a hidden name, and later attempts resume it."""
+"""This module downloads and checks files. A partial file has a hidden name, and later attempts resume it."""
 
+import hashlib
 import http.client
 import json
 import os
@@ -31,11 +32,14 @@ class DownloadError(Exception):
         self.transient = transient
 
 
-def download(urls: Sequence[str], path: Path, advice: str) -> None:
-    """Fetch a dataset from the first URL that has it. `path` appears only when the file is complete and opens."""
-    say(f"Downloading {urls[0]} to {path}", every_rank=True)
-    partial, failures = _PartialDownload(path), []
+def download(urls: Sequence[str], path: Path, advice: str, sha256: str | None = None) -> None:
+    """Fetch a dataset from the first URL that has it. `path` appears only when the file is complete and opens.
+
+    The file must have the hash `sha256`, or else the one that its server publishes, if any.
+    """
+    partial, failures = _PartialDownload(path, sha256), []
     for url in urls:
+        say(f"Downloading {url} to {path}", every_rank=True)
         try:
             with_retries(lambda url=url: partial.complete(url), lambda: partial.size)  # type: ignore[misc]
             return
@@ -59,11 +63,24 @@ def with_retries(attempt: Callable[[], None], progress: Callable[[], int] = int)
             time.sleep(pause)
 
 
+class _Redirects(urllib.request.HTTPRedirectHandler):
+    """Stays on HTTPS, and keeps the SHA-256 that Hugging Face gives when it redirects to a large file."""
+
+    sha256: str | None = None
+
+    def redirect_request(self, req: Any, fp: Any, code: int, msg: str, headers: Any, newurl: str) -> Any:
+        if req.type == "https" and not newurl.startswith("https:"):
+            raise DownloadError(f"it leads to {newurl}, which is not HTTPS", transient=False)
+        if published := re.fullmatch(r'"?([0-9a-f]{64})"?', headers["X-Linked-Etag"] or ""):
+            self.sha256 = published[1]
+        return super().redirect_request(req, fp, code, msg, headers, newurl)
+
+
 class _PartialDownload:
     """A partial download. A second file records the URL, size and version of the file that its bytes come from."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, sha256: str | None) -> None:
+        self._path, self._sha256 = path, sha256
         self._bytes, self._origin = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "origin"))
 
     @property
@@ -71,7 +88,8 @@ class _PartialDownload:
         return self._bytes.stat().st_size if self._bytes.exists() else 0
 
     def complete(self, url: str) -> None:
-        total = self._fetch(url)
+        redirects = _Redirects()
+        total = self._fetch(url, urllib.request.build_opener(redirects))
         if total is not None and self.size < total:
             raise DownloadError(f"the connection closed after {self.size:,} of {total:,} bytes", transient=True)
         try:
@@ -83,16 +101,22 @@ class _PartialDownload:
                 self._discard()
             problem = re.split(r"\.\s| \(", str(error).removeprefix(str(self._bytes)))[0]
             raise DownloadError(f"the answer{problem}", transient=may_be_cut) from None
+        if expected := self._sha256 or redirects.sha256:
+            with self._bytes.open("rb") as file:
+                found = hashlib.file_digest(file, "sha256").hexdigest()
+            if found != expected:
+                self._discard()
+                raise DownloadError(f"its SHA-256 is {found}, and the published one is {expected}", transient=False)
         sync(self._bytes)
         os.replace(self._bytes, self._path)
         self._discard()
 
-    def _fetch(self, url: str) -> int | None:
+    def _fetch(self, url: str, opener: urllib.request.OpenerDirector) -> int | None:
         """Append the missing bytes, or start over if the server cannot resume. Return the full size, if known."""
         known = self._known_origin(url)
         headers = {"Range": f"bytes={self.size}-"} if known else {}
         with self._network():
-            response = urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=_TIMEOUT_SECONDS)
+            response = opener.open(urllib.request.Request(url, headers=headers), timeout=_TIMEOUT_SECONDS)
         with response, task_bar() as bar:
             start, total = _content_range(response)
             origin = {
