@@ -28,6 +28,7 @@ class FQL(EncoderAlgorithm):
         discount: γ, the factor by which each later reward counts less.
         alpha: α, the weight that holds the actor near the flow. It is the one setting to tune for each task.
         normalize_q: Divides the actor's value term by mean |Q|, so that α does not depend on the rewards' scale.
+        reward_shift: It is added to each reward. The paper uses −1 for D4RL's antmaze.
         flow_steps: The steps of Euler's method that take noise to an action.
         target_value: The target takes the `mean` of the two critics, or their `min`.
         target_rate: τ. In each update, the target networks move this share of the way to the trained ones.
@@ -45,6 +46,7 @@ class FQL(EncoderAlgorithm):
         discount: float = 0.99,
         alpha: float = 10.0,
         normalize_q: bool = False,
+        reward_shift: float = 0.0,
         flow_steps: int = 10,
         target_value: Literal["mean", "min"] = "mean",
         target_rate: float = 0.005,
@@ -60,7 +62,7 @@ class FQL(EncoderAlgorithm):
         require_not_negative(alpha=alpha)
         require(target_value in ("mean", "min"), f"model.target_value is mean or min, not {target_value}.")
         self.lr, self.discount, self.alpha, self.normalize_q = lr, discount, alpha, normalize_q
-        self.flow_steps, self.target_value = flow_steps, target_value
+        self.reward_shift, self.flow_steps, self.target_value = reward_shift, flow_steps, target_value
         options: dict[str, Any] = {"standardize": standardize, "normalized": True, "shift": random_shift}
         self.encoder = StandardizedEncoder(self.spec, self.encoding, **options)
         pair = self.encoder.size + spec.action.size
@@ -84,7 +86,8 @@ class FQL(EncoderAlgorithm):
             next_state = self.encoder(batch["next", "observation"])
             next_action = self.actor(next_state, torch.randn_like(batch["action"])).clamp(-1, 1)
             values = self.target_critic(next_state, next_action)
-            target = td_target(batch, values.mean(0) if self.target_value == "mean" else values.amin(0), self.discount)
+            next_value = values.mean(0) if self.target_value == "mean" else values.amin(0)
+            target = td_target(batch, next_value, self.discount, lambda reward: reward + self.reward_shift)
         errors = self.critic(state, batch["action"]) - target
         return td_mean(batch, errors.square().mean(0), errors)
 

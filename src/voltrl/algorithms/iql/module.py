@@ -1,11 +1,12 @@
 """Implicit Q-learning (Kostrikov, Nair and Levine, 2022) never asks its critic about an action outside the data."""
 
+import math
 from functools import partial
 from typing import Any
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
 from voltrl.algorithms.iql.policy import Actor, IQLPolicy
 from voltrl.core import Optimization, Spec, td_errors, td_mean, td_target
@@ -33,6 +34,8 @@ class IQL(EncoderAlgorithm):
             worst episode 1,000 apart, as the paper does for locomotion. For antmaze, it uses 1 and −1.
         target_rate: τ. In each update, the target networks move this share of the way to the trained ones.
         actor_lr_decay: Lowers the actor's rate to 0 over the run, along a half cosine.
+        actor_dropout: The share of the actor's hidden units that each update drops. The paper uses 0.1 for Adroit and
+            Kitchen.
         standardize: Scales the observation's vectors by the dataset's mean and deviation.
         random_shift: In an update, each image moves by up to so many pixels. None is 1/21 of its side.
     """
@@ -53,6 +56,7 @@ class IQL(EncoderAlgorithm):
         reward_shift: float = 0.0,
         target_rate: float = 0.005,
         actor_lr_decay: bool = True,
+        actor_dropout: float = 0.0,
         standardize: bool = True,
         random_shift: int | None = None,
         **encoding: Any,
@@ -61,7 +65,7 @@ class IQL(EncoderAlgorithm):
         spec.require_continuous_actions(type(self).__name__)
         require_sizes("model", width=width, layers=layers)
         require_positive(lr=lr, reward_scale=reward_scale)
-        require_fraction(discount=discount, expectile=expectile, target_rate=target_rate)
+        require_fraction(discount=discount, expectile=expectile, target_rate=target_rate, actor_dropout=actor_dropout)
         require_not_negative(inverse_temperature=inverse_temperature)
         self.lr, self.discount, self.actor_lr_decay = lr, discount, actor_lr_decay
         self.expectile, self.inverse_temperature = expectile, inverse_temperature
@@ -73,6 +77,9 @@ class IQL(EncoderAlgorithm):
         self.critic = Critics(self.encoder.size, spec.action.size, width, layers)
         self.target_critic = Target(self.critic, target_rate)
         self.actor = Actor(self.encoder.size, spec.action.size, width, layers)
+        if actor_dropout:
+            for index in range(1, 2 * layers, 2):  # it joins each ReLU, so that the weights keep their names
+                self.actor.mean[index] = nn.Sequential(self.actor.mean[index], nn.Dropout(actor_dropout))
 
     def training_step(self, batch: TensorDict) -> dict[str, Tensor] | None:
         state, action = self.encoder(batch["observation"]), batch["action"]
@@ -109,13 +116,13 @@ class IQL(EncoderAlgorithm):
     def measure_dataset(self, dataset: Any) -> None:
         self.encoder.fit(dataset)
         if self.reward_scale is None and not self.measured_scale:
-            span = float(dataset.episodes.returns.max() - dataset.episodes.returns.min())
+            worst, best = dataset.episodes.returns.min(), dataset.episodes.returns.max()
             require(
-                span,
+                not math.isclose(worst, best, rel_tol=1e-5),
                 f"All episodes of {dataset.dataset} have the same return. If the data has no rewards, use "
                 "experiment=bc. Otherwise set model.reward_scale, such as 1.",
             )
-            self.measured_scale.fill_(RETURN_SPAN / span)
+            self.measured_scale.fill_(RETURN_SPAN / float(best - worst))
 
     def on_train_start(self) -> None:
         require(self.reward_scale or self.measured_scale, "Without a dataset, IQL needs model.reward_scale, such as 1.")
