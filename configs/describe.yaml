@@ -10,3 +10,4 @@ seed: 0  # The seed for data.select=random.
 actions: null  # Short for data.actions.
 data:
   actions: null  # Whether whole-number actions are discrete or continuous, if no space says so.
+  action_bounds: null  # [LOW,HIGH] of the actions, if no space says so. Each is a number or a list.

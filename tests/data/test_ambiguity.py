@@ -161,18 +161,35 @@ def test_a_reset_in_place_of_the_final_observation_is_not_bootstrapped_from():
     [
         (arrays([4, 4], "terminals", "timeouts", terminated=[True, True]), "may be a time limit"),
         (arrays([9, 2], "timeouts"), "1 episodes outlast the time limit of 5"),
-        (
-            {
-                key: array * (np.arange(5) < 3).reshape(-1, *[1] * (array.ndim - 1))
-                for key, array in arrays([3, 2], "timeouts").items()
-            },
-            "all zeros",
-        ),
         (arrays([1, 1, 1, 2], "timeouts"), "shuffled"),
     ],
 )
 def test_what_looks_wrong_gets_a_note(steps, words):
     assert words in " ".join(read(steps, PENDULUM).notes)
+
+
+@pytest.mark.parametrize(
+    ("steps", "env", "words"),
+    [
+        ({k: (a.T * (np.arange(5) < 3)).T for k, a in arrays([3, 2], "timeouts").items()}, PENDULUM, "all zeros"),
+        (arrays([3, 1, 1, 1, 1], "dones"), PENDULUM, "data.terminals=continue"),
+        (arrays([3], "timeouts") | {"actions": np.float32([2040, 2050, 2060])}, PENDULUM, "another unit"),
+        (
+            arrays([3], "timeouts") | {"observations": np.ones((3, 4)), "actions": np.float32([-1, 0.5, 1])},
+            EnvConfig(
+                "InvertedPendulum-v4",
+                wrappers=[
+                    {"entry_point": "gymnasium.wrappers:RescaleAction", "kwargs": {"min_action": 0, "max_action": 1}}
+                ],
+            ),
+            "data.action_units=normalized",
+        ),
+    ],
+)
+def test_what_would_be_misread_is_refused_unless_the_user_insists(steps, env, words):
+    with pytest.raises(UserError, match=words):
+        read(steps, env)
+    assert words in " ".join(read(steps, env, strict=False).notes)
 
 
 def test_only_tdmpc2_s_own_episode_arrays_are_shifted():

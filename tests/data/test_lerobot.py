@@ -4,9 +4,11 @@ import json
 import shutil
 from pathlib import Path
 
+import imageio_ffmpeg
 import numpy as np
 import pytest
 
+from voltrl.core import Box, Spec
 from voltrl.data import OfflineDataModule
 from voltrl.datasets.formats import source
 from voltrl.errors import UserError
@@ -115,6 +117,58 @@ def test_a_faulty_file_is_named(suffix, fault, message):
     with pytest.raises(UserError, match=message) as refusal:
         read(V2)
     assert path.name in str(refusal.value)
+
+
+def test_a_snapshot_of_the_hub_s_cache_may_link_to_its_own_blobs_only():
+    cache = Path("datasets--me--pick").absolute()
+    snapshot = Path(shutil.copytree(V3, cache / "snapshots/abc"))
+    (cache / "blobs").mkdir()
+    for number, file in enumerate([path for path in snapshot.rglob("*") if path.is_file()]):
+        file.symlink_to(file.rename(cache / f"blobs/{number}"))
+    assert read(snapshot, columns=STATE).lengths.tolist() == [3, 4, 5]
+    (cache / "blobs").symlink_to((cache / "blobs").rename("elsewhere").absolute())
+    with pytest.raises(UserError, match="lies outside that folder"):
+        read(snapshot, columns=STATE)
+
+
+CODES = [0, 1, 2, 500, 501, 502, 2047, 2048, 3000, 4093, 4094, 4095]
+
+
+def add_depth_camera(pixels, **info):
+    """Replace the top camera by a lossless video whose frames hold `CODES`."""
+    options = {"pix_fmt_in": pixels, "pix_fmt_out": pixels, "codec": "libx265", "quality": None, "fps": 30}
+    video = imageio_ffmpeg.write_frames(
+        str(next(V3.rglob("*.mp4"))), (32, 32), output_params=["-x265-params", "lossless=1:log-level=none"], **options
+    )
+    video.send(None)
+    for code in CODES:
+        video.send(np.full(32 * 32 * (2 if pixels == "gray12le" else 3) // 2, code, "<u2").tobytes())
+    video.close()
+    features = json.loads((V3 / "meta/info.json").read_text())["features"]
+    camera = {"dtype": "video", "shape": [32, 32, 1], "info": {"is_depth_map": True, "video.pix_fmt": pixels} | info}
+    set_info(V3, features=features | {"observation.images.top": camera})
+
+
+@pytest.mark.parametrize("pixels", ["gray12le", "yuv420p12le"])
+def test_a_depth_video_keeps_its_twelve_bits(pixels):
+    add_depth_camera(pixels)
+    assert read(V3).observations["top"][:, 9, 9, 0].tolist() == CODES
+
+
+@pytest.mark.parametrize("use_log", [False, True])
+def test_declared_depths_are_read_in_millimetres(use_log):
+    add_depth_camera(
+        "gray12le", **{"video.depth_min": 1, "video.depth_max": 8, "video.shift": 0, "video.use_log": use_log}
+    )
+    depths = read(V3).observations["top"][:, 9, 9, 0]
+    assert depths[[0, 6, -1]].tolist() == pytest.approx([1000, 8**0.5 * 1000 if use_log else 4500, 8000], abs=1)
+
+
+def test_a_model_that_was_trained_on_bytes_of_depth_still_gets_them():
+    add_depth_camera("gray12le")
+    data = OfflineDataModule(V3, columns={"observations": "top"})
+    assert data.read_for(Spec(Box((32, 32, 1), "uint8"), data.spec.action))
+    assert data.episodes.observations[:, 9, 9, 0].tolist() == pytest.approx(np.array(CODES) / 16, abs=1.5)
 
 
 def test_a_playlist_that_poses_as_a_video_is_not_followed():

@@ -153,7 +153,10 @@ def test_masks_beside_a_bare_observation():
     assert filled.observations["observation"].tolist() == [0, 1, 2, 3]
     assert fit_to_spec(filled, plain, "log", "taxi").observations.tolist() == [0, 1, 2, 3]
     masks = np.array([[1, 1, 0]] * 3 + [[0, 1, 1]])
-    data = OfflineDataModule(steps(obs={"place": np.arange(4), "action_mask": masks}, actions=choices), None)
+    arrays = steps(obs={"place": np.arange(4), "action_mask": masks}, actions=choices)
+    with pytest.raises(UserError, match="1 steps take an action that their mask forbids"):
+        read(arrays)
+    data = OfflineDataModule(arrays, None, strict=False)
     assert (data.spec.parts["action_mask"], data.spec.action) == (Mask(3), Discrete(3))
     assert "1 steps take an action that their mask forbids" in data.episodes.notes[-1]
 

@@ -177,7 +177,11 @@ def test_two_ranks_share_one_conversion(path, cache):
 
 def test_no_step_of_the_way_holds_the_data_in_memory(monkeypatch):
     rows = 1_000_000  # enough to outweigh the buffers of the open files
-    arrays = {"obs": np.ones((rows, 3), np.float32), "actions": np.full(rows, 5, np.float32), "rewards": np.ones(rows)}
+    arrays = {
+        "obs": np.ones((rows, 3), np.float32),
+        "actions": np.resize(np.float32([0, 5]), rows),
+        "rewards": np.ones(rows),
+    }
     path = layouts.npz("data.npz", {**arrays, "timeouts": np.arange(rows) % 200 == 199}, compressed=True)
     monkeypatch.setattr(source, "BLOCK_BYTES", 50_000)
     monkeypatch.setattr(episodes_module, "CHUNK_BYTES", 50_000)
@@ -189,7 +193,7 @@ def test_no_step_of_the_way_holds_the_data_in_memory(monkeypatch):
     try:
         data.prepare_data()
         data.setup("fit")
-        batch, peak = data.replay.sample(8), tracemalloc.get_traced_memory()[1]
+        batch, peak = data.replay.sample(64), tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert peak < 3 * rows  # less than one float for each step

@@ -78,7 +78,6 @@ class MixedDataModule(ReplayDataModule):
         if self.offline:
             self.offline.read_for(self.spec)
             self.sampler = self.dataset_sampler(self.offline)
-            self.offline.note_episode_length()
             self._model.measure_dataset(self.offline)
 
     def state_dict(self) -> dict[str, Any]:

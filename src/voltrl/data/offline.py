@@ -21,9 +21,10 @@ from voltrl.data.generated import find_or_generate
 from voltrl.data.windowed import WindowedDataModule
 from voltrl.datasets.catalog import dataset_env, is_generated
 from voltrl.datasets.episodes import Episodes, step_bytes
-from voltrl.datasets.inference import infer_spec, require_action_kind
+from voltrl.datasets.inference import infer_spec, require_action_settings
 from voltrl.datasets.pipeline import Dataset, load, members, name_of
-from voltrl.datasets.settings import ActionKind, ActionUnits, Columns, Reading, Select, Storage, Terminals
+from voltrl.datasets.recording import RewardComparison
+from voltrl.datasets.settings import ActionKind, ActionUnits, Bounds, Columns, Reading, Select, Storage, Terminals
 from voltrl.envs import env_spec
 from voltrl.errors import UserError, require
 from voltrl.system.console import say
@@ -48,11 +49,14 @@ class OfflineDataModule(WindowedDataModule):
             after which the recording goes on (`continue`).
         action_units: Whether the actions are in the environment's units, or `normalized` to [−1, 1].
         actions: Whether whole-number actions are choices (`discrete`) or amounts (`continuous`), if no space says so.
+        action_bounds: `[low, high]` of the actions, if no space says so. Each is a number or a list. By default, each
+            action value spans its range in the data.
         num_episodes: Keeps only so many episodes.
         select: Which episodes `num_episodes` keeps: the `first`, a `random` subset or the `best`.
         select_seed: Seeds the random subset, in place of the run's seed.
         storage: By default, large data is memory-mapped from a cache on `disk`, and small data is held in `memory`.
         generated_steps: The size of a `-local` dataset, if not its usual one.
+        strict: Refuses data that seems to be misread, or not to fit the environment. If False, that gets only a note.
     """
 
     def __init__(
@@ -65,11 +69,13 @@ class OfflineDataModule(WindowedDataModule):
         terminals: Terminals | None = None,
         action_units: ActionUnits | None = None,
         actions: ActionKind | None = None,
+        action_bounds: Bounds | None = None,
         num_episodes: int | None = None,
         select: Select | None = None,
         select_seed: int | None = None,
         storage: Storage | None = None,
         generated_steps: int | None = None,
+        strict: bool = True,
         batch_size: int = 128,
         eval_every: int = 1000,
         seed: int = 0,
@@ -80,7 +86,7 @@ class OfflineDataModule(WindowedDataModule):
             env = dataset_env([member for member in self._members if isinstance(member, str)], default=AUTO)
             require(env != AUTO, f"{self.dataset} does not name its environment. Set env.id, or env.id=null for none.")
         super().__init__(env, batch_size=batch_size, eval_every=eval_every, seed=seed)
-        self.generated_steps = generated_steps
+        self.generated_steps, self.strict = generated_steps, strict
         self._reading = Reading(
             columns or {},
             episode_length,
@@ -92,6 +98,7 @@ class OfflineDataModule(WindowedDataModule):
             generated_steps,
             select_seed,
             actions,
+            action_bounds,
         )
         self._prefetcher: Prefetcher | None = None
         self._owner = self.env.id if self.env else ""  # whose spaces the data is fitted to
@@ -106,20 +113,29 @@ class OfflineDataModule(WindowedDataModule):
 
     @cached_property
     def spec(self) -> Spec:
-        return self._task[0] or infer_spec(self.episodes, self._reading.actions)[0]
+        if self._task[0] is None and self.episodes is not self._fitted[0]:  # a subclass has changed the data
+            return infer_spec(self.episodes, self._reading)[0]
+        return self._task[0] or self._fitted[1]
 
     @cached_property
     def episodes(self) -> Episodes:
         """The dataset, checked against the environment. The first use may download, generate or convert it."""
+        return self._fitted[0]
+
+    @cached_property
+    def _fitted(self) -> tuple[Episodes, Spec]:
         spec, time_limit = self._task
         loaded = load(self._members, self._reading, find_or_generate, spec, time_limit, self.seed)
-        require(
-            not loaded.questions, "\n".join([f"{self.dataset} can be read in more than one way.", *loaded.questions])
-        )
-        episodes = loaded.fitted(self.dataset, spec, self._owner)
+        self._require_no_questions(loaded.episodes)
+        episodes, spec = loaded.fitted(self.dataset, spec, self._owner, self.env)
+        self._require_no_questions(episodes)
         if episodes.store.entry is not None:  # fill the shared cache before a subclass can change its own view
             _ = episodes.returns, episodes.checksum()
-        return episodes
+        return episodes.noting(*episodes.questions), spec
+
+    def _require_no_questions(self, episodes: Episodes) -> None:
+        lines = [f"{self.dataset} may not be read as it was meant.", *episodes.questions]
+        require(not (self.strict and episodes.questions), "\n".join(lines))
 
     def features(self) -> Iterator[Tensor]:
         """Yield `spec.features` of every step's observation, a few thousand at a time."""
@@ -139,16 +155,16 @@ class OfflineDataModule(WindowedDataModule):
     def read_for(self, spec: Spec) -> bool:
         """Read the data in a model's spaces, if they are not ours and the data fits them. Return whether it did so.
 
-        A run from an earlier release needs this, because that release may have found other spaces in the same data.
+        Weights keep the spaces that they were trained in, and those may come from other data or an earlier release.
         """
         with suppress(UserError):
             if spec == self.spec:
                 return False
-        require_action_kind(spec.action, self._reading.actions, "the model has")
+        require_action_settings(spec.action, self._reading, "the model has")
         usual, time_limit = dict(vars(self)), self._task[1]
         self._forget_data()
         vars(self).update(spec=spec, _task=(spec, time_limit), _owner="the model")
-        if self.env is None:  # without an environment, actions are not scaled
+        if self.env is None and self._reading.action_bounds is None:  # there are no bounds to scale the actions to
             self._reading = replace(self._reading, action_units="env")
         try:
             _ = self.episodes
@@ -182,15 +198,19 @@ class OfflineDataModule(WindowedDataModule):
         for note in self.episodes.notes:
             say(f"{self.dataset}: {note}")
 
-    def note_episode_length(self) -> None:
-        """Warn if the episode lengths suggest another action repeat. This matters if new episodes join the data."""
-        cut_at, limit = set(self.episodes.lengths[~self.episodes.terminated].tolist()), self.spec.episode_length
-        if limit and len(cut_at) == 1 and cut_at != {limit}:
-            say(
-                f"{self.dataset}: Its episodes end after {cut_at.pop():,} actions, "
-                f"and the environment's after {limit:,}. "
-                "If it was recorded with another action repeat, set env.action_repeat to that."
+    def compare_rewards(self, rewards: np.ndarray | Tensor) -> None:
+        """Take the environment's new rewards, and refuse them if the dataset's are of another kind."""
+        if not self._rewards.is_over and (difference := self._rewards.add(torch.as_tensor(rewards).numpy(force=True))):
+            problem = f"{self.dataset} has rewards of another kind than {self._owner}. {difference}"
+            require(
+                not self.strict,
+                f"{problem}\nA critic cannot learn from both. Give the data or the environment the other's rewards. To "
+                "mix them all the same, set data.strict=false.",
             )
+            say(problem)
+
+    def note_episode_length(self) -> None:
+        """`prepare_data` prints this now."""
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -240,7 +260,7 @@ class OfflineDataModule(WindowedDataModule):
             self.read_for(spec)
 
     def _forget_data(self) -> None:
-        for name in ("episodes", "_checksum"):
+        for name in ("episodes", "_fitted", "_checksum"):
             vars(self).pop(name, None)
 
     def _read_as_the_run_did(self, checksum: int) -> None:
@@ -257,6 +277,10 @@ class OfflineDataModule(WindowedDataModule):
                     say(f"{self.dataset}: The episodes are split as when this run began, and not as noted above.")
                     return self.setup("fit")
         self._reading, self._checksum = usual, -1
+
+    @cached_property
+    def _rewards(self) -> RewardComparison:
+        return RewardComparison(self.episodes)
 
     @cached_property
     def _checksum(self) -> int:

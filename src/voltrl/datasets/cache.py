@@ -31,7 +31,7 @@ from voltrl.system.files import write_error, write_file
 from voltrl.system.memory import require_mappable, require_memory
 from voltrl.system.tree import Tree, leaves, map_tree
 
-FORMAT_VERSION = 1  # Increase it when the cache's layout changes, or when a reader's output does.
+FORMAT_VERSION = 2  # Increase it when the cache's layout changes, or when a reader's output does.
 
 Produce = Callable[[], Iterable[dict[str, Tree]]]
 """A function that yields dicts of arrays. The arrays of each key are concatenated along their first axis."""

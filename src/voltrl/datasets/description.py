@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 
 from voltrl.core.env_config import EnvConfig
+from voltrl.core.spaces import Box
+from voltrl.core.spec import Spec
 from voltrl.datasets.episodes import Episodes, chunks
 from voltrl.envs.scores import normalized_score
 from voltrl.system.tree import leaves, map_tree
@@ -12,7 +14,7 @@ from voltrl.system.tree import leaves, map_tree
 _QUANTILES = {"min": 0, "10%": 0.1, "25%": 0.25, "median": 0.5, "75%": 0.75, "90%": 0.9, "max": 1}
 
 
-def describe(episodes: Episodes, env: EnvConfig | None) -> dict[str, Any]:
+def describe(episodes: Episodes, spec: Spec, env: EnvConfig | None) -> dict[str, Any]:
     """Return the statistics as plain Python values. `voltrl describe json=true` prints these keys."""
     returns, tasks = episodes.returns, episodes.tasks
     bins, low, high = min(10, len(np.unique(returns.astype(np.float32)))), returns.min(), returns.max()
@@ -28,6 +30,7 @@ def describe(episodes: Episodes, env: EnvConfig | None) -> dict[str, Any]:
         "terminals_within_episodes": sum(int(rows.sum()) for rows in terminals),
         "observation_shape": map_tree(lambda array: list(array.shape[1:]), episodes.observations),
         "action_shape": list(episodes.actions.shape[1:]),
+        "action_bounds": [list(spec.action.low), list(spec.action.high)] if isinstance(spec.action, Box) else None,
         "arrays": {name: _arrays(episodes, name) for name in ("observations", "actions", "rewards")},
         "texts": {path: {"count": len(texts), "first": list(texts[:3])} for path, texts in episodes.texts.items()},
         "lengths": _quantiles(episodes.lengths),
@@ -41,6 +44,7 @@ def describe(episodes: Episodes, env: EnvConfig | None) -> dict[str, Any]:
             for task in ([] if tasks is None else np.unique(tasks))
         },
         "assumed": list(episodes.notes),
+        "open": list(episodes.questions),
     }
 
 

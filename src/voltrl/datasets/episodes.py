@@ -40,6 +40,7 @@ class Episodes:
         has_final: `[E]`. It is set if only some of the `final_observations` are known.
         tasks: `[E]` task ids, in multi-task data.
         terminals: `[N]`. It is set if the recording continues after a termination, as in antmaze.
+        questions: What speaks against this reading, each with its remedy. Training refuses data that has any.
         texts: The distinct strings of each observation that is text, by its path. Its array holds indices into them.
     """
 
@@ -55,6 +56,7 @@ class Episodes:
     tasks: np.ndarray | None = None
     terminals: np.ndarray | None = None
     texts: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    questions: tuple[str, ...] = ()
     # This is not a field, so `dataclasses.replace` drops it, together with the results cached for the old values.
     store = Store()
 
@@ -147,6 +149,9 @@ class Episodes:
 
     def noting(self, *notes: str) -> Episodes:
         return self.changed("", notes=(*self.notes, *notes))
+
+    def asking(self, *questions: str) -> Episodes:
+        return self.changed("", questions=(*self.questions, *questions))
 
     def kept_in(self, store: Store) -> Episodes:
         if store.on_disk:

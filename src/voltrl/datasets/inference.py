@@ -11,7 +11,7 @@ from voltrl.core.spaces import Box, Discrete, Mask, MultiDiscrete, Space, Text
 from voltrl.core.spec import MASK, Spec
 from voltrl.datasets.episodes import Episodes, chunks
 from voltrl.datasets.multitask import infer_tasks
-from voltrl.datasets.settings import ActionKind
+from voltrl.datasets.settings import Reading
 from voltrl.errors import require
 from voltrl.system.tree import leaves, map_tree
 
@@ -20,22 +20,21 @@ FEW_CHOICES = 32
 """Integers within so small a range are guessed to be choices, even if most of them never occur."""
 
 
-def infer_spec(episodes: Episodes, kind: ActionKind | None = None) -> tuple[Spec, list[str]]:
-    """Keep what the dataset declares, and take the rest from its values. `kind` is the setting `data.actions`."""
+def infer_spec(episodes: Episodes, reading: Reading) -> tuple[Spec, list[str]]:
+    """Keep what the dataset declares, and take the rest from its values."""
     notes: list[str] = []
     declared = episodes.spec
     length, terminates = int(episodes.lengths.max()), bool(episodes.terminated.any())
     if declared is not None and declared.tasks:
-        require_action_kind(declared.action, kind, "the dataset declares")
+        require_action_settings(declared.action, reading, "the dataset declares")
         return declared, notes
     if declared is None:
-        action = _action(episodes, kind, notes)
+        action = _action(episodes, reading, notes)
         spec = Spec(_observation(episodes, action, notes), action, (), length, terminates)
     elif isinstance(declared.action, Box) and not declared.action.low:  # it has no bounds that we can use
-        spec = replace(declared, action=_action(episodes, kind, notes))
-        notes.append("The declared action space is not floats within finite bounds, so the data's range is used.")
+        spec = replace(declared, action=_action(episodes, reading, notes))
     else:
-        require_action_kind(declared.action, kind, "the dataset declares")
+        require_action_settings(declared.action, reading, "the dataset declares")
         spec = declared
     if spec.episode_length is None:
         spec = replace(spec, episode_length=length, terminates=terminates)
@@ -45,8 +44,14 @@ def infer_spec(episodes: Episodes, kind: ActionKind | None = None) -> tuple[Spec
     return spec if declared is not None or episodes.tasks is None else infer_tasks(episodes, spec), notes
 
 
-def require_action_kind(action: Action, kind: ActionKind | None, whose: str) -> None:
-    """Refuse a `data.actions` that contradicts a known space."""
+def require_action_settings(action: Action, reading: Reading, whose: str) -> None:
+    """Refuse a `data.actions` or `data.action_bounds` that contradicts a known space."""
+    kind = reading.actions
+    require(
+        reading.action_bounds is None
+        or (isinstance(action, Box) and np.allclose(reading.bounds(action.size) or (), (action.low, action.high))),
+        f"data.action_bounds contradicts the actions that {whose}. Leave it out. It is for data with unknown bounds.",
+    )
     require(
         kind is None or not (action.continuous if kind == "discrete" else action.choices),
         f"data.actions={kind} contradicts the actions that {whose}: {action}"
@@ -87,16 +92,15 @@ def _with_limits(episodes: Episodes, path: str, space: Space, notes: list[str]) 
     return replace(space, limits=((low,), (high,)))
 
 
-def _action(episodes: Episodes, kind: ActionKind | None, notes: list[str]) -> Action:
-    """Amounts span [−1, 1], or the data's range if that is wider. Choices count from 0, or from the lowest value."""
+def _action(episodes: Episodes, reading: Reading, notes: list[str]) -> Action:
+    """Choices count from 0, or from the lowest value."""
     low, high = (extreme.reshape(-1).astype(np.float64) for extreme in episodes.extremes("actions"))
-    bounds = tuple(np.minimum(low, -1.0).tolist()), tuple(np.maximum(high, 1.0).tolist())
-    amounts = Box(episodes.actions.shape[1:] or (1,), "float32", *bounds)
-    if kind == "continuous":
-        return amounts
+    kind = reading.actions
+    if kind == "continuous" or reading.action_bounds is not None:
+        return _amounts(episodes, reading, low, high, notes)
     if (low % 1).any() or (high % 1).any() or not _are_whole(episodes):
         require(kind is None, "data.actions=discrete needs whole numbers, and these actions have fractions. Remove it.")
-        return amounts
+        return _amounts(episodes, reading, low, high, notes)
     starts = tuple(int(value) for value in np.minimum(low, 0))
     counts = tuple(int(value) + 1 - start for value, start in zip(high, starts, strict=True))
     if len(counts) == 1 and (width := _mask_width(episodes)) > counts[0]:
@@ -105,7 +109,7 @@ def _action(episodes: Episodes, kind: ActionKind | None, notes: list[str]) -> Ac
         span = f"The actions are whole numbers from {low.min():g} to {high.max():g}"
         if len(counts) > 1 or not _look_like_choices(episodes, starts[0], counts[0]):
             notes.append(f"{span}, and are read as amounts. data.actions=discrete reads them as choices.")
-            return amounts
+            return _amounts(episodes, reading, low, high, notes)
         notes.append(f"{span}, and are read as one of {counts[0]:,} choices. data.actions=continuous reads amounts.")
     require(
         max(counts) <= MOST_CHOICES,
@@ -115,6 +119,26 @@ def _action(episodes: Episodes, kind: ActionKind | None, notes: list[str]) -> Ac
     if len(counts) == 1:
         return Discrete(counts[0], starts[0])
     return Composite(MultiDiscrete((len(counts),), counts, starts))
+
+
+def _amounts(episodes: Episodes, reading: Reading, low: np.ndarray, high: np.ndarray, notes: list[str]) -> Box:
+    """Unless the bounds are known, each action value is scaled by its own range in the data, from `low` to `high`."""
+    if (bounds := reading.bounds(len(low))) is not None:
+        low, high = bounds
+    elif reading.action_units == "normalized":
+        low, high = -np.ones_like(low), np.ones_like(high)
+    else:
+        if episodes.tasks is not None:  # a task's padding must stay 0
+            high = np.maximum(-low, high)
+            low = -high
+        fills_unit = (low >= -1) & (high <= 1) & (high - low > 1.8)  # so the policy fits a simulator's usual bounds
+        low, high = np.where(fills_unit, -1, low), np.where(fills_unit, 1, high)
+        lows, highs = (",".join(f"{value:.6g}" for value in end) for end in (low, high))
+        notes.append(
+            f"The actions have no declared bounds, so each is scaled by its range in the data, [[{lows}],[{highs}]]. "
+            "The policy stays within it. data.action_bounds=[LOW,HIGH] gives other bounds."
+        )
+    return Box(episodes.actions.shape[1:] or (1,), "float32", tuple(low.tolist()), tuple(high.tolist()))
 
 
 def _are_whole(episodes: Episodes) -> bool:

@@ -32,7 +32,7 @@ def adapt_with_masks(episodes: Episodes, spec: Spec, env: str) -> Episodes:
     return map_observations(episodes, "every action allowed", with_mask).noting(note)
 
 
-def note_forbidden_actions(episodes: Episodes, spec: Spec) -> Episodes:
+def check_forbidden_actions(episodes: Episodes, spec: Spec) -> Episodes:
     """Count the steps whose action their own mask forbids. The actions must already fit `spec`."""
     if not spec.has_mask:
         return episodes
@@ -47,8 +47,11 @@ def note_forbidden_actions(episodes: Episodes, spec: Spec) -> Episodes:
             start += len(masks)
 
     count = episodes.store.after(repr(spec.action)).keep("forbidden", produce)["count"].sum()
-    note = f"Warning: {count:,} steps take an action that their mask forbids. They are kept."
-    return episodes.noting(note) if count else episodes
+    question = (
+        f"{count:,} steps take an action that their mask forbids. A mask is true where an action is allowed, and "
+        "belongs to the observation before the action. Correct the masks, or keep the steps with data.strict=false."
+    )
+    return episodes.asking(question) if count else episodes
 
 
 def _without_masks(episodes: Episodes, spec: Spec) -> Episodes:

@@ -5,22 +5,26 @@ It finds the files, recognises their format, converts them, decides how each epi
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from tensordict import TensorDictBase
 
+from voltrl.core.env_config import EnvConfig
 from voltrl.core.spec import Spec
 from voltrl.datasets.cache import Store
 from voltrl.datasets.conversion import convert, size_of, source_of
+from voltrl.datasets.d4rl_names import d4rl_name
 from voltrl.datasets.episodes import Episodes
 from voltrl.datasets.formats.joining import join
 from voltrl.datasets.formats.recognition import files_of, read_content, read_path
 from voltrl.datasets.formats.source import Source
-from voltrl.datasets.inference import infer_spec, require_action_kind
+from voltrl.datasets.inference import infer_spec, require_action_settings
 from voltrl.datasets.observations import join_state_keys
+from voltrl.datasets.recording import check_action_repeat
 from voltrl.datasets.selection import select_episodes
-from voltrl.datasets.settings import ActionKind, Reading
+from voltrl.datasets.settings import Reading
 from voltrl.datasets.terminations import resolve_episode_ends
 from voltrl.datasets.validation import fit_to_spec
 from voltrl.errors import require
@@ -31,25 +35,34 @@ Dataset: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | TensorDictBase
 
 
 class Loaded(NamedTuple):
-    """The result of `load`. While it has open `questions`, the episodes are a guess, which training must not use."""
+    """The result of `load`. While the episodes have `questions`, they are a guess, which training must not use.
+
+    Attributes:
+        envs: The environments that the files say they were recorded in.
+    """
 
     episodes: Episodes
     format: str
-    questions: tuple[str, ...]
     normalized_actions: bool | None
     keys_are_ordered: bool
-    action_kind: ActionKind | None = None
+    reading: Reading
+    envs: tuple[EnvConfig, ...]
 
-    def fitted(self, name: str, spec: Spec | None, env: str) -> Episodes:
+    def fitted(self, name: str, spec: Spec | None, owner: str, env: EnvConfig | None) -> tuple[Episodes, Spec]:
+        """Return the episodes in the spaces that `owner` has, or else in their own, and those spaces."""
+        episodes = self.episodes
         if spec is None:
-            spec, notes = infer_spec(self.episodes, self.action_kind)
-            episodes = self.episodes.noting(*notes)
+            reading = replace(self.reading, action_units="normalized") if self.normalized_actions else self.reading
+            spec, notes = infer_spec(episodes, reading)
+            episodes = episodes.noting(*notes)
             if episodes.tasks is not None and episodes.spec is None:
                 episodes = episodes.noting("With no task set, a task's time limit is taken to be its longest episode.")
-            return fit_to_spec(episodes, spec, name, "its own spaces")
-        require_action_kind(spec.action, self.action_kind, f"{env} has")
-        episodes = join_state_keys(self.episodes, spec) if self.keys_are_ordered else self.episodes
-        return fit_to_spec(episodes, spec, name, env, normalized=self.normalized_actions)
+            return fit_to_spec(episodes, spec, name, "its own spaces", normalized=bool(self.normalized_actions)), spec
+        require_action_settings(spec.action, self.reading, f"{owner} has")
+        if env is not None:
+            episodes = check_action_repeat(episodes, self.envs, env, spec, self.reading)
+        episodes = join_state_keys(episodes, spec) if self.keys_are_ordered else episodes
+        return fit_to_spec(episodes, spec, name, owner, normalized=self.normalized_actions), spec
 
 
 def members(dataset: Dataset | Sequence[Dataset]) -> list[Any]:
@@ -99,17 +112,22 @@ def load(
     for (name, source), ends in zip(named, findings, strict=True):
         prefix = f"In {name}: " if len(named) > 1 else ""
         notes += [prefix + note for note in (*source.notes, *ends.notes)]
-        # D4RL defines a terminal as a termination, and unflagged rows as one episode, so its questions are only notes.
-        (notes if source.format == "d4rl" else questions).extend(prefix + question for question in ends.questions)
+        # D4RL's own files are read as D4RL reads them, so their questions are only notes.
+        is_published = source.format == "d4rl" and d4rl_name(name)
+        (notes if is_published else questions).extend(prefix + question for question in ends.questions)
         questions += [prefix + question for question in source.questions]
     episodes = episodes.noting(*notes)
     if reading.num_episodes is not None:
         seed = seed if reading.select_seed is None else reading.select_seed
         episodes = select_episodes(episodes, reading.num_episodes, reading.select or "first", seed, name_of(listed))
+    episodes = episodes.asking(*questions)
     # HDF5 sorts its keys, so their order counts only in Dreamer's files, or if the user listed them.
     is_ordered = joined.format == "dreamer" or isinstance(reading.columns.get("observations"), list)
     normalized = _are_normalized(sources, reading, spec)
-    return Loaded(episodes, joined.format, tuple(questions), normalized, is_ordered, reading.actions)
+    if spec is None and normalized is None and all(map(d4rl_name, _names(listed))):
+        normalized = True
+    envs = tuple(source.env for source in sources if source.env)
+    return Loaded(episodes, joined.format, normalized, is_ordered, reading, envs)
 
 
 def _names(listed: Sequence[Any]) -> list[str]:

@@ -1,7 +1,10 @@
 """These settings say how to read a dataset where its files do not."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
+
+import numpy as np
 
 from voltrl.errors import require, require_positive
 from voltrl.limits import require_sizes
@@ -9,6 +12,7 @@ from voltrl.limits import require_sizes
 Columns = dict[str, str | list[str] | None]
 Terminals = Literal["terminate", "truncate", "continue"]
 ActionUnits = Literal["env", "normalized"]
+Bounds = Sequence[float | Sequence[float]]
 ActionKind = Literal["discrete", "continuous"]
 Select = Literal["first", "random", "best"]
 Storage = Literal["memory", "disk"]
@@ -28,6 +32,7 @@ class Reading:
     generated_steps: int | None = None
     select_seed: int | None = None
     actions: ActionKind | None = None
+    action_bounds: Bounds | None = None
 
     def __post_init__(self) -> None:
         require_positive(episode_length=self.episode_length, num_episodes=self.num_episodes)
@@ -37,3 +42,21 @@ class Reading:
             value, choices = getattr(self, name), get_args(kind)
             require(value is None or value in choices, f"data.{name} is one of {', '.join(choices)}, not {value}.")
         require(self.num_episodes or not self.select, f"data.select={self.select} needs data.num_episodes=N.")
+        require(
+            self.action_bounds is None or self.actions != "discrete",
+            "data.action_bounds is for continuous actions. Leave it out with data.actions=discrete.",
+        )
+
+    def bounds(self, size: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return the lowest and the highest of `size` action values, if `action_bounds` gives them."""
+        if self.action_bounds is None:
+            return None
+        problem = (
+            f"data.action_bounds is [LOW,HIGH], with LOW below HIGH, and not {self.action_bounds}.\n"
+            f"Each is a finite number, or a list with one for each of the {size} action values."
+        )
+        ends = [np.ravel(end).astype(np.float64) for end in self.action_bounds]
+        require(len(ends) == 2 and all(len(end) in (1, size) and np.isfinite(end).all() for end in ends), problem)
+        low, high = (np.broadcast_to(end, size) for end in ends)
+        require((low <= high).all() and (low < high).any(), problem)
+        return low, high

@@ -58,13 +58,20 @@ def resolve_episode_ends(
             terminated[own] = _correct_terminals(source, episodes.lengths[own], terminated[own], limit, found)
         elif reading.terminals == "terminate" and source.end_flags == "none":
             terminated[own] = causes[own] == MARKED
-    if episodes.lengths[-1] > 1 and not any(a.any() for _, a in leaves(episodes.take(PER_STEP, slice(-2, None)))):
-        findings[-1].notes.append(
-            "The last rows are all zeros, and are read as steps. A buffer may not have been full."
+    if _ends_in_blank_rows(episodes):
+        findings[-1].questions.append(
+            "The last rows are all zeros, as in a buffer that was not full. Save only the filled rows. If they are "
+            "real steps, set data.strict=false."
         )
     if reading.terminals == "truncate":
         episodes = episodes.changed("", terminals=None)
     return episodes.changed("", terminated=terminated), findings
+
+
+def _ends_in_blank_rows(episodes: Episodes) -> bool:
+    """A single number, such as a cell of a grid, may well be 0 twice."""
+    rows = [array for _, array in leaves(episodes.take(PER_STEP, slice(-2, None)))]
+    return episodes.lengths[-1] > 1 and sum(array[0].size for array in rows) > 3 and not any(map(np.any, rows))
 
 
 def _drop_autoreset_finals(converted: Converted, sources: Sequence[Source], findings: list[Findings]) -> Episodes:
@@ -96,7 +103,10 @@ def _may_lack_ends(source: Source, causes: np.ndarray, finals: np.ndarray, limit
     if is_unmarked and len(causes) > 1:
         found.notes.append("No row ends an episode, so each file is read as one.")
     elif is_unmarked and limit is None:
-        found.questions.append(f"No row ends an episode, so all the steps would be one. {_SET_LIMIT}.")
+        is_declared = source.format == "d4rl" and source.marks_every_end
+        (found.notes if is_declared else found.questions).append(
+            f"No row ends an episode, so all the steps would be one. {_SET_LIMIT}."
+        )
     elif not source.marks_every_end and limit is None:
         found.notes.append("The file has no timeouts and no time limit is known, so none is applied.")
     return is_unmarked or not source.marks_every_end
@@ -138,9 +148,9 @@ def _correct_terminals(
             "Most episodes are one step, cut short. The rows may be shuffled, or of several environments."
         )
     if len(lengths) < 2 * single_steps < 2 * terminated.sum():
-        found.notes.append(
+        found.questions.append(
             f"{single_steps:,} episodes are a single terminal step. If the recording goes on after a terminal, set "
-            "data.terminals=continue."
+            "data.terminals=continue, and otherwise data.terminals=terminate."
         )
     longest = lengths == (limit if limit in lengths else lengths.max())
     if not terminated.any():

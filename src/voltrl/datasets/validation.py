@@ -10,12 +10,13 @@ from voltrl.core.spaces import Box, Discrete, Mask, MultiDiscrete, Space, Text
 from voltrl.core.spec import Spec
 from voltrl.datasets.episodes import Episodes, chunks
 from voltrl.datasets.formats.joining import without_unit_axes
-from voltrl.datasets.masks import adapt_with_masks, note_forbidden_actions
+from voltrl.datasets.masks import adapt_with_masks, check_forbidden_actions
 from voltrl.datasets.multitask import check_tasks
 from voltrl.datasets.observations import map_observations
 from voltrl.errors import UserError, require
 from voltrl.system.tree import leaves, map_tree
 
+_MOST_CLIPPED = 0.75  # A policy's samples may often overshoot the bounds, but not this often.
 _FIX = (
     "Set data.dataset to data from this environment, or env.id to the environment that this data comes from. "
     "With env.id=null, an offline run trains without evaluation."
@@ -40,9 +41,12 @@ def fit_to_spec(episodes: Episodes, spec: Spec, dataset: str, env: str, *, norma
         elif space.dtype == "uint8" and not is_bytes:
             _check_choices(arrays[name], 0, 255, part)
         elif space.dtype != "uint8" and is_bytes and len(space.shape) > 1:
-            episodes = episodes.noting(f"Observation {name} is bytes, and {env} gives floats. It is not rescaled.")
+            if space.limits and dict(leaves(episodes.extremes("observations")[1]))[name].max() > max(space.limits[1]):
+                episodes = episodes.asking(f"Observation {name} is bytes beyond the range of {env}. Rescale it.")
+            else:
+                episodes = episodes.noting(f"Observation {name} is bytes, and {env} gives floats. It is not rescaled.")
     episodes = _fit_actions(check_tasks(episodes, spec, dataset, env), spec, f"{subject} the action", env, normalized)
-    return note_forbidden_actions(episodes, spec)
+    return check_forbidden_actions(episodes, spec)
 
 
 def _with_shapes(episodes: Episodes, spec: Spec, dataset: str, env: str) -> Episodes:
@@ -147,9 +151,10 @@ def _to_env_units(episodes: Episodes, space: Box, env: str, normalized: bool | N
         )
     least, greatest = episodes.extremes("actions")
     if -1 <= least.min() < -0.9 and 0.9 < greatest.max() <= 1:
-        return episodes.noting(
-            f"The actions span [−1, 1], and {env} has other bounds. They are read in its units; "
-            "data.action_units=normalized scales them."
+        do_not_fit = (least.ravel() < space.low).any() or (greatest.ravel() > space.high).any()
+        return (episodes.asking if do_not_fit else episodes.noting)(
+            f"The actions span [−1, 1], and {env} has other bounds. data.action_units=normalized scales them to those, "
+            "and data.action_units=env reads them as they are."
         )
     return episodes
 
@@ -168,6 +173,10 @@ def _clip(episodes: Episodes, space: Box, env: str) -> Episodes:
     )
     fraction = counts["n"].sum() / actions.size
     episodes = _map_actions(episodes, change, lambda rows: rows.clip(low, high))
-    return episodes.noting(
-        f"{fraction:.2%} of the action values lie outside the bounds of {env}, and are clipped to them."
-    )
+    outside_bounds = f"{fraction:.2%} of the action values lie outside the bounds of {env}"
+    if fraction > _MOST_CLIPPED:
+        return episodes.asking(
+            f"{outside_bounds}, so they seem to have another unit. Convert them. If the environment clipped them too, "
+            "set data.strict=false."
+        )
+    return episodes.noting(f"{outside_bounds}, and are clipped to them.")

@@ -5,9 +5,15 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+EPSILON = 0.01
+
 
 class Standardizer(nn.Module):
-    """Subtracts a dataset's mean, and divides by its deviation. Does nothing until it is fitted."""
+    """Subtracts a dataset's mean, and divides by its deviation σ. Does nothing until it is fitted.
+
+    A value that hardly varies in the data may shift later, so it must not be magnified. The divisor is σ + ε²/σ, as in
+    ridge regression. That is σ where σ is well above ε, and it rises again below ε, up to 1 for a constant.
+    """
 
     mean: Tensor
     std: Tensor
@@ -28,7 +34,8 @@ class Standardizer(nn.Module):
             total, squares = total + chunk.double().sum(0), squares + chunk.double().square().sum(0)
         mean = total / count
         self.mean.copy_(mean)
-        self.std.copy_((squares / count - mean.square()).clamp(min=0).sqrt() + 1e-3)  # a column may be constant
+        deviation = (squares / count - mean.square()).clamp(min=0).sqrt()
+        self.std.copy_(deviation + (EPSILON**2 / deviation).clamp(max=1))
 
     def forward(self, states: Tensor) -> Tensor:
         return (states - self.mean) / self.std

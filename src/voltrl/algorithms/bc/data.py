@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from voltrl.core.env_config import AnyEnv
+from voltrl.core.spec import Spec
 from voltrl.data import Episodes, OfflineDataModule
 from voltrl.data.offline import AUTO
 from voltrl.datasets.pipeline import Dataset
@@ -33,6 +34,11 @@ class BCDataModule(OfflineDataModule):
 
     def bootstraps(self) -> bool:
         return False
+
+    @cached_property
+    def spec(self) -> Spec:
+        """The spaces are those of all the episodes, as the notes describe them."""
+        return self._task[0] or self._fitted[1]
 
     @cached_property
     def episodes(self) -> Episodes:

@@ -32,6 +32,7 @@ class GACDataModule(MixedDataModule):
     ```
     """
 
+    learns_from_rewards = False
     _starts: Tensor
 
     @property

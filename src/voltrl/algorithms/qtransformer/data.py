@@ -88,21 +88,20 @@ def _return_columns(episodes: Episodes, discount: float) -> dict[str, np.ndarray
 
 
 def _calibrate(model: QTransformerBase, dataset: OfflineDataModule) -> None:
-    """Fit the model's scales to the data. Weights from another run keep the scales that they were trained with."""
+    """Fit the model's scales to the data. Weights from another run keep their scales, if those cover the data."""
     fresh = not model.calibrated
     if fresh:
         encoder = model.network.encoder
         model.calibrate(cast(Tensor, encoder.vector(arrays)) for arrays in dataset.observations(encoder.vectors))
     if not isinstance(model, QTransformer):
         return
-    values = (_values(part, model.discount) for part in dataset.episodes.parts())
+    scale = model.value_scale
+    ends = torch.stack([end for part in dataset.episodes.parts() for end in _values(part, model.discount).aminmax()])
     if fresh:
-        model.value_scale.fit(torch.tensor([float(extreme) for part in values for extreme in part.aminmax()]))
-        return
-    counts = [(int(((model.value_scale.returns(part) - 0.5).abs() > 0.51).sum()), len(part)) for part in values]
-    outside, total = np.sum(counts, 0)
-    if outside:
-        say(f"Warning: {outside / total:.1%} of the data's returns lie outside the range of these weights.")
+        scale.fit(ends)
+    elif ((scale.returns(ends.to(scale.span.device)) - 0.5).abs() > 0.51).any():
+        say("The data's returns lie outside the range of these weights, so that range is widened.")
+        scale.fit(torch.cat([ends, torch.stack([scale.minimum, scale.minimum + scale.span]).cpu()]))
 
 
 def _returns(episodes: Episodes, discount: float) -> tuple[Tensor, Tensor]:

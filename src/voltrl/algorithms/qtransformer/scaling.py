@@ -17,8 +17,10 @@ class ValueScale(nn.Module):
         self.register_buffer("span", torch.tensor(1.0))
 
     def fit(self, returns: Tensor) -> None:
-        self.minimum.copy_(returns.min())
-        self.span.fill_(float(returns.max() - returns.min()) or 1.0)
+        """Returns that differ only by rounding count as equal."""
+        low, high = returns.aminmax()
+        self.minimum.copy_(low)
+        self.span.fill_(1.0 if low.isclose(high) else float(high - low))
 
     def returns(self, returns: Tensor, tail_discount: Tensor | float = 0.0) -> Tensor:
         """G̃ = (G − R_min)/Δ.

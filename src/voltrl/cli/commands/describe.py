@@ -43,8 +43,8 @@ def _describe(
         spec = env_spec(chosen or AUTO)
         time_limit = spec.episode_length
     loaded = load(listed, reading, find_or_generate, spec, time_limit, seed)
-    episodes = loaded.fitted(name_of(listed), spec, chosen.id if chosen else "")
-    facts = {"dataset": dataset, "format": loaded.format, **describe(episodes, chosen), "open": list(loaded.questions)}
+    episodes, spec = loaded.fitted(name_of(listed), spec, chosen.id if chosen else "", chosen)
+    facts = {"dataset": dataset, "format": loaded.format, **describe(episodes, spec, chosen)}
     if json:
         print(jsonlib.dumps(facts))
         return
@@ -74,6 +74,7 @@ def _lines(facts: dict[str, Any]) -> dict[str, list[str]]:
             role.capitalize(): [_array_line(*item) for item in arrays.items()]
             for role, arrays in facts["arrays"].items()
         },
+        "Action bounds": [_bounds_line(*facts["action_bounds"])] if facts["action_bounds"] else [],
         "Text": [_text_line(*item) for item in facts["texts"].items()],
         "Returns": [f"mean {facts['return_mean']:.6g} ± {facts['return_std']:.4g}{score}", quantiles, *_bars(facts)],
         "Tasks": [
@@ -87,6 +88,11 @@ def _lines(facts: dict[str, Any]) -> dict[str, list[str]]:
 def _array_line(name: str, array: dict[str, Any]) -> str:
     constant = f", {array['constant']} of its values constant" if array["constant"] and array["shape"] else ""
     return f"{name} {array['shape']} {array['dtype']}, from {array['min']:.4g} to {array['max']:.4g}{constant}".strip()
+
+
+def _bounds_line(low: list[float], high: list[float]) -> str:
+    ranges = [f"{least:.6g} to {greatest:.6g}" for least, greatest in zip(low, high, strict=True)]
+    return ranges[0] if len(set(ranges)) == 1 else ", ".join(ranges)
 
 
 def _text_line(name: str, texts: dict[str, Any]) -> str:

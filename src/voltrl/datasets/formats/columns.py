@@ -1,8 +1,8 @@
 """This module finds the array for each role, such as `rewards`, from the usual spellings of its name."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from voltrl.core.spec import Spec
@@ -31,15 +31,15 @@ SPELLINGS = {
     "tasks": ("tasks", "task", "task_ids", "task_id"),
 }
 _OUTCOMES = ("rewards", "terminals", "timeouts", "dones")
-_FLAG_WORDS = re.compile(r"done|termin|trunc|timeout|mask|discount|(^|_)(last|first|reset|end|start)s?($|_)")
 _REQUIRED = ("observations", "actions", "rewards")
 
 
 @dataclass
 class Choice:
-    """Maps each role that the file has an array for to its key, or keys."""
+    """Maps each role that the file has an array for to its key, or keys. The `ignored` keys may hold a `*`."""
 
     keys: dict[str, str | list[str]] = field(default_factory=dict)
+    ignored: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     questions: list[str] = field(default_factory=list)
 
@@ -61,8 +61,9 @@ def choose(
     If a role matches several keys, the shapes in `spec` decide. With `prefer_first`, the earlier spelling wins.
     """
     unused_role_notes(given)
-    choice = Choice()
-    taken = [key for key in given.values() if isinstance(key, str)]
+    left_out = [key for role, keys in given.items() if keys is None for key in SPELLINGS.get(role, ())]
+    choice = Choice(ignored=[*ignored_keys(given), *left_out, *(f"next/{key}" for key in left_out)])
+    taken = [*ignored_keys(given), *(key for key in given.values() if isinstance(key, str))]
     for role in SPELLINGS:
         found = [key for key in _candidates(arrays, role, choice) if key not in taken]
         if role not in (*_REQUIRED, "next_observations"):
@@ -81,17 +82,25 @@ def choose(
             )
     if "rewards" not in choice.keys:
         choice.notes.append("Every reward is read as 0.")
-    if not (choice.keys.keys() | given.keys()) & {"terminals", "dones"}:
-        _refuse_unread_flags(arrays, file, choice)
     return choice
+
+
+def ignores(given: Columns, key: str) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in ignored_keys(given))
+
+
+def ignored_keys(given: Columns) -> list[str]:
+    keys = given.get("ignore") or []
+    return [keys] if isinstance(keys, str) else keys
 
 
 def unused_role_notes(given: Columns, *used: str) -> tuple[str, ...]:
     """Refuse unknown roles, and return a note for each given role that a format with fixed keys does not use."""
-    for role in given:
+    roles = [role for role in given if role != "ignore"]
+    for role in roles:
         hint = did_you_mean(role, SPELLINGS)
         require(role in SPELLINGS, f"data.columns has no role {role}.{hint} The roles are {', '.join(SPELLINGS)}.")
-    return tuple(f"data.columns.{role} does not apply to this format." for role in given if role not in used)
+    return tuple(f"data.columns.{role} does not apply to this format." for role in roles if role not in used)
 
 
 def find(arrays: Any, key: str) -> Any:
@@ -155,17 +164,6 @@ def _could_be(role: str, arrays: Mapping[str, Any], key: str, choice: Choice) ->
         return bool(array.shape)
     kinds, shape = "iu" if role == "tasks" else "fiub", tuple(array.shape or ())
     return array.dtype.kind in kinds and shape[:1] == as_array(actions).shape[:1] and set(shape[1:]) <= {1}
-
-
-def _refuse_unread_flags(arrays: Mapping[str, Any], file: object, choice: Choice) -> None:
-    group = str(choice.keys["actions"]).rpartition("/")[0]
-    beside = [f"{group}/{key}" for key in find(arrays, group) or ()] if group else list(arrays)
-    unread = [key for key in beside if key not in choice.keys.values() and _FLAG_WORDS.search(key.rpartition("/")[2])]
-    if flags := [key for key in unread if _could_be("starts", arrays, key, choice)]:
-        raise UserError(
-            f"{file}: {', '.join(flags)} may say how episodes end, and would not be read.\nName the flags with "
-            "+data.columns.terminals=KEY, .timeouts, .dones or .starts, or go without: +data.columns.dones=null."
-        )
 
 
 def _decide(

@@ -39,8 +39,9 @@ def _read_flat(arrays: Mapping[str, Any], file: object, reading: Reading, spec: 
     choice = choose(arrays, file, reading.columns, spec)
     choice.notes.append("episode_terminals ends episodes, and terminals counts only on an episode's last row.")
     if "discrete_action" in arrays and "version" not in arrays:
-        choice.notes.append(
-            "The file has no version. Before 1.0, d3rlpy stored each reward one row later than is read."
+        choice.questions.append(
+            "The file has no version, and d3rlpy before 1.0 stored each reward one row late. If a row has the reward "
+            "of its own action, set data.strict=false. Otherwise move the rewards up a row."
         )
     source = flat.read(arrays, file, choice, format="d3rlpy", terminals_continue=True)
     if reading.terminals == "continue":

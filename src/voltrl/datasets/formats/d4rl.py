@@ -17,7 +17,7 @@ from voltrl.core.spec import Spec
 from voltrl.datasets.formats import flat, header
 from voltrl.datasets.formats.columns import choose, narrowed
 from voltrl.datasets.formats.source import Column, Source
-from voltrl.datasets.settings import Columns, Reading
+from voltrl.datasets.settings import Reading
 from voltrl.datasets.texts import STRINGS, TABLE, TextTable
 from voltrl.system.files import replacing
 from voltrl.system.tree import Tree, leaves
@@ -36,10 +36,10 @@ def recognizes(arrays: Any) -> bool:
 
 
 def read(arrays: h5py.File, file: object, reading: Reading, spec: Spec | None) -> Source:
-    unused: Columns = dict.fromkeys(
-        ["dones", "starts", "episode_ids", *([] if "voltrl" in arrays.attrs else ["tasks"])]
-    )
-    choice = choose(arrays, file, unused | reading.columns, prefer_first=True)
+    choice = choose(arrays, file, reading.columns, prefer_first=True)
+    for role in {"dones", "starts", "episode_ids", *([] if "voltrl" in arrays.attrs else ["tasks"])}:
+        if role not in reading.columns:  # D4RL reads none of these, so they must agree with its flags
+            choice.keys.pop(role, None)
     terminals_continue = reading.terminals == "continue"
     if reading.terminals is None and _is_antmaze(arrays, file):
         terminals_continue = True
@@ -50,9 +50,9 @@ def read(arrays: h5py.File, file: object, reading: Reading, spec: Spec | None) -
     source = flat.read(arrays, file, choice, format="d4rl", terminals_continue=terminals_continue)
     if "voltrl" not in arrays.attrs:
         return source
-    recorded_spec, _ = header.load(arrays.attrs["voltrl"], file)
+    recorded_spec, env = header.load(arrays.attrs["voltrl"], file)
     keys = choice.keys["observations"]
-    source = replace(source, spec=recorded_spec and narrowed(recorded_spec, keys), end_flags="exact")
+    source = replace(source, spec=recorded_spec and narrowed(recorded_spec, keys), env=env, end_flags="exact")
     if reading.columns.keys() & {"actions", "tasks"} or (recorded_spec and recorded_spec.tasks and reading.columns):
         return replace(source, spec=None)
     return source

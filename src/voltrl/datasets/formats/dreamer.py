@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from voltrl.core.spec import Spec
-from voltrl.datasets.formats.columns import SPELLINGS, open_column, unused_role_notes
+from voltrl.datasets.formats import marks
+from voltrl.datasets.formats.columns import SPELLINGS, Choice, ignored_keys, open_column, unused_role_notes
 from voltrl.datasets.formats.source import Block, Column, Source, as_array, whole_episode
 from voltrl.datasets.settings import Reading
 from voltrl.errors import require
@@ -41,6 +42,8 @@ def read(arrays: Mapping[str, Any], file: object, reading: Reading, spec: Spec |
         restarts = "is_first" in arrays and Column(arrays["is_first"], "is_first", file).flags()[1:].any()
         require(not (restarts or terminals[1:-1].any()), f"{file} holds several episodes, and not one.\n{_AS_FLAT}")
         require(_starts_padded(arrays), f"{file}: row 0's action and reward are not Dreamer's zeros.\n{_AS_FLAT}")
+        others = Choice({"actions": "action", "terminals": end.key}, [*ignored_keys(reading.columns), *_NOT_OBSERVED])
+        marks.require_repeated(marks.unread_marks(arrays, others), file, terminals, np.arange(end.rows) == end.rows - 1)
         yield whole_episode(observations.read(), actions.read(1), rewards.scalars(1), terminals[-1])
 
     facts: dict[str, Any] = {"end_flags": "two", "normalized_actions": True, "choices": str(keys)}

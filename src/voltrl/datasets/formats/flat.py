@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from voltrl.datasets.formats import source
+from voltrl.datasets.formats import marks, source
 from voltrl.datasets.formats.columns import Choice
 from voltrl.datasets.formats.joining import without_unit_axes
-from voltrl.datasets.formats.source import END_OF_FILE, JUMP, MARKED, SEAMLESS, Block, Column, Source
+from voltrl.datasets.formats.source import END_OF_FILE, JUMP, MARKED, SEAMLESS, Block, Column, Source, is_inverted
 from voltrl.errors import UserError, require
 from voltrl.system.tree import Tree, leaves, map_tree
 
@@ -19,13 +19,19 @@ def read(
     arrays: Mapping[str, Any], file: object, choice: Choice, *, format: str = "arrays", terminals_continue: bool = False
 ) -> Source:
     """With `terminals_continue`, a terminal stops bootstrapping but does not end the episode."""
+    marks.read_masks(arrays, file, choice)
     columns = choice.open(arrays, file)
     _check(columns, file)
-    has = columns.keys()
+    has, notes = columns.keys(), list(choice.notes)
+    is_mask = "terminals" in has and is_inverted(key := columns["terminals"].key) and not key.startswith("not_")
+    if is_mask:
+        terminals_continue |= bool(has & set(_BOUNDARIES))
+        notes.append(f"Bootstrapping stops where {key} is 0.")
+    if unread := marks.unread_marks(arrays, choice):
+        marks.require_repeated(unread, file, *_flags(columns, 0, columns["actions"].rows, terminals_continue))
     flags = len(has & {"terminals", "timeouts", "dones"})
     end_flags: Literal["two", "one", "none"] = "two" if flags > 1 or "timeouts" in has else "one" if flags else "none"
-    notes = list(choice.notes)
-    if {"terminals", "dones"} <= has and "timeouts" not in has and format == "arrays":
+    if {"terminals", "dones"} <= has and "timeouts" not in has and (is_mask or format == "arrays"):
         notes.append(f"{columns['dones'].key} ends episodes, and {columns['terminals'].key} marks true terminations.")
     return Source(
         format,
@@ -104,7 +110,8 @@ def _flags(columns: dict[str, Column], start: int, stop: int, terminals_continue
         done, terminal = columns["dones"], columns["terminals"]
         raise UserError(
             f"{done.file}: {terminal.key} is set in row {start + clashes[0]}, and {done.key} is not.\n"
-            "Leave one of them out, with +data.columns.terminals=null or +data.columns.dones=null."
+            "If the recording goes on after a termination, set data.terminals=continue. If one of them is wrong, leave "
+            "it out with +data.columns.terminals=null or +data.columns.dones=null."
         )
     marked = timeouts | dones if "terminals" in flags else timeouts.copy()
     if not terminals_continue:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from voltrl.core.spec import Spec
 from voltrl.datasets.containers import parquet
 from voltrl.datasets.containers.video import Video
 from voltrl.datasets.formats import source
@@ -24,9 +25,17 @@ from voltrl.system.tree import Tree
 _AGAIN = "The dataset is incomplete or damaged: get it again."
 
 
-def read(root: Path, reading: Reading) -> Source:
+def read(root: Path, reading: Reading, spec: Spec | None) -> Source:
     meta = Meta(root)
     chosen, notes = choose_features(meta.features, root, reading)
+    deep = {name: key for name, key in chosen.observations.items() if key and meta.features[key].bits > 8}
+    for name, key in deep.items():
+        feature = meta.features[key]
+        if spec is not None and name in spec.parts and spec.parts[name].dtype == "uint8":
+            meta.features[key] = feature._replace(bits=8, depths=None)
+            notes.append(f"{key} is cut to 8 bits, because the observation {name} is bytes.")
+        else:
+            notes.append(f"{key} is read as {'millimetres' if feature.depths else f'its {feature.bits}-bit codes'}.")
     reader = _Reader(meta, chosen, terminals_continue=reading.terminals == "continue")
     require(reader.episodes, f"{root} holds no steps. Give a dataset with at least one episode.")
     return Source(
@@ -39,7 +48,7 @@ def read(root: Path, reading: Reading) -> Source:
         has_terminals=reader.terminals_continue,
         prefers_disk=any(meta.features[key].is_image for key in chosen.keys),
         linked=tuple(meta.files.values()),
-        choices=f"{chosen} {reader.terminals_continue}",
+        choices=f"{chosen} {reader.terminals_continue} {[meta.features[key].bits for key in deep.values()]}",
         notes=tuple(notes),
     )
 
@@ -53,7 +62,9 @@ class _Reader:
         self.cameras = [key for key, feature in self.features.items() if feature.dtype == "video"]
         self.tasks = meta.tasks() if None in chosen.observations.values() else None
         self.episodes = meta.episodes(self.cameras)
-        self.row_bytes = sum(math.prod(f.shape) * (1 if f.is_image else 8) for f in self.features.values())
+        self.row_bytes = sum(
+            math.prod(f.shape) * (1 if f.is_image and f.bits == 8 else 8) for f in self.features.values()
+        )
         require_memory(4 * self.row_bytes, f"One step of {meta.root}", f"Its {INFO} may be damaged.")
         self.empty = {key: _empty(feature, f"{meta.root / INFO}: {key}") for key, feature in self.features.items()}
 
@@ -71,7 +82,9 @@ class _Reader:
     def blocks(self) -> Iterator[Block]:
         with ExitStack() as stack:
             videos = {
-                key: stack.enter_context(closing(Video(self.meta.rate, *self.features[key].shape[:2])))
+                key: stack.enter_context(
+                    closing(Video(self.meta.rate, *self.features[key].shape[:2], self.features[key].bits))
+                )
                 for key in self.cameras
             }
             for path, episodes in itertools.groupby(self.episodes, lambda episode: episode.rows):
@@ -127,12 +140,13 @@ class _Reader:
         )
 
     def _values(self, key: str, episode: Episode, rows: Any, videos: dict[str, Video], where: str) -> np.ndarray:
-        dtype, shape = self.features[key]
+        dtype, shape, bits, depths = self.features[key]
         if dtype == "image":
             return parquet.as_images(rows[key], shape[0], shape[1], f"{where}: {key}")[..., : shape[2]]
         if dtype == "video":
             path, start = episode.videos[key]
-            return videos[key].frames(path, self._frame_numbers(start, rows, where))[..., : shape[2]]
+            frames = videos[key].frames(path, self._frame_numbers(start, rows, where))[..., : shape[2]]
+            return frames if bits == 8 else depths.millimetres(bits)[frames] if depths else frames.astype(np.float32)
         if dtype == "string":
             return np.array([str(text or "") for text in rows[key].to_pylist()], STRINGS)
         return Column(parquet.as_numbers(rows[key], shape, f"{where}: {key}"), key, where).read()
@@ -163,7 +177,8 @@ def _scalars(rows: Any, key: str, where: object) -> np.ndarray:
 def _empty(feature: Feature, where: str) -> np.ndarray:
     if feature.dtype == "string":
         return np.empty(0, STRINGS)
-    dtype = "uint8" if feature.is_image else "float32" if feature.dtype.startswith("float") else feature.dtype
+    is_float = feature.bits > 8 or feature.dtype.startswith("float")
+    dtype = "float32" if is_float else "uint8" if feature.is_image else feature.dtype
     known = {"bool", "float32", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))}
     require(dtype in known, f"{where} has the type {dtype}. Leave it out of data.columns.observations.")
     return np.empty((0, *feature.shape), dtype)

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from voltrl.datasets.containers.damage import reporting_damage
 from voltrl.datasets.containers.parquet import open_parquet
 from voltrl.errors import UserError, require
@@ -21,11 +23,34 @@ _V3_FIELDS = ("chunk_index", "file_index")
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError, OverflowError, OSError)
 
 
+class DepthScale(NamedTuple):
+    """A depth video's codes divide `low` to `high` metres evenly, in log(depth + shift) if `is_logarithmic`."""
+
+    low: float
+    high: float
+    shift: float
+    is_logarithmic: bool
+
+    def millimetres(self, bits: int) -> np.ndarray:
+        """Return the depth for each code."""
+        spaced = np.geomspace if self.is_logarithmic else np.linspace
+        return (1000 * (spaced(self.low + self.shift, self.high + self.shift, 1 << bits) - self.shift)).astype(
+            np.float32
+        )
+
+
 class Feature(NamedTuple):
-    """One column or video. The shape of an image is (height, width, channels)."""
+    """One column or video. The shape of an image is (height, width, channels).
+
+    Attributes:
+        bits: Of each value of a video. It is above 8 only for one of a single channel, such as a depth camera's.
+        depths: What the values of a depth video stand for, if the dataset declares it.
+    """
 
     dtype: str
     shape: tuple[int, ...]
+    bits: int = 8
+    depths: DepthScale | None = None
 
     @property
     def is_image(self) -> bool:
@@ -48,10 +73,15 @@ def root_folder(path: Path) -> Path | None:
 
 
 class Meta:
-    """Every path that it returns lies inside `root`, and is listed in `files`."""
+    """Every path that it returns lies inside `root`, and is listed in `files`.
+
+    In a snapshot of the Hugging Face cache, the files are links to the `blobs` of the same dataset.
+    """
 
     def __init__(self, root: Path) -> None:
-        self.root, self._resolved_root = root, root.resolve()
+        self.root, self._folders = root, [root.resolve()]
+        snapshots = (folder for folder in root.resolve().parents if folder.name == "snapshots")
+        self._folders += [each.parent / "blobs" for each in snapshots if each.parent.name.startswith("datasets--")]
         self.files: dict[str, Path] = {}
         with reporting_damage(path := self._file(str(INFO)), *_MALFORMED):
             self._info = parse_json(path.read_bytes(), path)
@@ -118,7 +148,7 @@ class Meta:
         path = self.root / name
         try:
             require(
-                path.resolve().is_relative_to(self._resolved_root),
+                any(map(path.resolve().is_relative_to, self._folders)),
                 f"{self.root} refers to {name}, which lies outside that folder and is not read.\n"
                 "Correct the paths in meta/info.json. If you trust the folder's links, copy it with cp -rL.",
             )
@@ -136,7 +166,14 @@ def _feature(entry: dict[str, Any]) -> Feature:
         return feature
     first, second, third = (*feature.shape, 1)[:3]
     height, width, channels = (second, third, first) if first <= 4 < third else (first, second, third)
-    return feature._replace(shape=(height, width, 1 if channels == 1 else 3))
+    info = {**(entry.get("video_info") or {}), **(entry.get("info") or {})}
+    is_depth = info.get("is_depth_map") or info.get("video.is_depth_map")
+    deep = re.search(r"(1[0246])[lb]e$", info.get("video.pix_fmt") or ("gray12le" if is_depth else ""))
+    if feature.dtype != "video" or not deep or not (is_depth or channels == 1):
+        return feature._replace(shape=(height, width, 1 if channels == 1 else 3))
+    scale = [info.get(f"video.{key}") for key in ("depth_min", "depth_max", "shift", "use_log")]
+    depths = None if None in scale else DepthScale(float(scale[0]), float(scale[1]), float(scale[2]), bool(scale[3]))
+    return Feature("video", (height, width, 1), int(deep[1]), depths)
 
 
 def _rows(path: Path) -> list[dict[str, Any]]:

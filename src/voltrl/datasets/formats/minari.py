@@ -49,7 +49,7 @@ def read_env(folder: Path) -> EnvConfig | None:
 def read(folder: Path, reading: Reading) -> Source:
     dataset = _open(folder)
     require(dataset.total_episodes > 0, f"{folder} holds no steps. Give a dataset with at least one episode.")
-    read_env(folder)  # refuses a header that is damaged or comes from a newer release
+    env = read_env(folder)
     keys = reading.columns.get("observations") or "observations"
     if keys != "observations":  # the user named keys inside a dict observation
         keys = f"observations/{keys}" if isinstance(keys, str) else [f"observations/{key}" for key in keys]
@@ -88,6 +88,7 @@ def read(folder: Path, reading: Reading) -> Source:
         Column(minari_spaces.empty_actions(dataset.action_space, spec.action), "actions", folder).empty,
         blocks,
         spec=narrowed(spec, keys),
+        env=env,
         choices=f"{keys}{' with text' * spec.has_text}{' with masks' * spec.has_mask}",
         has_terminals=True,
         notes=unused_role_notes(reading.columns, "observations"),

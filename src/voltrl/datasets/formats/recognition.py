@@ -24,15 +24,16 @@ from voltrl.datasets.formats import (
     pytorch_sac,
     robomimic,
     tdmpc2,
+    time_steps,
     trajectories,
 )
-from voltrl.datasets.formats.columns import choose, find
+from voltrl.datasets.formats.columns import choose, find, ignores
 from voltrl.datasets.formats.joining import join
 from voltrl.datasets.formats.source import Block, Source
 from voltrl.datasets.settings import Reading
 from voltrl.errors import UserError, require
 
-_READERS: tuple[Any, ...] = (d3rlpy, d4rl, imitation, pytorch_sac, robomimic, tdmpc2, dreamer, trajectories)
+_READERS: tuple[Any, ...] = (time_steps, d3rlpy, d4rl, imitation, pytorch_sac, robomimic, tdmpc2, dreamer, trajectories)
 _SUFFIXES = (".hdf5", ".h5", ".npz", ".pt", ".pkl", ".pickle")
 
 
@@ -61,7 +62,7 @@ def read_path(path: Path, reading: Reading, spec: Spec | None = None) -> Source:
     if folder := minari.data_folder(path):
         return minari.read(folder, reading)
     if folder := lerobot_meta.root_folder(path):
-        return lerobot.read(folder, reading)
+        return lerobot.read(folder, reading, spec)
     sources = {str(file): _read_file(file, reading, spec) for file in files_of(path)}
     (first, model), *others = sources.items()
     for name, source in others:
@@ -94,6 +95,8 @@ def read_content(content: Any, name: object, reading: Reading, spec: Spec | None
 
 def _is_overruled(reader: Any, content: Any, reading: Reading) -> bool:
     """A user who names the actions' array by its whole path asks for flat arrays."""
+    if reader is time_steps:
+        return ignores(reading.columns, "step_type")
     if reader is robomimic:
         return isinstance(key := reading.columns.get("actions"), str) and find(content, key) is not None
     return reader in (dreamer, tdmpc2) and "actions" in reading.columns

@@ -14,7 +14,7 @@ import numpy as np
 from voltrl.core.spaces import Box
 from voltrl.core.spec import Spec
 from voltrl.datasets.containers.hdf5 import require_no_links, require_own_values
-from voltrl.datasets.formats import source
+from voltrl.datasets.formats import marks, source
 from voltrl.datasets.formats.columns import SPELLINGS, Choice, choose, find, unused_role_notes
 from voltrl.datasets.formats.source import Block, Column, Source
 from voltrl.datasets.settings import Columns, Reading
@@ -55,6 +55,7 @@ def read(arrays: h5py.File, file: object, reading: Reading, spec: Spec | None) -
     data, names = arrays["data"], _episode_names(arrays, file, reading.columns.get("episode_ids"), notes)
     first, where = data[names[0]], f"{file}: data/{names[0]}"
     choice = choose(first, where, _given_keys(first, reading.columns), spec)
+    marks.read_masks(first, where, choice)
     model = _open(first, where, choice)
     instructions = _instructions(data, names, file, model["observations"].empty, reading.columns, notes)
     lengths, flagged_early = [], 0
@@ -62,7 +63,11 @@ def read(arrays: h5py.File, file: object, reading: Reading, spec: Spec | None) -
         flags = {role: key for role, key in choice.keys.items() if role in ("actions", *_FLAGS)}
         columns = _open(data[name], f"{file}: data/{name}", Choice(flags))
         lengths.append(columns["actions"].rows)
-        flagged_early += bool(_terminals(columns)[:-1].any())
+        terminals = _terminals(columns)
+        flagged_early += bool(terminals[:-1].any())
+        if unread := marks.unread_marks(data[name], choice):
+            ends = np.arange(len(terminals)) == len(terminals) - 1
+            marks.require_repeated(unread, f"{file}: data/{name}", terminals, ends)
     stops_early = reading.terminals == "terminate"
     if flagged_early and stops_early:
         notes.append(f"{flagged_early:,} episodes go on after a terminal step. Their later steps are left out.")
@@ -128,7 +133,7 @@ def _given_keys(episode: h5py.Group, columns: Columns) -> Columns:
         return f"obs/{key}" if find(episode, f"obs/{key}") is not None else key
 
     given: Columns = {role: columns.get(role) for role in SPELLINGS if role in columns or role not in _ROLES}
-    given |= dict.fromkeys(given.keys() - set(_ROLES))
+    given |= dict.fromkeys(given.keys() - set(_ROLES)) | {"ignore": columns.get("ignore")}
     if isinstance(keys := given.get("observations"), list):
         given["observations"] = [full(key) for key in keys if full(key) != INSTRUCTION]
         require(given["observations"], "data.columns.observations must name at least one of an episode's arrays.")

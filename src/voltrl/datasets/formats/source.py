@@ -1,6 +1,7 @@
 """Every reader returns a `Source`, and checks its arrays with `Column`."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from voltrl.core.env_config import EnvConfig
 from voltrl.core.spec import Spec
 from voltrl.datasets.containers.hdf5 import files_behind
 from voltrl.datasets.containers.pickles import UNREAD_TENSOR
@@ -60,6 +62,7 @@ class Source:
             has no flag.
         normalized_actions: Whether the actions span [−1, 1], whatever the environment's bounds are.
         prefers_disk: Whether the steps go to the cache, however few they are.
+        env: The environment that the file says it was recorded in.
         linked: Other files that hold some of the steps.
         choices: Text that names everything that `blocks` depends on, besides the file. It is part of the cache key.
         notes: The assumptions that the reader made.
@@ -79,6 +82,7 @@ class Source:
     has_terminals: bool = False
     prefers_disk: bool = False
     spec: Spec | None = None
+    env: EnvConfig | None = None
     linked: tuple[Path, ...] = ()
     choices: str = ""
     notes: tuple[str, ...] = ()
@@ -135,12 +139,12 @@ class Column:
         return self.require_scalars().read(start, stop).reshape(-1)
 
     def flags(self, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """Return these rows as booleans. They are inverted if the key starts with `not_`, as `not_done` does."""
+        """Return these rows as booleans. They are inverted for a key such as `not_done` or `masks`."""
         values = self.scalars(start, stop)
-        if values.dtype.kind == "f" and (fractions := np.flatnonzero(values % 1)).size:
+        if values.dtype.kind == "f" and "discount" not in self.key and (fractions := np.flatnonzero(values % 1)).size:
             row = fractions[0]
             raise UserError(f"{self.file}: {self.key} is {values[row]:g} in row {start + row}. A flag is 0 or 1.")
-        return (values != 0) ^ self.key.rpartition("/")[2].startswith("not_")
+        return (values != 0) ^ is_inverted(self.key)
 
     def _tree(self, node: Any, name: str) -> Tree:
         if isinstance(node, Mapping):
@@ -172,6 +176,11 @@ class Column:
             yield
         except ValueError as error:
             raise UserError(f"{self.file}: {name} cannot be read as text ({error}). Save it as UTF-8.") from None
+
+
+def is_inverted(key: str) -> bool:
+    """Return whether a flag of this name is 0 at an end."""
+    return re.fullmatch(r"not_.*|non_?term.*|(mask|discount|cont|continue)s?", key.rpartition("/")[2]) is not None
 
 
 def as_array(node: Any) -> Any:

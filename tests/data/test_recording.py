@@ -1,0 +1,67 @@
+"""A dataset must have its environment's action repeat and its kind of rewards."""
+
+import numpy as np
+import pytest
+
+from voltrl.core import Box, EnvConfig, Spec
+from voltrl.data import OfflineDataModule
+from voltrl.datasets.recording import check_action_repeat
+from voltrl.datasets.settings import Reading
+from voltrl.errors import UserError
+
+from support import read
+
+RANDOM = np.random.default_rng(0).normal(size=400)
+
+
+def log(length, rewards=RANDOM):
+    rows = np.arange(400)
+    steps = {"obs": np.ones((400, 3)), "actions": np.full((400, 1), 0.5), "rewards": rewards}
+    return steps | {"timeouts": rows % length == length - 1}
+
+
+def test_a_declared_action_repeat_must_be_the_environment_s():
+    name, env = "pendulum-random-local", EnvConfig("Pendulum-v1", action_repeat=2)
+    with pytest.raises(UserError, match=r"action repeat of 1, and Pendulum-v1 has 2. Set env\.action_repeat=1"):
+        read(name, env, generated_steps=50)
+    assert "action repeat of 1" in read(name, env, generated_steps=50, strict=False).notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("env", "limit", "length", "reading", "questions", "notes"),
+    [
+        (EnvConfig("dmc/walker-walk"), 100, 200, Reading(), 1, 0),
+        (EnvConfig("dmc/walker-walk", action_repeat=1), 200, 100, Reading(), 1, 0),
+        (EnvConfig("dmc/walker-walk"), 100, 100, Reading(), 0, 0),
+        (EnvConfig("dmc/walker-walk"), 100, 50, Reading(episode_length=50), 0, 0),
+        (EnvConfig("Pendulum-v1"), 200, 100, Reading(), 0, 1),
+    ],
+)
+def test_the_lengths_of_episodes_show_another_repeat(env, limit, length, reading, questions, notes):
+    episodes, spec = read(log(length)), Spec(Box((3,)), Box.unit(1), episode_length=limit)
+    checked = check_action_repeat(episodes, (), env, spec, reading)
+    assert (len(checked.questions), len(checked.notes) - len(episodes.notes)) == (questions, notes)
+
+
+@pytest.mark.parametrize(
+    ("recorded", "given", "message"),
+    [
+        (RANDOM > 1, RANDOM, "only 0 and 1, and the environment's vary"),
+        (RANDOM, np.zeros(400), "only 0, which the data never has"),
+        (RANDOM > 1, -np.ones(400), "only -1, which the data never has"),
+        (RANDOM > 1, np.zeros(400), None),
+        (np.zeros(400), RANDOM > 1, None),
+        (RANDOM, 5 + RANDOM, None),
+        (RANDOM.clip(0), np.zeros(400), None),
+    ],
+)
+def test_rewards_of_another_kind_are_refused(recorded, given, message):
+    def play(**settings):
+        data = OfflineDataModule(log(200, recorded * 1.0), "Pendulum-v1", **settings)
+        for rewards in given.reshape(-1, 4):
+            data.compare_rewards(rewards * 1.0)
+
+    play(strict=message is None)
+    if message:
+        with pytest.raises(UserError, match=message):
+            play()
