@@ -95,8 +95,7 @@ def finetuning(trial: Trial) -> Figures:
     offline = ("experiment=qtransformer_pendulum", "+env.kwargs.g=15", *model)
     start = trial.train("start", *offline, "trainer.max_steps=3000")
     weights, updates = quoted("init_from", start), "trainer.max_steps=6000"
-    exploring = ("data.dataset_fraction=0.1", "model.exploration=0.03")
-    online = trained(trial, "online", "experiment=qtransformer_finetune", weights, updates, *exploring)
+    online = trained(trial, "online", "experiment=qtransformer_finetune", weights, updates)
     return {
         "method": online["return_mean"],
         "control": trained(trial, "offline", *offline, weights, updates)["return_mean"],

@@ -1,6 +1,8 @@
 """`benchmarks/claims.py` and the data behind its rows. tests/test_learning.py trains the rows themselves."""
 
+import inspect
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ from voltrl.envs.tasks.crossing import START
 from voltrl.evaluation.baselines import measure_baselines
 from voltrl.system.arguments import defaults_of
 
-from support import last_checkpoint, read, train
+from support import ROOT, last_checkpoint, read, train
 
 
 @pytest.fixture
@@ -47,6 +49,17 @@ def test_a_command_that_fails_is_shown_and_stops_no_other_row(made_up, capsys):
 def test_a_mistake_is_refused_before_any_run(arguments):
     with pytest.raises(SystemExit, match="2"):
         claims.main(arguments)
+
+
+@pytest.mark.parametrize("name", CLAIMS)
+def test_the_manual_shows_each_setting_in_which_a_claim_leaves_its_recipe(name):
+    text = (ROOT / "docs/results.md").read_text(encoding="utf-8")
+    rows = "".join(re.findall(rf"^\| `{name}` \|.*\n(?:\| \|.*\n)*", text, re.MULTILINE))
+    settings = re.findall(
+        r'"([+~]?(?:experiment=|(?:env|model|data|trainer)\.)[^"{]*)"', inspect.getsource(CLAIMS[name].measure)
+    )
+    assert settings
+    assert set(settings) <= set(re.split(r"[\s`']", rows))
 
 
 def test_no_logged_episode_and_no_blind_policy_gets_from_the_start_to_the_goal():

@@ -10,8 +10,9 @@ env:
   id: Hopper-v4
 env_steps: 104000
 model:
-  exploration: 0.3
+  exploration: 0.03
 data:
+  dataset_fraction: 0.1
   num_envs: 16
   warmup_steps: 4000
   updates_per_step: 0.1

@@ -54,7 +54,7 @@ def test_it_takes_on_the_run_s_task_data_model_and_scales(offline):
     assert config["env"]["kwargs"] == {"reward_scale": 3, "unrepeatable": None}
     assert (config["data"]["dataset"], config["data"]["num_episodes"]) == ("p.hdf5", 4)
     assert result(folder)["data_return"] == data_return
-    expected = {"bins": 5, "discount": 0.9, "conservative_weight": 0.3, "lr": 1e-3, "exploration": 0.3}
+    expected = {"bins": 5, "discount": 0.9, "conservative_weight": 0.3, "lr": 1e-3, "exploration": 0.03}
     assert {key: config["model"][key] for key in expected} == expected
     assert {name.split(".")[0] for name in differences(dict(before), dict(after))} == {"network", "target_network"}
     assert probes(folder)[0]["batch"]["from_dataset"][:, 0, 0].tolist() == [False] * 12 + [True] * 4
