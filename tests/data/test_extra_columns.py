@@ -21,9 +21,11 @@ KINDS = {
 }
 
 
-def batches_of(kind, updates, ckpt_path=None, name="seen", more=lambda count: {"count": torch.full([count], 7)}):
+def batches_of(
+    kind, updates, ckpt_path=None, name="seen", more=lambda count: {"count": torch.full([count], 7)}, data=None
+):
     torch.manual_seed(0)
-    data, batches = KINDS[kind](), []
+    data, batches = data or KINDS[kind](), []
     model = kind(data.spec, width=8)
     policy = model.policy()
     forward, model.policy = policy.forward, lambda: policy
@@ -52,6 +54,21 @@ def test_extras_stay_with_their_step_and_survive_a_resume(kind):
     batches_of(kind, 5)
     resumed = batches_of(kind, 12, "checkpoints/last.ckpt")
     assert differences(torch.cat(straight[5:]).to_dict(), torch.cat(resumed).to_dict()) == []
+
+
+@pytest.mark.parametrize("storage", ["memory", "disk"])
+def test_warm_up_updates_have_zeros_for_the_extras(storage):
+    def batches(updates, ckpt_path=None):
+        data = SACDataModule(TASK, warmup_steps=6, warmup_updates=3, batch_size=16, storage=storage)
+        return batches_of(SAC, updates, ckpt_path, data=data)
+
+    first = batches(2)[0]
+    assert first["seen"].equal(torch.zeros(16, 2))
+    assert first["more", "count"].equal(torch.zeros(16, dtype=torch.int64))
+    assert not first["from_policy"].any()
+    later = torch.cat(batches(8, "checkpoints/last.ckpt"))
+    assert later["from_policy"].any()
+    assert torch.equal(later["more", "count"], 7 * later["from_policy"].flatten())
 
 
 @pytest.mark.parametrize("kind", KINDS)

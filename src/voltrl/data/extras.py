@@ -3,12 +3,14 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
 from tensordict import TensorDict
 from torch import Tensor
 
-from voltrl.core.record import host_copy
-from voltrl.system.console import say
-from voltrl.system.tree import Tree
+from voltrl.core import Policy
+from voltrl.core.record import entries, host_copy
+from voltrl.system.console import say_once
+from voltrl.system.tree import Tree, map_tree
 
 _INPUTS = ("observation", "is_init", "task")  # a policy may hand back its input, with the action in it
 
@@ -39,6 +41,17 @@ class Extras:
                 columns[name] = inner
         return columns
 
+    def example(self, policy: Policy, count: int) -> dict[str, Tree]:
+        """Return one row of the columns that the policy gives for `count` blank observations, with no action masked."""
+        spec = policy.spec
+        observation, task = spec.blank_observations(count), np.zeros(count, np.int64) if spec.tasks else None
+        if (mask := spec.action_mask(observation)) is not None:
+            mask[:] = True
+        output, _ = policy.act_batch(
+            observation, np.ones(count, bool), policy.initial_state(count), explore=True, task=task
+        )
+        return map_tree(lambda column: column[:1], self.of(entries(output), count))
+
     def _skip(self, path: tuple[str, ...], reason: str) -> None:
         self._skipped.add(path)
-        say(f"Warning: the policy's output {'/'.join(path)} is not stored, because {reason}.")
+        say_once(f"Warning: the policy's output {'/'.join(path)} is not stored, because {reason}.")

@@ -20,6 +20,7 @@ from voltrl.data.buffers.resharding import reshard
 from voltrl.data.buffers.scratch import check_fits, new_scratch
 from voltrl.data.buffers.segments import SavedReplay
 from voltrl.data.collector import Transition
+from voltrl.data.extras import Extras
 from voltrl.data.lockstep import rows_of
 from voltrl.data.offline import OfflineDataModule
 from voltrl.data.online import OnlineDataModule
@@ -178,6 +179,7 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
         else:  # the same trainer is going on
             self._sampling.start(self.replay, self.env, self.spec, distributed.gather(self._sampling.state_dict()))
             self._resume(distributed.gather(self._collector_state()))
+        self._expect_extras()
         return super().train_dataloader()
 
     def next_batch(self) -> TensorDict:
@@ -224,6 +226,13 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
 
     def _write_files(self, directory: Path) -> list[str]:
         return self._files.save(directory)
+
+    def _expect_extras(self) -> None:
+        """If an update may come before the policy's first step on some rank, ask it now which outputs it has."""
+        is_early = self.env_steps < (self.warmup_steps + self._total_envs) * self._repeat
+        if is_early and (self.warmup_updates or self.warmup_steps % self._total_envs):
+            with self.trainer.precision_plugin.forward_context():
+                self.replay.expect(Extras(self._reserved).example(self._model.policy(), len(self._env_numbers)))
 
     def _updates_within(self, actions: int) -> int:
         return self.warmup_updates + math.floor((actions - self.warmup_steps) * self.updates_per_step)

@@ -130,6 +130,11 @@ class Replay:
             rows["from_policy"] = np.ones(len(indices), bool)
         return self._follow(indices, rows, is_linked=True)
 
+    def expect(self, extras: Rows) -> None:
+        """Given one row of a policy's outputs, add their columns before a transition brings any."""
+        if extras and "from_policy" not in self._columns:
+            self._allocate(TensorDict({**extras, "from_policy": np.zeros(1, bool)}, [1])[0])
+
     def append(self, rows: Rows) -> np.ndarray:
         """Add at most `capacity` rows, overwriting the oldest, and return their numbers."""
         count = len(rows["back"])
