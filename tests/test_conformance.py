@@ -20,7 +20,9 @@ from voltrl.cli.config.rules import settle_budget
 from voltrl.cli.main import run
 from voltrl.cli.run.fit import build_experiment
 from voltrl.cli.run.plan import settle_env, with_types
+from voltrl.core import Text
 from voltrl.export import export_policy
+from voltrl.system.tree import map_tree
 from voltrl.training.metrics import Means
 
 from support import (
@@ -91,6 +93,26 @@ def two_ranks(experiment, tmp_path_factory):
     return train(tmp_path_factory.mktemp("two"), *experiment, "trainer.devices=2", *callback("Probe"))
 
 
+def assert_exported_acts_alike(policy, inputs, task):
+    """On a batch of two, which is not the size that was traced."""
+    spec = policy.spec if task is None else policy.spec.tasks[task].spec
+    given = {name: torch.ones(2, *of["shape"][1:], dtype=getattr(torch, of["dtype"])) for name, of in inputs.items()}
+    names = iter(given)
+
+    def observed(space):
+        name = next(names)
+        if not isinstance(space, Text):
+            return given[name].numpy()
+        given[name] = torch.from_numpy(policy.embed(["left", "right"]))
+        return ["left", "right"]
+
+    observation, exported = map_tree(observed, spec.observation), torch.export.load("policy.pt2").module()
+    torch.manual_seed(0)
+    expected = policy.act(observation, task=task)
+    torch.manual_seed(0)
+    np.testing.assert_allclose(exported(*given.values())[0], expected, atol=1e-4)
+
+
 def skip_procgen(folder):
     if result(folder)["env"].startswith("procgen/"):
         pytest.skip("its open episodes restart, which tests/envs/test_procgen.py checks")
@@ -138,6 +160,21 @@ def test_leaves_a_complete_run_folder(straight):
     assert keys <= result(straight).keys()
     assert result(straight)["return_mean"] == float(metrics(straight)[-1]["eval/return_mean"])
     assert torch.load(straight / "checkpoints" / "last.ckpt", weights_only=True)["voltrl"]["format"] >= 1
+
+
+@pytest.mark.parametrize("suffix", ["pt2", pytest.param("onnx", marks=pytest.mark.slow)])
+@pytest.mark.quick
+def test_exports_for_a_batch_of_any_size(straight, suffix):
+    """tests/test_export.py runs the ONNX files."""
+    policy = voltrl.load_policy(straight / "checkpoints" / "last.ckpt")
+    torch.manual_seed(0)
+    for weight in policy.parameters():  # or a planner's candidates nearly tie, and rounding chooses among them
+        weight.add_(0.1 * torch.randn_like(weight))
+    task = 0 if policy.spec.tasks else None
+    inputs = export_policy(policy, f"policy.{suffix}", task=task)["inputs"]
+    assert {array["shape"][0] for array in inputs.values()} == {"batch"}
+    if suffix == "pt2":
+        assert_exported_acts_alike(policy, inputs, task)
 
 
 def test_update_budget_is_exact(experiment):
@@ -218,7 +255,7 @@ def test_checkpoint_alone_reproduces_its_evaluation(straight, two_ranks, name, t
     for folder in (straight, two_ranks):
         alone = tmp_path / "alone.ckpt"
         alone.write_bytes((folder / "checkpoints" / name).read_bytes())
-        run(["eval", f"ckpt_path={alone}", "run_dir=evaluated"])
+        run(["eval", f"ckpt_path={alone}", "run_dir=evaluated", "seed=0"])
         logged = {
             int(row["step"]): float(row["eval/return_mean"]) for row in metrics(folder) if "eval/return_mean" in row
         }

@@ -18,5 +18,5 @@ class FQLPolicy(Policy):
 
     def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
         features = self.encoder(step["observation"])
-        noise = torch.randn(len(features), self.spec.action.size, device=features.device)
+        noise = torch.randn(features.shape[0], self.spec.action.size, device=features.device)
         return unchecked({"action": self.actor(features, noise).clamp(-1, 1)}, step.shape), state
