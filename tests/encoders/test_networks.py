@@ -25,6 +25,7 @@ from voltrl.checkpoint.format import write_tensors
 from voltrl.cli.main import run
 from voltrl.core import Box, Discrete, MultiDiscrete, Spec
 from voltrl.encoders import Encoding, ObservationEncoder
+from voltrl.encoders.foreign import Foreign, timm_network
 from voltrl.errors import UserError
 from voltrl.system.tree import map_tree
 
@@ -208,3 +209,32 @@ def test_a_timm_model_is_downloaded_once_and_then_comes_from_the_checkpoint(timm
     for name in ("timm/resnet", "timm/hf-hub:someone/resnet18"):
         with pytest.raises(UserError, match="timm has no model"):
             SAC(spec, encoder=name)
+
+
+def test_a_timm_network_from_random_weights_tells_images_apart(timm):
+    torch.manual_seed(0)
+    network = timm_network("timm/efficientnet_b0", (3, 32, 32), pretrained=False)
+    features = network(images := torch.rand(4, 3, 32, 32))
+    assert features.std(0).mean() > 0.01
+    torch.testing.assert_close(network.eval()(images[:1]), features[:1], atol=1e-4, rtol=0)
+
+
+def test_batch_norm_goes_by_groups_only_while_it_has_no_statistics():
+    maps, layer = 5 * torch.randn(2, 32, 3, 3), nn.BatchNorm2d(32, eps=1e-9)
+    network = Foreign(nn.Sequential(layer, nn.Flatten()), (32, 3, 3), "mine")
+    torch.testing.assert_close(network(maps), nn.GroupNorm(2, 32)(maps).flatten(1))
+    layer.load_state_dict({**layer.state_dict(), "running_var": torch.full([32], 4.0)})
+    torch.testing.assert_close(network(maps), maps.flatten(1) / 2)
+
+
+def test_batch_norm_of_format_1_keeps_its_first_statistics():
+    model = SAC(Spec(Box((16, 16, 3), "uint8"), Box.unit(1)), width=8, encoder="rich_envs:Pooled")
+    model.on_save_checkpoint(checkpoint := {"state_dict": model.state_dict()})
+    checkpoint["voltrl"]["format"] = 1
+    write_tensors(Path("old.ckpt"), checkpoint)
+    for loaded in (voltrl.load_policy("old.ckpt"), voltrl.load_model("old.ckpt")):
+        layer, maps = (
+            next(each for each in loaded.modules() if isinstance(each, nn.BatchNorm2d)),
+            torch.randn(2, 5, 3, 3),
+        )
+        torch.testing.assert_close(layer(maps), maps / (1 + layer.eps) ** 0.5)

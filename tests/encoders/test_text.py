@@ -1,19 +1,24 @@
 """Instructions are embedded once by a frozen model, which the checkpoint holds."""
 
+import json
 import pickle
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import voltrl
+from voltrl.algorithms.ppo import PPO
 from voltrl.algorithms.qtransformer import QTransformer
+from voltrl.checkpoint.format import write_tensors
 from voltrl.checkpoint.networks import building_for
 from voltrl.core import Box, Spec, Text
 from voltrl.encoders.text import Sentences, Words
 from voltrl.errors import UserError
 from voltrl.export import export_policy
+from voltrl.loading import load_weights
 
 from support import assert_same_run, differences, last_checkpoint, learned_state, train, train_until
 
@@ -47,6 +52,69 @@ def test_each_distinct_text_is_embedded_once(monkeypatch):
 def test_a_sentence_is_the_mean_of_its_tokens(bert):
     expected = bert(torch.tensor([[2, 5, 6, 3]])).last_hidden_state[0].mean(0)
     torch.testing.assert_close(Sentences("bert").embed_text("Go left"), expected / expected.norm())
+
+
+def declare(**modules):
+    """Write the files in which sentence-transformers describes the modules after the transformer."""
+    listed = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
+    for kind, config in modules.items():
+        listed.append({"path": kind, "type": f"sentence_transformers.models.{kind}"})
+        Path("bert", kind).mkdir()
+        Path("bert", kind, "config.json").write_text(json.dumps(config))
+    Path("bert/modules.json").write_text(json.dumps(listed))
+
+
+def saved(model):
+    checkpoint = {"state_dict": model.state_dict()}
+    model.on_save_checkpoint(checkpoint)
+    return checkpoint
+
+
+@pytest.mark.parametrize(
+    ("config", "pool"),
+    [
+        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, lambda t: t[0]),
+        ({"pooling_mode": "lasttoken"}, lambda t: t[3]),
+        ({"pooling_mode": "weightedmean"}, lambda t: t[0] + 2 * t[1] + 3 * t[2] + 4 * t[3]),
+        ({"pooling_mode": ["mean_sqrt_len_tokens", "max"]}, lambda t: torch.cat([t.sum(0) / 2, t.max(0).values])),
+    ],
+)
+def test_a_sentence_is_pooled_as_its_model_says(bert, config, pool):
+    declare(Pooling=config, Normalize={})
+    expected = pool(bert(torch.tensor([[2, 5, 6, 3]])).last_hidden_state[0])
+    torch.testing.assert_close(
+        Sentences("bert")(torch.from_numpy(Text().encode("go left"))), expected / expected.norm()
+    )
+
+
+def test_a_layer_after_the_pooling_is_applied_and_stored(bert):
+    dense = {"out_features": 3, "bias": True, "activation_function": "torch.nn.modules.activation.Tanh"}
+    declare(Pooling={"pooling_mode": "cls"}, Dense=dense)
+    weight, bias = torch.randn(3, 8), torch.randn(3)
+    torch.save({"linear.weight": weight, "linear.bias": bias}, "bert/Dense/pytorch_model.bin")
+    write_tensors(Path("a.ckpt"), saved(PPO(Spec(Text(), Box.unit(1)), width=8, text_encoder="bert")))
+    shutil.rmtree("bert")
+    expected = (weight @ bert(torch.tensor([[2, 5, 6, 3]])).last_hidden_state[0, 0].detach() + bias).tanh()
+    np.testing.assert_allclose(voltrl.load_policy("a.ckpt").embed("go left"), expected / expected.norm(), atol=1e-6)
+
+
+def test_a_module_that_we_lack_is_refused(bert):
+    declare(LSTM={})
+    with pytest.raises(UserError, match="it has a LSTM module"):
+        Sentences("bert")
+
+
+def test_a_checkpoint_of_format_1_goes_on_averaging(bert):
+    spec = Spec(Text(), Box.unit(1))
+    old = PPO(spec, width=8, text_encoder="bert")
+    checkpoint, expected = saved(old), old.policy().embed("go left")
+    checkpoint["voltrl"]["format"] = 1
+    del checkpoint["voltrl"]["networks"]["bert"]["pooling"]
+    write_tensors(Path("old.ckpt"), checkpoint)
+    declare(Pooling={"pooling_mode": "cls"})
+    load_weights(new := PPO(spec, width=8, text_encoder="bert"), "old.ckpt")
+    for policy in (voltrl.load_policy("old.ckpt"), new.policy()):
+        np.testing.assert_array_equal(policy.embed("go left"), expected)
 
 
 def test_a_run_resumes_and_its_policy_loads_without_the_model_s_files(bert):

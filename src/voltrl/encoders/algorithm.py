@@ -1,6 +1,6 @@
 """An `EncoderAlgorithm` is an algorithm that has the settings of an `ObservationEncoder`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -55,6 +55,11 @@ class EncoderAlgorithm(Algorithm):
             {"params": [weight for weight in trained if id(weight) in apart], "lr": self.encoding.encoder_lr},
         ]
         return [group for group in groups if group["params"]]
+
+    def take_spaces_from(self, header: Mapping[str, Any]) -> None:
+        super().take_spaces_from(header)
+        if stored := (header.get("networks") or {}).get(self.encoding.text_encoder):
+            self.encoding.text.take_pooling(stored["pooling"])
 
     def graph_inputs(self, batch: Any) -> Any:
         """A graph cannot read text, so it is given the embeddings."""

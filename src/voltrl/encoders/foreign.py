@@ -1,5 +1,6 @@
 """These image networks come from outside voltrl: from timm, or from the user."""
 
+import math
 from typing import Any, Self
 
 import torch
@@ -13,6 +14,7 @@ from voltrl.errors import UserError, did_you_mean, require
 from voltrl.system.extras import install_extra
 from voltrl.system.imports import load_class
 
+_GROUP_CHANNELS = 16
 _CONTRACT = "It must take (channels, height, width), and map floats [B, C, H, W] in [0, 1] to [B, features]."
 
 
@@ -20,12 +22,18 @@ class Foreign(nn.Module):
     """Runs a `network` that gives `[B, features]`.
 
     Batch normalisation keeps the statistics that it came with. They would otherwise differ between acting and training,
-    and between ranks. A frozen network also has no dropout.
+    and between ranks. A layer that came with none normalises each image by groups of channels instead. A frozen network
+    also has no dropout.
     """
 
     def __init__(self, network: nn.Module, shape: Shape, name: str) -> None:
         super().__init__()
         self.network = network
+        for layer in network.modules():
+            if isinstance(layer, _BatchNorm) and layer.track_running_stats:
+                _choose_norm(layer)
+                layer.register_load_state_dict_post_hook(_choose_norm)
+                layer.register_forward_pre_hook(_normalize_groups)
         self.eval()
         with torch.no_grad():
             try:
@@ -49,6 +57,18 @@ class Foreign(nn.Module):
             if isinstance(module, _BatchNorm):
                 module.eval()
         return self
+
+
+def _choose_norm(layer: Any, *_: Any) -> None:
+    """Ported weights may have statistics and no count of batches."""
+    has_statistics = layer.num_batches_tracked > 0 or layer.running_mean.any() or (layer.running_var != 1).any()
+    layer.by_groups = not has_statistics
+
+
+def _normalize_groups(layer: Any, inputs: tuple[Tensor]) -> Tensor | None:
+    """With its first statistics, the layer only scales and shifts. With this before it, it is a GroupNorm."""
+    groups = math.gcd(layer.num_features, max(1, layer.num_features // _GROUP_CHANNELS))
+    return F.group_norm(inputs[0], groups) if layer.by_groups else None
 
 
 class Timm(nn.Module):

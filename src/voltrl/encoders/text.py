@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from voltrl.checkpoint.networks import stored_networks
 from voltrl.core.record import to_device
 from voltrl.core.spaces import Text
+from voltrl.encoders.pooling import Pooling, declared_pooling
 from voltrl.errors import UserError, require
 from voltrl.system.extras import install_extra
 from voltrl.system.tree import leaves
@@ -37,6 +38,9 @@ class TextEncoder(nn.Module):
 
     def embed_text(self, text: str) -> Tensor:
         raise NotImplementedError
+
+    def take_pooling(self, pooling: dict[str, Any]) -> None:
+        """Pool the tokens as in the checkpoint whose weights are about to be loaded."""
 
     def forward(self, texts: Tensor) -> Tensor:
         if texts.is_floating_point():
@@ -68,7 +72,7 @@ class Words(TextEncoder):
 
 
 class Sentences(TextEncoder):
-    """Averages a pretrained transformer's outputs over the tokens, as Sentence-BERT does (Reimers and Gurevych, 2019).
+    """Pools a pretrained transformer's outputs over the tokens, as Sentence-BERT does (Reimers and Gurevych, 2019).
 
     The transformer is no submodule, so it stays on the CPU and out of every optimiser. Its weights are in the state
     dict all the same.
@@ -96,13 +100,18 @@ class Sentences(TextEncoder):
                 if self.description is None:
                     model = transformers.AutoModelForTextEncoding.from_pretrained(name, **options)
                     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+                    pooling, weights = declared_pooling(name)
                     self.description = {
                         "config": _of_a_text_model(model.config.to_dict()),
                         "tokenizer": tokenizer.backend_tokenizer.to_str(),
+                        "pooling": pooling,
                     }
+                    model.pooling = Pooling(model.config.hidden_size, **pooling)
+                    model.pooling.load_state_dict(weights)
                 else:
                     config = transformers.AutoConfig.for_model(**_of_a_text_model(self.description["config"]))
                     model = transformers.AutoModelForTextEncoding.from_config(config, **options)
+                    model.pooling = Pooling(config.hidden_size, **self.description["pooling"])
             self._tokenizer = tokenizers.Tokenizer.from_str(self.description["tokenizer"])
         except Exception as error:  # the hub's client fails in many ways
             raise UserError(
@@ -112,12 +121,17 @@ class Sentences(TextEncoder):
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(_MOST_TOKENS)
         vars(self)["_model"] = model.eval().requires_grad_(False)
-        self.size = model.config.hidden_size
+        self.size = model.pooling.size
 
     def embed_text(self, text: str) -> Tensor:
         with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            tokens = torch.tensor([self._tokenizer.encode(text).ids])
-            return nn.functional.normalize(vars(self)["_model"](input_ids=tokens)[0][0].mean(0), dim=0)
+            model, tokens = vars(self)["_model"], torch.tensor([self._tokenizer.encode(text).ids])
+            return nn.functional.normalize(model.pooling(model(input_ids=tokens)[0][0]), dim=0)
+
+    def take_pooling(self, pooling: dict[str, Any]) -> None:
+        if self.description is not None and pooling != self.description["pooling"]:
+            model, self.description = vars(self)["_model"], {**self.description, "pooling": pooling}
+            model.pooling = Pooling(model.config.hidden_size, **pooling)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination.update(vars(self)["_model"].state_dict(prefix=prefix))

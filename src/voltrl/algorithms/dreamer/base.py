@@ -28,6 +28,7 @@ class Filtered(NamedTuple):
     reward: Tensor
     is_terminal: Tensor
     is_last: Tensor
+    allowed: Tensor | None = None
 
     @property
     def starts(self) -> State:
@@ -67,14 +68,18 @@ class Dreamer(EncoderAlgorithm):
         prior, reward, is_terminal = rssm.prior(states.h), outcome["reward"][..., 0], outcome["terminated"][..., 0]
         self.record(posterior_entropy=rssm.latent.entropy(posterior.detach()))
         self.record(prior_entropy=rssm.latent.entropy(prior.detach()))
-        return Filtered(states, states.features, posterior, prior, arrays, reward, is_terminal, is_last)
+        allowed = self.spec.action_mask(outcome["observation"])
+        return Filtered(states, states.features, posterior, prior, arrays, reward, is_terminal, is_last, allowed)
 
     def prediction_losses(self, rows: Filtered, continuation: Tensor) -> dict[str, Tensor]:
-        return {
+        losses = {
             "reconstruction": self.model.decoder.loss(rows.features, rows.arrays),
             "reward": self.model.reward(rows.features).loss(rows.reward).mean(),
             "continuation": self.model.continuation(rows.features).loss(continuation).mean(),
         }
+        if self.model.mask is not None:
+            losses["mask"] = self.model.mask(rows.features).loss(rows.allowed).mean()
+        return losses
 
     def total(self, losses: dict[str, Tensor], weights: dict[str, float]) -> Tensor:
         """Log each loss, and return their weighted sum. A weight that is not given is 1."""

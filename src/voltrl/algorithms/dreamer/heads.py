@@ -62,6 +62,22 @@ class Bernoulli:
         return F.binary_cross_entropy_with_logits(self.logit, target.detach(), reduction="none")
 
 
+class Flags:
+    """Each option of an action mask, `[..., options]`, is allowed or not by a chance of its own."""
+
+    def __init__(self, choices: tuple[int, ...], logits: Tensor) -> None:
+        self.choices, self.logits = choices, logits
+
+    def loss(self, allowed: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(self.logits, allowed.float(), reduction="none").sum(-1)
+
+    def sample(self) -> Tensor:
+        """A chance within 5% of 0 or 1 counts as certain. Each choice keeps its likeliest option."""
+        parts = self.logits.split(list(self.choices), -1)
+        is_likeliest = torch.cat([part == part.amax(-1, keepdim=True) for part in parts], -1)
+        return is_likeliest | (self.logits.sigmoid() > 0.05 + 0.9 * torch.rand_like(self.logits))
+
+
 class TwoHot:
     """A distribution over 255 exponentially spaced bins from −e²⁰ to e²⁰.
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from voltrl.algorithms.dreamer.heads import Head
+from voltrl.algorithms.dreamer.heads import Flags, Head
 from voltrl.algorithms.dreamer.images import Shape
 from voltrl.algorithms.dreamer.latents import Latent
 from voltrl.core.composite import Action
@@ -94,6 +95,9 @@ class Parts:
 
     def continuation(self) -> Head:
         raise NotImplementedError
+
+    def mask(self, choices: tuple[int, ...]) -> Head:
+        return self.head(partial(Flags, choices), 1, sum(choices))
 
     def critic(self) -> Head:
         raise NotImplementedError

@@ -193,11 +193,25 @@ class DreamerV3(Dreamer):
 
     def loss(self, batch: TensorDict) -> tuple[Tensor, Filtered]:
         rows = self.filter(batch)
-        with torch.no_grad():
-            features, actions = self.model.rssm.imagine(rows.starts, self.actor, self.horizon)
-        losses, returns, slow_value = self.imagination_losses(features, actions)
+        losses, returns, slow_value = self.imagination_losses(*self.imagine(rows))
         replay_loss = self.replay_critic_loss(rows, returns[0].view_as(rows.reward), slow_value[0].view_as(rows.reward))
         return self.total({**self.model_losses(rows), **losses, "replay_critic": replay_loss}, self.weights), rows
+
+    @torch.no_grad()
+    def imagine(self, rows: Filtered) -> tuple[Tensor, ...]:
+        """Return the features f_0 … f_H and the actions from each row on, and also their masks if the task has any.
+
+        The first mask is the row's own, and the model predicts the others.
+        """
+        if self.model.mask is None or rows.allowed is None:
+            return self.model.rssm.imagine(rows.starts, self.actor, self.horizon)
+        predicted, first, masks = self.model.mask, rows.allowed.flatten(0, 1), list[Tensor]()
+
+        def masked_actor(features: Tensor) -> Any:
+            masks.append(predicted(features).sample() if masks else first)
+            return self.actor(features, masks[-1])
+
+        return *self.model.rssm.imagine(rows.starts, masked_actor, self.horizon), torch.stack(masks)
 
     def model_losses(self, rows: Filtered) -> dict[str, Tensor]:
         """The paper's equations 2 and 3. The continuation's label includes the discount."""
@@ -210,9 +224,11 @@ class DreamerV3(Dreamer):
             "representation": representation.clamp(min=self.free_nats).mean(),
         }
 
-    def imagination_losses(self, features: Tensor, actions: Tensor) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+    def imagination_losses(
+        self, features: Tensor, actions: Tensor, *allowed: Tensor
+    ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
         """Return the losses of equations 5 and 6 on f_0 … f_H, and the returns and slow critic's values for t < H."""
-        critic, policy = self.critic(features[:-1]), self.actor(features[:-1])
+        critic, policy = self.critic(features[:-1]), self.actor(features[:-1], *allowed)
         with torch.no_grad():
             value = torch.cat([critic.mean, self.critic(features[-1:]).mean])
             continuation, slow_value = self.model.continuation(features).mean, self.slow_critic(features[:-1]).mean

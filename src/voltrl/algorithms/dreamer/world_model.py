@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -65,7 +65,7 @@ class RSSM(nn.Module):
         h = self.core(state.h, state.z, self._as_input(action))
         return State(h, self.latent.sample(self.prior(h)))
 
-    def imagine(self, state: State, actor: nn.Module, horizon: int) -> tuple[Tensor, Tensor]:
+    def imagine(self, state: State, actor: Callable[[Tensor], Any], horizon: int) -> tuple[Tensor, Tensor]:
         """Return the features f_0 … f_H and the actions a_0 … a_{H−1}. No gradient passes through the actor's input."""
         features, actions = [state.features], []
         for _ in range(horizon):
@@ -88,10 +88,11 @@ class RSSM(nn.Module):
 
 
 class WorldModel(nn.Module):
-    """`continuation` predicts the chance that the episode goes on from a state."""
+    """`continuation` predicts the chance that the episode goes on from a state, and `mask` the allowed actions."""
 
     def __init__(self, spec: Spec, parts: Parts, encoding: Encoding | None = None) -> None:
         super().__init__()
+        self.mask = parts.mask(spec.action.choices) if spec.has_mask else None
         self.inputs = Inputs(spec, parts, encoding := encoding or Encoding())
         self.encoder = Encoder(self.inputs, parts, encoding)
         self.rssm = RSSM(spec, self.encoder.size, parts)

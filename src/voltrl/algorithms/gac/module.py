@@ -38,6 +38,9 @@ class GAC(SAC):
         head_start: Until this update only G learns. After it, the reward and SAC learn too.
     """
 
+    sees_reward = False
+    """The environment's reward must not choose `best.ckpt`, which therefore has the latest weights."""
+
     def __init__(
         self,
         spec: Spec,

@@ -8,6 +8,7 @@ import torch
 
 from voltrl.algorithms.gac.reward import Reward
 from voltrl.checkpoint.format import PathLike, as_checkpoint, read_content, write_tensors
+from voltrl.checkpoint.from_1_methods import upgrade_encoders
 from voltrl.checkpoint.migrations import with_reading
 from voltrl.checkpoint.networks import building_for
 from voltrl.core import Box, EnvConfig, Spec
@@ -16,7 +17,7 @@ from voltrl.encoders import Encoding, ObservationEncoder
 from voltrl.envs import env_spec
 from voltrl.errors import UserError, require
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def save_reward(reward: Reward, path: Path, updates: int, env: EnvConfig | None) -> None:
@@ -74,6 +75,8 @@ def unpack(content: Any, path: object) -> dict[str, Any]:
     if is_reward_file(content):
         saved = content["voltrl_reward"]
         require(saved["format"] <= FORMAT_VERSION, f"{path} comes from a newer release: upgrade voltrl.")
+        if saved["format"] == 1:
+            upgrade_encoders(saved.get("networks", {}), saved.get("encoder", {}))
         return saved
     header, prefix = as_checkpoint(content, str(path))["voltrl"], "reward.network."
     weights = {k.removeprefix(prefix): v for k, v in content.get("state_dict", {}).items() if k.startswith(prefix)}
