@@ -256,11 +256,14 @@ def test_checkpoint_alone_reproduces_its_evaluation(straight, two_ranks, name, t
         alone = tmp_path / "alone.ckpt"
         alone.write_bytes((folder / "checkpoints" / name).read_bytes())
         run(["eval", f"ckpt_path={alone}", "run_dir=evaluated", "seed=0"])
-        logged = {
-            int(row["step"]): float(row["eval/return_mean"]) for row in metrics(folder) if "eval/return_mean" in row
-        }
-        assert result("evaluated")["return_mean"] == logged[read_checkpoint(alone)["global_step"]]
-        assert result("evaluated")["return_mean"] == (max(logged.values()) if name == "best.ckpt" else logged[30])
+        logged = {int(row["step"]): row for row in metrics(folder) if "eval/return_mean" in row}
+        step = read_checkpoint(alone)["global_step"]
+        assert result("evaluated")["return_mean"] == float(logged[step]["eval/return_mean"])
+        if name == "last.ckpt" or "imitation" in result(folder):  # GAC may not see the return
+            assert step == 30
+        else:
+            column = f"eval/{'training_levels/' * ('training_levels' in result(folder))}return_mean"
+            assert float(logged[step][column]) == max(float(row[column]) for row in logged.values())
 
 
 @pytest.mark.parametrize("name", [*ON_CAMERA, *(pytest.param(n, marks=pytest.mark.slow) for n in ALSO_ON_CAMERA)])

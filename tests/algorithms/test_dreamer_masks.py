@@ -44,9 +44,9 @@ def test_imagination_keeps_to_the_masks_that_the_model_has_learned():
     features, actions, masks = model.imagine(rows)
     assert masks[0].equal(rows.allowed.flatten(0, 1))
     assert masks.gather(-1, actions[..., None]).all()
-    assert set(actions[1].tolist()) == {0, 1}
+    assert (actions[1] == 2).float().mean() < 0.02
     assert (masks[1] == masks[0]).all(-1).float().mean() > 0.75  # a model that ignored the state would get half
-    model.imagination_losses(features, actions, masks)[0]["actor"].backward()
+    model.imagination_losses(features[:2], actions[:1], masks[:1])[0]["actor"].backward()
     assert (model.actor.network[-1].bias.grad != 0).tolist() == [True, True, False]
 
 

@@ -105,7 +105,7 @@ def test_the_image_network_can_be_frozen_or_have_its_own_rate(name):
     def rates(**settings):
         model = MODELS[name](CAMERAS, **settings)
         groups = [group for each in model.optimizations().values() for group in each.optimizer.param_groups]
-        rate_of = {weight: group["lr"] for group in groups for weight in group["params"]}
+        rate_of = {weight: group["lr"] for group in groups for weight in group["params"] if weight.requires_grad}
         first = next(module for module in model.policy().modules() if isinstance(module, nn.Conv2d))
         return rate_of.get(first.weight), set(rate_of.values())
 

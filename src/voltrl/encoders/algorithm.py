@@ -46,8 +46,8 @@ class EncoderAlgorithm(Algorithm):
         self.encoding = Encoding(encoder, encoder_pretrained, encoder_frozen, encoder_lr, text_encoder)
 
     def groups(self, weights: Iterable[Tensor], **options: Any) -> list[dict[str, Any]]:
-        """Return an optimiser's groups for these weights. Frozen ones are left out, and `encoder_lr` is applied."""
-        trained = [weight for weight in weights if weight.requires_grad]
+        """Return an optimiser's groups for these weights, with `encoder_lr` applied. Frozen ones may thaw later."""
+        trained = list(weights)
         backbones = [each for each in self.modules() if self.encoding.encoder_lr and hasattr(each, "is_backbone")]
         apart = {id(weight) for backbone in backbones for weight in backbone.parameters()}
         groups = [
