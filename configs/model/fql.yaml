@@ -9,6 +9,7 @@ lr: 3.0e-4
 discount: 0.99
 alpha: 10.0  # higher follows the data, and lower the critic; tune it for each task
 normalize_q: false  # true makes alpha independent of the rewards' scale
+reward_shift: 0.0
 flow_steps: 10
 target_value: mean  # or min, of the two critics
 target_rate: 0.005

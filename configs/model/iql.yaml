@@ -13,5 +13,6 @@ reward_scale: null  # null puts the dataset's best and worst episode 1,000 apart
 reward_shift: 0.0
 target_rate: 0.005
 actor_lr_decay: true
+actor_dropout: 0.0
 standardize: true  # scales states by the dataset's mean and deviation
 random_shift: null  # of images, in pixels; null is 1/21 of their side

@@ -46,8 +46,9 @@ def test_imagination_keeps_to_the_masks_that_the_model_has_learned():
     assert masks.gather(-1, actions[..., None]).all()
     assert (actions[1] == 2).float().mean() < 0.02
     assert (masks[1] == masks[0]).all(-1).float().mean() > 0.75  # a model that ignored the state would get half
+    model.entropy_weight, model.actor.network[-1].bias.data[0] = 1, 1  # with no reward, only the entropy has a gradient
     model.imagination_losses(features[:2], actions[:1], masks[:1])[0]["actor"].backward()
-    assert (model.actor.network[-1].bias.grad != 0).tolist() == [True, True, False]
+    assert (model.actor.network[-1].bias.grad.abs() > 1e-6).tolist() == [True, True, False]
 
 
 def test_a_predicted_mask_follows_its_chances_and_leaves_each_choice_an_option():

@@ -60,12 +60,15 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
         her_fraction: With hindsight goals, this share of a batch gets a goal that its episode reached later.
         dataset: A dataset whose episodes are in the replay from the start. They count towards neither the budget nor
             the warm-up.
+        strict: Refuses a dataset that seems to be misread, or to have other rewards than the environment.
     """
 
     random_warmup = True
     """Whether the warm-up's actions are uniformly random, or else the untrained policy's."""
     prefills = True
     """Whether the dataset goes into the replay."""
+    learns_from_rewards = True
+    """If so, a dataset must have the same kind of rewards as the environment."""
     _reserved = RESERVED
 
     def __init__(
@@ -99,6 +102,7 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
         select: Select | None = None,
         select_seed: int | None = None,
         generated_steps: int | None = None,
+        strict: bool = True,
     ) -> None:
         super().__init__(env, batch_size=batch_size, eval_every=eval_every, seed=seed)
         require_positive(env_steps=env_steps, updates_per_step=updates_per_step, capacity=capacity)
@@ -119,7 +123,7 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
         self._sampling = Sampling(options, type(self).__name__)
         reading: dict[str, Any] = {"columns": columns, "episode_length": episode_length, "terminals": terminals}
         reading |= {"action_units": action_units, "num_episodes": num_episodes, "select": select}
-        reading |= {"generated_steps": generated_steps, "select_seed": select_seed, "seed": seed}
+        reading |= {"generated_steps": generated_steps, "select_seed": select_seed, "seed": seed, "strict": strict}
         self.offline = None if dataset is None else OfflineDataModule(dataset, self.env, **reading)
         require(
             self.budget is None or (self.budget >= warmup_steps and self._updates_within(self.budget) > 0),
@@ -259,6 +263,8 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
             return
         if self.replay.blank_state and not random:
             states = self.stored_state(self._collector.state[torch.from_numpy(transition.indices)])
+        if self.offline is not None and self.learns_from_rewards and self.trainer.ckpt_path is None:
+            self.offline.compare_rewards(transition.reward)
         self.after_rows(self.replay.add(transition, states))
 
     def _only(self, indices: np.ndarray, transition: Transition) -> Transition:
