@@ -5,3 +5,4 @@ priority_exponent: 0.6
 importance_exponent: 0.4  # rises to 1 over the run
 her: false  # hindsight goals, for an environment with compute_reward
 her_fraction: 0.8
+her_keeps_ends: false  # true if episodes terminate, but never because a goal was reached

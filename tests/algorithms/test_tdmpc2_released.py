@@ -116,7 +116,9 @@ def test_what_a_multi_task_file_lacks_is_asked_for():
 def test_a_pixel_model_loads_and_a_partial_one_does_not():
     weights = reference_file(True, pixels=True)
     assert voltrl.load_policy("released.pt", mpc=False).act(np.zeros((9, 64, 64), np.uint8)).shape == (1,)
+    with pytest.raises(UserError, match="time limit"):
+        voltrl.load_policy("released.pt")
     del weights["_reward.1.bias"]
     torch.save({"model": weights}, "released.pt")
     with pytest.raises(UserError, match=r"not a whole TD-MPC2 model.*reward\.1\.bias"):
-        voltrl.load_policy("released.pt")
+        voltrl.load_policy("released.pt", discount=0.99)

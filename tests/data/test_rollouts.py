@@ -152,10 +152,13 @@ def test_a_larger_budget_goes_on_by_whole_rollouts():
     assert float(metrics("run")[-1]["train/policy_lr"]) == pytest.approx(5e-4 * (1 + np.cos(0.9 * np.pi)) / 2)
 
 
-@pytest.mark.parametrize(("steps", "warned"), [(63, True), (64, False)])
-def test_a_run_too_short_for_an_auxiliary_phase_is_warned(steps, warned, capsys):
-    train("run", *PHASIC, f"env_steps={steps}")
-    assert ("the critic would never train" in capsys.readouterr().out) == warned
+def test_a_budget_too_small_for_an_auxiliary_phase_is_refused_and_an_early_stop_is_warned_of(capsys):
+    with pytest.raises(UserError, match="the critic would never train"):
+        train("short", *PHASIC, "env_steps=63")
+    train("enough", *PHASIC, "env_steps=64")
+    assert "never train" not in capsys.readouterr().out
+    train("stopped", *PHASIC, "trainer.max_steps=1")
+    assert "the critic would never train" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

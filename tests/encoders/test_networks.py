@@ -238,3 +238,15 @@ def test_batch_norm_of_format_1_keeps_its_first_statistics():
             torch.randn(2, 5, 3, 3),
         )
         torch.testing.assert_close(layer(maps), maps / (1 + layer.eps) ** 0.5)
+
+
+class Dropping(nn.Sequential):
+    def __init__(self, shape):
+        super().__init__(nn.Conv2d(3, 1, 1), nn.Flatten(), nn.Dropout(0.5))
+
+
+@pytest.mark.parametrize(("kind", "drops"), [(PPO, False), (SAC, True)])
+def test_an_encoder_s_dropout_is_off_where_it_would_disturb_the_ratios(kind, drops):
+    model = kind(Spec(Box((16, 16, 3), "uint8"), Box.unit(1)), width=8, encoder=f"{__name__}:Dropping").train()
+    network = next(each for each in model.modules() if isinstance(each, Foreign))
+    assert (network(torch.ones(1, 3, 16, 16)) == 0).any() == drops

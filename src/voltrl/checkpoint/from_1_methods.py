@@ -1,4 +1,4 @@
-"""Format 1 had other image and text encoders, and its Dreamer did not predict action masks."""
+"""Format 1 had other image and text encoders, its Dreamer predicted no masks, and it accepted any termination."""
 
 from typing import Any
 
@@ -8,6 +8,9 @@ import torch
 def upgrade(checkpoint: dict[str, Any]) -> None:
     header, weights = checkpoint["voltrl"], checkpoint.get("state_dict", {})
     upgrade_encoders(header.get("networks") or {}, weights, header["policy"])
+    match checkpoint:
+        case {"run": {"config": {"data": {"her": True} as data}}}:
+            data["her_keeps_ends"] = True
     match header["spec"]:
         case {"observation": {"spaces": {"action_mask": {"type": "Mask", "size": options}}}}:
             if any(name.startswith("model.rssm.") for name in weights):

@@ -58,6 +58,7 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
         importance_exponent: With priorities, the exponent of the importance weights rises from this to 1.
         her: Uses hindsight goals. The environment needs a `compute_reward` method.
         her_fraction: With hindsight goals, this share of a batch gets a goal that its episode reached later.
+        her_keeps_ends: Says that no goal ends an episode, for an environment that lacks `compute_terminated`.
         dataset: A dataset whose episodes are in the replay from the start. They count towards neither the budget nor
             the warm-up.
         strict: Refuses a dataset that seems to be misread, or to have other rewards than the environment.
@@ -93,6 +94,7 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
         importance_exponent: float = 0.4,
         her: bool = False,
         her_fraction: float = 0.8,
+        her_keeps_ends: bool = False,
         dataset: Dataset | Sequence[Dataset] | None = None,
         columns: Columns | None = None,
         episode_length: int | None = None,
@@ -119,7 +121,9 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
         self.burst, self.capacity, self.storage = burst, capacity, storage
         if random_warmup is not None:
             self.random_warmup = random_warmup
-        options = ReplayOptions(n_step, prioritized, priority_exponent, importance_exponent, her, her_fraction)
+        options = ReplayOptions(
+            n_step, prioritized, priority_exponent, importance_exponent, her, her_fraction, her_keeps_ends
+        )
         self._sampling = Sampling(options, type(self).__name__)
         reading: dict[str, Any] = {"columns": columns, "episode_length": episode_length, "terminals": terminals}
         reading |= {"action_units": action_units, "num_episodes": num_episodes, "select": select}

@@ -218,12 +218,14 @@ class RolloutDataModule(OnlineDataModule):
         )
         first = self.schedule.period * self.schedule.policy.updates
         if self.schedule.auxiliary.epochs and total is not None and total <= first:
-            say(
-                f"Warning: the run ends before its first auxiliary phase, which follows {first:,} updates and "
-                f"{self.schedule.period * steps:,} steps, so {self._learner.auxiliary_purpose} would never train. "
-                "Raise the budget, or lower data.aux_every.",
-                style="yellow",
+            message = (
+                f"The run ends before its first auxiliary phase, which follows {first:,} updates and "
+                f"{self.schedule.period * steps:,} steps, so {self._learner.auxiliary_purpose} would never train.\n"
+                "Raise the budget, or lower data.aux_every."
             )
+            has_room = self.budget is None or self._rollouts_in_budget >= self.schedule.period
+            require(has_room or self.trainer.global_step, message)
+            say(f"Warning: {message}", style="yellow")
 
     def _collect(self) -> None:
         """Collect a rollout, have the algorithm compute its advantages, and store both."""

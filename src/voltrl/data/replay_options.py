@@ -18,7 +18,12 @@ from voltrl.system.console import say
 
 MAX_N_STEP = 1000
 
-_SWITCHES = {"priority_exponent": "prioritized", "importance_exponent": "prioritized", "her_fraction": "her"}
+_SWITCHES = {
+    "priority_exponent": "prioritized",
+    "importance_exponent": "prioritized",
+    "her_fraction": "her",
+    "her_keeps_ends": "her",
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class ReplayOptions:
     importance_exponent: float = 0.4
     her: bool = False
     her_fraction: float = 0.8
+    her_keeps_ends: bool = False
 
     def __post_init__(self) -> None:
         require(1 <= self.n_step <= MAX_N_STEP, f"data.n_step must be from 1 to {MAX_N_STEP:,}, not {self.n_step}.")
@@ -81,7 +87,9 @@ class Sampling:
             else:
                 say("The checkpoint has no priorities for this number of devices, so all steps start with equal ones.")
         self._goals = Goals(env, spec) if options.her else None
-        hindsight = Hindsight(replay, spec, self._goals, options.her_fraction) if self._goals else None
+        hindsight = (
+            Hindsight(replay, spec, self._goals, options.her_fraction, options.her_keeps_ends) if self._goals else None
+        )
         self._sampler = StepSampler(replay, options.n_step, self._priorities, hindsight)
 
     def sample(self, replay: Replay, count: int, update: int, total: int | None) -> TensorDict:

@@ -26,6 +26,8 @@ class Foreign(nn.Module):
     also has no dropout.
     """
 
+    has_dropout = True
+
     def __init__(self, network: nn.Module, shape: Shape, name: str) -> None:
         super().__init__()
         self.network = network
@@ -52,7 +54,7 @@ class Foreign(nn.Module):
         return self.network(images.contiguous())
 
     def train(self, mode: bool = True) -> Self:
-        super().train(mode and any(weight.requires_grad for weight in self.parameters()))
+        super().train(mode and self.has_dropout and any(weight.requires_grad for weight in self.parameters()))
         for module in self.modules():
             if isinstance(module, _BatchNorm):
                 module.eval()

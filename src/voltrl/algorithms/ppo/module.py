@@ -19,6 +19,7 @@ from voltrl.algorithms.ppo.policy import ActorPolicy
 from voltrl.core import Optimization, Spec
 from voltrl.encoders import EncoderAlgorithm, ObservationEncoder
 from voltrl.encoders.convolutions import NatureConv, Shape
+from voltrl.encoders.foreign import Foreign
 from voltrl.errors import require, require_fraction, require_not_negative, require_positive
 from voltrl.functional.returns import rollout_return
 from voltrl.functional.schedules import warmup_cosine, warmup_linear
@@ -124,6 +125,10 @@ class PolicyGradient(EncoderAlgorithm):
         self.network = ActorCritic(
             new_encoder, shared=shared, standardize=normalize_observations, memory_size=memory_size * recurrent
         )
+        for module in self.network.modules():
+            if isinstance(module, Foreign):  # a ratio would compare two different networks
+                module.has_dropout = False
+                module.eval()
         self.width, self.feature_size = width, self.network.actor.output.in_features
         self.reward_moments = Moments() if normalize_rewards else None
         self.observation_moments = deepcopy(self.network.inputs.moments)

@@ -15,7 +15,6 @@ from voltrl.algorithms.tdmpc2.module import TDMPC2
 from voltrl.core import Box, EnvConfig, Spec, Task
 from voltrl.envs import env_spec
 from voltrl.errors import UserError, require
-from voltrl.system.console import say
 
 ALGORITHM = TDMPC2
 
@@ -69,8 +68,11 @@ def convert(
     own = _spec_of(weights, path, action_sizes if stored_sizes is None else stored_sizes, is_checked=spec is None)
     if spec is None:
         spec = own
-        if settings.get("mpc", True) and settings.get("discount") is None:
-            say(f"{path} does not hold its time limit, so plans discount by 0.99. env= or discount= changes that.")
+        require(
+            not settings.get("mpc", True) or settings.get("discount") is not None,
+            f"{path} does not hold its task's time limit, from which the planner's discount follows.\n"
+            'Name the task, as in env="dmc/cheetah-run". Or give discount=, or mpc=False.',
+        )
     _require_fit(own, spec, path)
     with torch.random.fork_rng(devices=[]):
         algorithm = TDMPC2(spec, **(arguments(content, path) | settings))

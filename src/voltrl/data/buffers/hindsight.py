@@ -15,7 +15,6 @@ from voltrl.core.record import to_device
 from voltrl.data.buffers.replay import Replay
 from voltrl.envs.goals import ACHIEVED, DESIRED, Goals, Pairs
 from voltrl.errors import require
-from voltrl.system.console import say_once
 from voltrl.system.tree import Tree, leaves, map_tree
 
 _CHECKED_STEPS = 256
@@ -25,10 +24,13 @@ class Hindsight:
     """Gives a `fraction` of the steps a goal that their episode reached in that step or a later one.
 
     All that it keeps follows from the replay's rows, so it has nothing to save.
+
+    Args:
+        keeps_ends: Without `compute_terminated`, an episode's end counts under every goal. Otherwise it is refused.
     """
 
-    def __init__(self, replay: Replay, spec: Spec, goals: Goals, fraction: float) -> None:
-        self._replay, self._goals, self._fraction = replay, goals, fraction
+    def __init__(self, replay: Replay, spec: Spec, goals: Goals, fraction: float, keeps_ends: bool = False) -> None:
+        self._replay, self._goals, self._fraction, self._keeps_ends = replay, goals, fraction, keeps_ends
         self._spaces: Any = spec.observation
         self._seen, self._checked = replay.oldest, 0
         self._episodes: Any = np.empty(replay.capacity, object)
@@ -60,11 +62,12 @@ class Hindsight:
         """An episode that ended without reaching its own goal, as in a fall, ends there under any other goal too."""
         if terminated.any():
             terminated[terminated] = np.logical_not(self._goals.ends(self._real_pairs(rows[terminated])))
-            if not self._goals.knows_ends:
-                say_once(
-                    "Warning: the environment has no compute_terminated, so with data.her a step that ended its "
-                    "episode also ends it under any other goal, and no other step does."
-                )
+            require(
+                self._goals.knows_ends or self._keeps_ends,
+                "An episode terminated, and data.her cannot tell whether it would have under another goal.\n"
+                "If reaching the goal ends an episode, give the environment compute_terminated(achieved_goal, "
+                "desired_goal, info). If the ends have other causes, set data.her_keeps_ends=true.",
+            )
         return terminated
 
     def _later(self, rows: np.ndarray) -> np.ndarray:
