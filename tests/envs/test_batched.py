@@ -102,11 +102,32 @@ def test_evaluation_and_collect_play_whole_episodes(name):
     assert OfflineDataModule("steps.hdf5").episodes.steps == 30
 
 
-def test_a_missing_final_observation_is_replaced_by_the_one_before_and_mentioned_once(capsys):
-    train("run", "experiment=sac", f"env.id={OWN[1]}", "data.num_envs=3", "+env.kwargs.gives_final=false")
+def test_an_undeclared_autoreset_mode_is_refused_until_a_setting_declares_it():
+    def undeclared():
+        (env := CountingBatch(3, "SAME_STEP")).metadata = {}
+        return env
+
+    def final_counts(mode):
+        with make_envs(replace(EnvConfig.of(undeclared), autoreset_mode=mode)) as envs:
+            steps = Collector(RandomPolicy(envs.spec), envs, explore=False).play([0, 1, 2])
+            ends = np.concatenate([step.next_observation[step.terminated | step.truncated] for _, step in steps])
+        return ends[:, 1].tolist(), length_of(ends[:, 0]).tolist()
+
+    with pytest.raises(UserError, match=r"set env.autoreset_mode to SAME_STEP"):
+        final_counts(None)
+    with pytest.raises(UserError, match=r"Set env.autoreset_mode=SAME_STEP"):
+        final_counts("NEXT_STEP")
+    stored, true = final_counts("SAME_STEP")
+    assert (stored, len(stored)) == (true, 3)
+
+
+def test_a_missing_final_observation_is_refused_unless_the_one_before_may_stand_in():
+    settings = ("experiment=sac", f"env.id={OWN[1]}", "data.num_envs=3", "+env.kwargs.gives_final=false")
+    with pytest.raises(UserError, match=r"env.final_obs=previous"):
+        train("refused", *settings)
+    train("run", *settings, "env.final_obs=previous")
     (rows,) = replay_rows("run")
     assert np.array_equal(rows["observation"][:, 1], rows["step_count"] - (rows["terminated"] | rows["truncated"]))
-    assert capsys.readouterr().out.count('does not give info["final_obs"]') == 1
 
 
 @pytest.mark.parametrize(("kind", "is_exact"), [("Saving", True), ("Batch", False)])

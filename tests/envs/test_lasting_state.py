@@ -19,6 +19,7 @@ from voltrl.core.seeding import episode_seed
 from voltrl.data import ReplayDataModule
 from voltrl.envs import freeze, make_envs
 from voltrl.envs.state.storable import restored, storable
+from voltrl.errors import UserError
 from voltrl.evaluation import evaluate
 
 from support import assert_same_run, last_checkpoint, metrics, quiet_trainer, replay_rows, result, train, train_until
@@ -139,14 +140,17 @@ def test_fine_tuning_starts_from_the_statistics():
     assert count(train("second", *settings, "init_from=first/checkpoints/last.ckpt")) == pytest.approx(2 * first, 1e-3)
 
 
-def test_a_wrapper_without_statistics_and_statistics_without_their_wrapper_are_mentioned(capsys):
+def test_a_wrapper_without_statistics_and_statistics_without_their_wrapper_are_refused():
     train("plain", "experiment=sac", POINT, "trainer.max_steps=1")
     train("normalized", "experiment=sac", POINT, "trainer.max_steps=1", wrappers(NORMALIZE))
-    assert "Warning" not in capsys.readouterr().out
-    run(["eval", "ckpt_path=plain/checkpoints/last.ckpt", wrappers(NORMALIZE)])
-    assert "no statistics from training for NormalizeObservation" in capsys.readouterr().out
-    run(["eval", "ckpt_path=normalized/checkpoints/last.ckpt", "env.wrappers=[]"])
-    assert "trained behind NormalizeObservation, which toy_envs:Point-v0 lacks" in capsys.readouterr().out
+    with pytest.raises(UserError, match="no statistics for NormalizeObservation"):
+        run(["eval", "ckpt_path=plain/checkpoints/last.ckpt", wrappers(NORMALIZE)])
+    with pytest.raises(UserError, match="trained behind NormalizeObservation, which toy_envs:Point-v0 lacks"):
+        run(["eval", "ckpt_path=normalized/checkpoints/last.ckpt", "env.wrappers=[]"])
+    run(["collect", "policy=random", POINT, "steps=20", "out=steps.hdf5"])
+    with pytest.raises(UserError, match="only online training"):
+        train("offline", "experiment=bc", "data.dataset=steps.hdf5", wrappers(NORMALIZE))
+    assert not Path("offline").exists()
 
 
 def test_a_script_s_models_each_keep_their_own_statistics():
@@ -177,7 +181,7 @@ def test_a_state_comes_back_from_a_checkpoint_with_its_own_types():
     )
 
 
-def test_a_state_that_cannot_be_stored_is_mentioned_at_the_first_reset(capsys):
+def test_a_state_that_cannot_be_stored_is_refused_at_the_first_reset():
     class Holding(Point):
         def state_dict(self):
             return {"folder": Path()}
@@ -185,8 +189,8 @@ def test_a_state_that_cannot_be_stored_is_mentioned_at_the_first_reset(capsys):
         def load_state_dict(self, state):
             self.folder = state["folder"]
 
-    make_envs(Holding).reset(torch.tensor([True]), [0])
-    assert "Holding.state_dict() holds a PosixPath, which a checkpoint cannot store" in capsys.readouterr().out
+    with pytest.raises(UserError, match=r"Holding.state_dict\(\) holds a PosixPath, which a checkpoint cannot store"):
+        make_envs(Holding).reset(torch.tensor([True]), [0])
 
 
 def test_each_evaluation_starts_from_the_same_state_and_its_episodes_differ():

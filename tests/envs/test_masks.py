@@ -180,10 +180,14 @@ def test_a_mask_that_is_required_or_unused_is_reported(capsys):
         with pytest.raises(UserError, match=f"action_masks=true, but {name} {cause}"):
             env_spec(EnvConfig(name, action_masks=True))
     late = (0.0, False, False, {"action_mask": [1, 0]})
-    for actions, note in ((spaces.Discrete(2), "did not after its first reset"), (spaces.Box(-1, 1), "no discrete")):
-        with make_envs(partial(Scripted, spaces.Discrete(2), 0, actions, late)) as envs:
-            steps_of(collector_of(envs), 2)
-        assert capsys.readouterr().out.count(note) == 1
+    discrete, continuous = (
+        partial(Scripted, spaces.Discrete(2), 0, actions, late) for actions in (spaces.Discrete(2), spaces.Box(-1, 1))
+    )
+    with make_envs(discrete) as envs, pytest.raises(UserError, match="did not after its first reset"):
+        steps_of(collector_of(envs), 2)
+    with make_envs(continuous) as envs:
+        steps_of(collector_of(envs), 2)
+    assert capsys.readouterr().out.count("no discrete") == 1
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -11,6 +11,7 @@ from pytorch_lightning.trainer.states import TrainerFn
 from voltrl.callbacks.checkpoints import stoppable
 from voltrl.callbacks.loggers import MetricsCSV
 from voltrl.core import EnvConfig, Policy
+from voltrl.data.collector import require_statistics
 from voltrl.envs import BatchedEnv, env_for_spec, make_envs
 from voltrl.envs.scores import reference_returns
 from voltrl.envs.task_sets import tasks_of
@@ -93,6 +94,8 @@ class Evaluation(pl.Callback):
         env = env_for_spec(data.env, spec) if spec and stage != "fit" else data.env  # a fit has settled that already
         seed = fresh_seed(data.seed) if stage == "test" else data.seed
         self.open(splits_of(env), seed, [distributed.rank()], distributed.world_size())
+        if spec and not data.collects:
+            require_statistics(spec, self._splits[0])  # now, and not after the first epoch
         if self._splits[0].spec.episode_length is None:
             say(
                 f"{data.env.id} has no time limit, so evaluation cuts an episode after "

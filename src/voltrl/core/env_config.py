@@ -41,6 +41,8 @@ class EnvConfig:
         tasks: Makes this a task set. Each is an id, or a dict of these settings.
         num_levels, start_level, difficulty: Procgen's: 200 levels from number 0, `easy`. 0 levels means all of them.
         action_masks: None uses the environment's action masks if it has any. True requires them; False ignores them.
+        autoreset_mode: When a vector environment resets a copy that has ended. By default its metadata says so.
+        final_obs: `previous` accepts a vector environment that resets without giving the final observation.
         workers: The processes that step the copies, on each rank. For EnvPool, its threads. The task does not depend
             on it, so it is not stored or compared.
     """
@@ -61,6 +63,8 @@ class EnvConfig:
     difficulty: Literal["easy", "hard", "extreme", "memory"] | None = None
     workers: int | None = field(default=None, compare=False)
     action_masks: bool | None = None
+    autoreset_mode: Literal["NEXT_STEP", "SAME_STEP", "DISABLED"] | None = None
+    final_obs: Literal["previous"] | None = None
 
     @classmethod
     def of(cls, env: AnyEnv) -> EnvConfig:

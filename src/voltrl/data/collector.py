@@ -14,13 +14,13 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from voltrl.core import Policy
+from voltrl.core import Policy, Spec
 from voltrl.core.policy import RandomPolicy
 from voltrl.core.record import entries, host_copy
 from voltrl.data.extras import Extras
 from voltrl.envs import BatchedEnv
 from voltrl.envs.protocol import as_arrays, mask_of
-from voltrl.system.console import say_once
+from voltrl.errors import require
 from voltrl.system.tree import Tree, leaves, map_tree
 
 
@@ -74,7 +74,10 @@ class Collector:
         self.policy, self.envs, self.explore, self._seed_of = policy, envs, explore, seed_of
         self._extras, self._keeps_device, self._is_on_device = extras, keeps_device, False
         self.seconds_stepping, self.steps_taken = 0.0, 0
-        _share_statistics(policy, envs, frozen=seed_of is None)
+        if seed_of is None and not isinstance(policy, RandomPolicy):
+            require_statistics(policy.spec, envs)
+        if policy.spec.statistics:
+            envs.use_statistics(policy.spec.statistics, frozen=seed_of is None)
         self.state = policy.initial_state(count := len(envs))
         self.is_running, self.returns = np.zeros(count, bool), np.zeros(count)
         self.step_count, self.episode_numbers = np.zeros(count, np.int64), np.full(count, -1)
@@ -234,16 +237,16 @@ def _with_rows(indices: np.ndarray, kept: Any, new: Any) -> Any:
     return kept
 
 
-def _share_statistics(policy: Policy, envs: BatchedEnv, *, frozen: bool) -> None:
-    """Give the environments' wrappers the state that they had when the policy was trained."""
-    statistics = getattr(policy.spec, "statistics", {})
-    if statistics:
-        envs.use_statistics(statistics, frozen=frozen)
-    trained, here = statistics.get("normalizers", []), envs.normalizers
-    if lacking := [name for name in trained if name not in here]:
-        say_once(f"Warning: the policy was trained behind {', '.join(lacking)}, which {envs.config.id} lacks here.")
-    if frozen and not isinstance(policy, RandomPolicy) and (new := [name for name in here if name not in trained]):
-        say_once(
-            f"Warning: the policy has no statistics from training for {', '.join(new)}, so that wrapper starts anew "
-            "in each evaluation. Only online training gathers them."
-        )
+def require_statistics(spec: Spec, envs: BatchedEnv) -> None:
+    """A policy with this spec can be evaluated only behind the normalisers that it was trained behind."""
+    trained, name = spec.statistics.get("normalizers", []), envs.config.id
+    lacking, new = sorted({*trained} - {*envs.normalizers}), sorted({*envs.normalizers} - {*trained})
+    require(
+        not lacking,
+        f"The policy was trained behind {', '.join(lacking)}, which {name} lacks here. Add that to env.wrappers.",
+    )
+    require(
+        not new,
+        f"The policy has no statistics for {', '.join(new)} in {name}, because only online training behind that "
+        "wrapper gathers them.\nLeave it out of env.wrappers. A dataset must then be recorded without it too.",
+    )

@@ -34,7 +34,7 @@ def make_envs(
     Args:
         render: Prepares the copies for `draw`. They then stay in this process.
         can_resume: Keeps the actions that `state_dict` needs.
-        is_training: Otherwise the task is played for its score, so rewards are not scaled or clipped.
+        is_training: Otherwise the rewards and the episodes are the simulator's own, whatever shapes them in training.
         seed: Decides what a constructor draws from the global generators.
     """
     config = with_tasks(EnvConfig.of(env))
@@ -49,8 +49,10 @@ def make_envs(
 
 def _build(config: EnvConfig, count: int, *, render: bool, **options: Any) -> BatchedEnv:
     check_settings(config)
+    if is_procgen(config):
+        return procgen_game(config, count, can_resume=options["can_resume"])
     if is_in_envpool(config):
-        return (procgen_game if is_procgen(config) else envpool_task)(config, count, can_resume=options["can_resume"])
+        return envpool_task(config, count, can_resume=options["can_resume"], is_training=options["is_training"])
     if (batch := native_batch(config, count, render=render, **options)) is not None:
         return batch
     if config.workers and not render:

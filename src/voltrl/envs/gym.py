@@ -15,7 +15,6 @@ from voltrl.core.spec import Spec
 from voltrl.envs.checks import Checks
 from voltrl.envs.masks import has_mask_key
 from voltrl.envs.spaces import action_space
-from voltrl.envs.state.statistics import without_reward_scaling
 from voltrl.envs.suites import robotics
 from voltrl.envs.suites.defaults import action_repeat, is_atari, suite_of
 from voltrl.envs.suites.procgen_levels import is_procgen
@@ -43,12 +42,14 @@ def make_env(config: EnvConfig, *, render: bool = False, is_training: bool = Fal
     import gymnasium
 
     from voltrl.envs.gym_api import with_api_checks
+    from voltrl.envs.own_reward import OwnReward
     from voltrl.envs.wrappers import ActionRepeat, FrameStack, MaskAside, MaskBack
 
     check_settings(config)
     env = _make_simulator(config, render, is_training)
     env = with_user_wrappers(env, config, gymnasium.Wrapper)
-    env = with_api_checks(env if is_training else without_reward_scaling(env), config.id)
+    env = with_api_checks(env, config.id)
+    env = env if is_training else OwnReward(env)
     if is_atari(config):  # it repeats actions and sizes its images itself
         return env if config.frame_stack == 1 else FrameStack(env, config.frame_stack or 4, config.id)
     if action_repeat(config) > 1:
@@ -121,8 +122,8 @@ def resolve(config: EnvConfig) -> Any:
 def with_user_wrappers(env: Any, config: EnvConfig, base: type) -> Any:
     for wrapper in config.wrappers or []:
         require("entry_point" in wrapper, f"Each of env.wrappers needs an entry_point, and one is {wrapper}.")
-        if others := sorted(wrapper.keys() - {"entry_point", "kwargs", "name"}):
-            say_once(f"Warning: {others} of {wrapper['entry_point']} has no effect. Put its arguments under kwargs.")
+        others = sorted(wrapper.keys() - {"entry_point", "kwargs", "name"})
+        require(not others, f"{wrapper['entry_point']} in env.wrappers has {others}. Put its arguments under kwargs.")
         kind = load_class(wrapper["entry_point"], base, "Check env.wrappers.")
         try:
             env = _wrapped(env, kind, wrapper.get("kwargs") or {})
@@ -195,7 +196,7 @@ def _make_simulator(config: EnvConfig, render: bool, is_training: bool) -> Any:
 
     if isinstance(config, EnvFromPython):
         env = config.make()
-        return _from_torchrl(env, config) if is_torchrl(type(env)) else env
+        return _from_torchrl(env, config, is_training) if is_torchrl(type(env)) else env
     render = render or (config.has_pixels and not is_atari(config))
     kwargs, limit = {**config.kwargs, **({"render_mode": "rgb_array"} if render else {})}, config.max_episode_steps
     with explaining_failures(config, render=render):
@@ -211,7 +212,7 @@ def _make_simulator(config: EnvConfig, render: bool, is_training: bool) -> Any:
         if is_atari(config):
             kwargs, limit = kwargs | _atari_settings(config, is_training), registered_time_limit(config)
         if isinstance(target, type):
-            return _from_torchrl(target(**config.kwargs), config)
+            return _from_torchrl(target(**config.kwargs), config, is_training)
         with _without_deprecations(target):
             return gymnasium.make(target, max_episode_steps=limit, disable_env_checker=True, **kwargs)
 
@@ -235,12 +236,12 @@ def _atari_settings(config: EnvConfig, is_training: bool) -> dict[str, Any]:
     return ours
 
 
-def _from_torchrl(env: Any, config: EnvConfig) -> Any:
+def _from_torchrl(env: Any, config: EnvConfig, is_training: bool) -> Any:
     from gymnasium.wrappers import TimeLimit
 
     from voltrl.envs.torch_rl import TorchRLEnv
 
-    adapted = TorchRLEnv(env, config.id)
+    adapted = TorchRLEnv(env, config, is_training)
     limit = min(filter(None, (config.max_episode_steps, adapted.time_limit)), default=None)
     return adapted if limit is None else TimeLimit(adapted, limit)
 

@@ -14,6 +14,9 @@ from torch import Tensor
 from voltrl.core.record import on_host
 from voltrl.limits import MAX_INFO_NAMES
 
+IS_SHAPED = "reward_is_shaped"
+"""Outside training, an info has this key if wrappers have changed the reward that it comes with."""
+
 _NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 # `episode` is from RecordEpisodeStatistics. We log its return and length already, and its time differs from run to run.
 _NOT_LOGGED = {"skipped_repeats", "episode", "final_obs", "final_observation", "final_info"}

@@ -52,7 +52,7 @@ class Masks:
         return holder.get(MASK) if isinstance(holder, Mapping) else None
 
     def watch(self, infos: Sequence[Mapping[str, Any]]) -> None:
-        """Say so if one of these infos has a mask, although the task is taken to have none."""
+        """Refuse if one of these infos has a mask, although the task is taken to have none."""
         for info in infos:
             if MASK in info and self._is_watching and self.source is None:
                 self._note_unused()
@@ -72,13 +72,13 @@ class Masks:
 
     def _note_unused(self) -> None:
         if self._is_watching:
-            self._is_watching = False
-            self.warn(
-                f'Warning: {self._name} gives info["{MASK}"], but did not after its first reset, so the masks are '
-                "ignored. Give one after every reset too, or set env.action_masks=false."
-                if self.values.choices
-                else f"{self._name} has no discrete action, so its action mask does not limit the policy."
+            require(
+                not self.values.choices,
+                f'{self._name} gives info["{MASK}"], but did not after its first reset.\n'
+                "Give one after every reset too, or set env.action_masks=false.",
             )
+            self._is_watching = False
+            self.warn(f"{self._name} has no discrete action, so its action mask does not limit the policy.")
 
 
 def joined(observation: Tree, flags: Any) -> dict[str, Any]:

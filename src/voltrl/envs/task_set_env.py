@@ -12,6 +12,8 @@ from voltrl.core.spec import Box, Spec, Task
 from voltrl.envs.checks import Checks, one_observation
 from voltrl.envs.gym import env_facts, make_env
 from voltrl.envs.rendering import draw
+from voltrl.envs.state.layers import StatefulLayers
+from voltrl.envs.state.statistics import normalizers_of
 from voltrl.envs.task_sets import fingerprint, task_names
 from voltrl.errors import require
 
@@ -75,4 +77,9 @@ class TaskSetEnv(gymnasium.Env):
 def _spec(config: str) -> Spec:
     task = EnvConfig(**json.loads(config))
     with make_env(task) as env:
+        require(
+            not normalizers_of(env, StatefulLayers(env)),
+            f"{task.id} has a normalising wrapper, and a task set is learned offline, which gathers no statistics.\n"
+            "Leave the wrapper out.",
+        )
         return env_facts(env, task)

@@ -5,6 +5,8 @@ one on a GPU, becomes a vector environment that gives and takes tensors on its o
 """
 
 import inspect
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -15,13 +17,15 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 from torchrl import data
-from torchrl.envs import EnvBase, StepCounter, TransformedEnv
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, StepCounter, TransformedEnv
 
 from voltrl.core.env_config import EnvConfig, is_native_batch
 from voltrl.core.spec import MASK
+from voltrl.envs.infos import IS_SHAPED
 from voltrl.envs.masks import mask_method
+from voltrl.envs.own_reward import OwnReward, OwnRewards, recording
+from voltrl.envs.state.statistics import require_no_normalizer
 from voltrl.errors import UserError, require
-from voltrl.system.console import say_once
 from voltrl.system.threads import keeping_thread_count
 from voltrl.system.tree import Tree, map_tree
 
@@ -49,8 +53,8 @@ def build(kind: Any, config: EnvConfig, count: int) -> EnvBase:
 class _Adapter:
     """Holds the TensorDict that TorchRL carries from step to step. `axes` is the number of its batch axes."""
 
-    def _adapt(self, env: EnvBase, name: str) -> tuple[spaces.Space, spaces.Space]:
-        transforms = list(env.transform.modules()) if isinstance(env, TransformedEnv) else []
+    def _adapt(self, env: EnvBase, config: EnvConfig, is_training: bool) -> tuple[spaces.Space, spaces.Space]:
+        name, transforms = config.id, _transforms_of(env)
         require(
             not any(type(each).__name__.startswith("VecNorm") for each in transforms),
             f"{name} has a VecNorm transform, whose statistics voltrl cannot pass on to evaluation. Leave it out.",
@@ -63,8 +67,11 @@ class _Adapter:
         if any(type(each).__name__ == "ObservationNorm" for each in transforms):
             self.normalizes = True  # so evaluation takes the state of the transforms from training
         for key in {each.in_keys[1] for each in transforms if type(each).__name__ == "ActionMask"} - {MASK}:
-            say_once(f"Warning: {name} has its action mask under {key!r}, so it is ignored. Rename it to {MASK!r}.")
+            fix = f"Rename it to {MASK!r}, or set env.action_masks=false."
+            require(config.action_masks is False, f"{name} has its action mask under {key!r}. {fix}")
         self.action_masks = _mask_method(env)
+        if not is_training:
+            _report_own_reward(env, name)
         self._name = name
         self.simulator, self._axes = env, len(env.batch_size)
         self._now: Any = None
@@ -102,6 +109,8 @@ class _Adapter:
         truncated = after.get("truncated", after["done"] & ~terminated)
         known = {*self._keys, *_BOOKKEEPING, "reward", "done", "terminated", "truncated"}
         info = {key: value for key, value in after.items() if key not in known}
+        if vars(self.simulator).get(IS_SHAPED):
+            info[IS_SHAPED] = torch.ones_like(terminated)
         return self._observation(after), after["reward"], terminated, truncated, info
 
     def state_dict(self) -> dict[str, Any]:
@@ -151,8 +160,8 @@ class _Adapter:
 
 
 class TorchRLEnv(_Adapter, gymnasium.Env):
-    def __init__(self, env: EnvBase, name: str) -> None:
-        self.observation_space, self.action_space = self._adapt(env, name)
+    def __init__(self, env: EnvBase, config: EnvConfig, is_training: bool) -> None:
+        self.observation_space, self.action_space = self._adapt(env, config, is_training)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Tree, dict[str, Any]]:
         super().reset(seed=seed)
@@ -166,10 +175,10 @@ class TorchRLEnv(_Adapter, gymnasium.Env):
 class TorchRLBatch(_Adapter, VectorEnv):
     metadata = {"autoreset_mode": AutoresetMode.DISABLED}  # noqa: RUF012 (Gymnasium's own convention)
 
-    def __init__(self, env: EnvBase, name: str, time_limit: int | None) -> None:
+    def __init__(self, env: EnvBase, config: EnvConfig, is_training: bool) -> None:
         self.num_envs = env.batch_size.numel()
-        env = env if time_limit is None else TransformedEnv(env, StepCounter(time_limit))
-        self.single_observation_space, self.single_action_space = self._adapt(env, name)
+        env = TransformedEnv(env, StepCounter(config.max_episode_steps)) if config.max_episode_steps else env
+        self.single_observation_space, self.single_action_space = self._adapt(env, config, is_training)
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
@@ -178,6 +187,51 @@ class TorchRLBatch(_Adapter, VectorEnv):
 
     def step(self, actions: Tensor) -> Any:
         return self._step(actions)
+
+
+def _transforms_of(env: EnvBase) -> list[Any]:
+    return [*env.transform.modules(), *_transforms_of(env.base_env)] if isinstance(env, TransformedEnv) else []
+
+
+@keeping_thread_count()
+def _report_own_reward(env: EnvBase, name: str) -> EnvBase:
+    """Change `env` so that its reward is that from below all transforms and wrappers, as `own_reward.py` describes."""
+    if isinstance(env, TransformedEnv):
+        if len(_report_own_reward(env.base_env, name).reward_keys) == 1:
+            vars(env)["_step"] = partial(_step_with_own_reward, env)
+    elif isinstance(env, SerialEnv | ParallelEnv):  # it builds its copies when it next starts
+        _require_no_normalizer_in_copies(env, name)
+        env.close(raise_if_closed=False)
+        env.create_env_fn = [partial(_own_copy, make, name) for make in env.create_env_fn]
+    elif isinstance(inner := vars(env).get("_env"), gymnasium.Wrapper | VectorEnv):
+        require_no_normalizer(inner, name)
+        env._env = OwnRewards(inner, name) if isinstance(inner, VectorEnv) else OwnReward(inner)
+    return env
+
+
+def _step_with_own_reward(env: TransformedEnv, before: Any) -> Any:
+    with recording(env.base_env, "_step", lambda after: after[env.base_env.reward_key].clone()) as rewards:
+        after = type(env)._step(env, before)
+    shaped = after[env.reward_key]
+    own = torch.stack(rewards).sum(0).reshape(shaped.shape).to(shaped.device)
+    vars(env)[IS_SHAPED] = not own.double().allclose(shaped.double(), atol=0)
+    return after.set(env.reward_key, own)
+
+
+def _own_copy(make: Callable[..., EnvBase], name: str, /, **arguments: Any) -> EnvBase:
+    return _report_own_reward(make(**arguments), name)
+
+
+def _require_no_normalizer_in_copies(env: SerialEnv | ParallelEnv, name: str) -> None:
+    copy = env.create_env_fn[0](**env.create_env_kwargs[0])
+    found = {type(each).__name__ for each in _transforms_of(copy)} & {"ObservationNorm", "VecNorm", "VecNormV2"}
+    if copy is not env.create_env_fn[0]:
+        copy.close(raise_if_closed=False)
+    require(
+        not found,
+        f"{name} has {' and '.join(sorted(found))} inside its copies, where evaluation cannot get the statistics of "
+        "training.\nPut an ObservationNorm around the whole batch instead.",
+    )
 
 
 def _mask_method(env: EnvBase) -> Any:

@@ -43,8 +43,8 @@ _SIMULATORS = ("voltrl", "gymnasium", "gymnasium_robotics", "ale_py", "minigrid"
 _KEPT = ("return_mean", "return_std", "score", "success", "episodes")
 
 
-class ConstantPolicy(Policy):
-    """Always takes `action`, a row in our units. In place of a masked choice, it takes the first allowed one."""
+class ConstantPolicy(RandomPolicy):
+    """A blind policy that always takes `action`, a row in our units. For a masked choice it takes the first allowed."""
 
     def __init__(self, spec: Spec, action: Sequence[float]) -> None:
         super().__init__(spec)

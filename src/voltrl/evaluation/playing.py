@@ -12,6 +12,7 @@ from voltrl.core.policy import Policy
 from voltrl.core.seeding import episode_seed, seed_generators
 from voltrl.data.collector import Collector
 from voltrl.envs import BatchedEnv, env_for_spec, make_envs
+from voltrl.envs.infos import IS_SHAPED
 from voltrl.system.tree import Tree, map_tree
 
 MAX_LENGTH = 27_000
@@ -32,6 +33,8 @@ class EpisodeResult(_Episode):
     """The numbers in the environment's info, as `envs/infos.py` sums them up."""
     is_cut = False
     """Whether the evaluation left it before it had ended."""
+    is_shaped = False
+    """Whether wrappers would have given other rewards than these, which are the simulator's own."""
     first_observation: Tree = None
     rewards: Sequence[float] = ()
     observations: Tree = None
@@ -94,7 +97,9 @@ def evaluate(
     results = [EpisodeResult(*row) for row in zip(numbers, returns.tolist(), lengths.tolist(), strict=True)]
     for episode, (result, success) in enumerate(zip(results, successes.tolist(), strict=True)):
         result.success, result.is_cut = success if math.isfinite(success) else None, not ended[episode]
-        result.first_observation, result.rewards, result.info = starts[episode], rewards[episode], infos[episode]
+        result.first_observation, result.rewards = starts[episode], rewards[episode]
+        result.info = {name: value for name, value in infos[episode].items() if not name.startswith(IS_SHAPED)}
+        result.is_shaped = IS_SHAPED in infos[episode]
         if keep_steps:
             result.observations, result.actions = map_tree(lambda *rows: np.stack(rows), *steps[episode]).values()
     return results

@@ -31,6 +31,7 @@ def summarize(results: Iterable[EpisodeResult], env: EnvConfig) -> dict[str, Any
         "episodes_cut": sum(result.is_cut for result in ordered),
         "returns": list(returns),
         **({} if success is None else {"success": success}),
+        **({"reward_is_shaped": True} if any(result.is_shaped for result in ordered) else {}),
     }
     if names := dict.fromkeys(name for result in ordered for name in result.info):
         summary["info"] = {

@@ -17,12 +17,14 @@ from voltrl.system import distributed
 from voltrl.system.tree import map_tree
 from voltrl.training.loop import data_of, log_metrics
 
+_SHAPING_OPTIONS = ("clip_rewards", "terminal_on_life_loss", "reward_clip", "episodic_life")  # Atari's and EnvPool's
+
 
 class ValueStatistics(pl.Callback):
     """Compares the critic's first estimate in an episode with the return that followed.
 
     It uses the episodes that `Evaluation` played on the training task. It logs the means under `value/`, and adds them
-    to the evaluation's result.
+    to the evaluation's result. If training shapes the reward, the critic predicts another return, so it logs no bias.
 
     Args:
         stiffness_states: Also measures stiffness, on this many states of the latest rollout on each rank.
@@ -37,6 +39,9 @@ class ValueStatistics(pl.Callback):
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: Any) -> None:
         statistics, data = value_statistics(pl_module, self._evaluation.played), data_of(trainer)
+        options = data.env.kwargs if data.env else {}
+        if self._evaluation.latest.get("reward_is_shaped") or any(map(options.get, _SHAPING_OPTIONS)):
+            statistics = {name: statistics[name] for name in ("initial_estimate", "return", "discounted_return")}
         if self.stiffness_states is not None:
             generator = np.random.default_rng(derive_seed(data.seed, "stiffness", distributed.rank()))
             steps = data.sample(self.stiffness_states, generator).to(pl_module.device)  # type: ignore[attr-defined]

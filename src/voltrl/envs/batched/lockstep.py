@@ -22,25 +22,18 @@ from voltrl.envs.batched.base import NativeBatch, numbers_in
 from voltrl.envs.batched.masks import batch_method, flags_of, given_by_batch, with_flags
 from voltrl.envs.generators import OwnGenerators
 from voltrl.envs.gym_api import reset_result, step_result
+from voltrl.envs.own_reward import OwnRewards
 from voltrl.envs.protocol import Outcome, chosen, mask_of
 from voltrl.envs.rendering import resized
 from voltrl.envs.state.hidden import attributes_of, lost_attributes
 from voltrl.envs.state.history import History
-from voltrl.envs.state.layers import StatefulLayers, all_layers, gymnasium_kind, layers_of
-from voltrl.envs.state.statistics import (
-    Statistics,
-    normalizers_of,
-    statistics_of,
-    use_statistics_in,
-    without_reward_scaling,
-)
+from voltrl.envs.state.layers import StatefulLayers
+from voltrl.envs.state.statistics import Statistics, normalizers_of, statistics_of, use_statistics_in
 from voltrl.errors import UserError, require
-from voltrl.system.console import say_once
 from voltrl.system.tree import Tree, leaves, map_tree
 
 MOST_ROUNDS, MOST_STEPS = 2**14, 2**20
 """A resume replays at most so many calls, and so many steps of all copies together."""
-_NORMALIZERS = {"NormalizeObservation", "NormalizeReward"}
 
 
 class LockstepEnvs(NativeBatch):
@@ -74,11 +67,6 @@ class LockstepEnvs(NativeBatch):
         super().__init__(config, env.num_envs, spaces, can_resume=can_resume, has_mask_method=has_method)
         self.spec = replace(self.spec, episode_length=time_limit, terminates=True)
         self.may_wait, self.normalizers = self._mode == AutoresetMode.NEXT_STEP, normalizers_of(env, self._layers)
-        if inner := {gymnasium_kind(layer) for layer in all_layers(env)[len(layers_of(env)) :]} & _NORMALIZERS:
-            say_once(
-                f"Warning: evaluation cannot use the statistics of {' and '.join(sorted(map(str, inner)))} inside the "
-                f"copies of {config.id}. Use the wrappers of gymnasium.wrappers.vector instead."
-            )
         self._ended = np.zeros(len(self), bool)  # the simulator has not reset these yet
         self._fresh = np.zeros(len(self), bool)  # these stand at the start of an episode
         self._latest: Tree = None
@@ -177,7 +165,7 @@ class LockstepEnvs(NativeBatch):
 
     def separate_copies(self) -> Sequence[Callable[[], Any]]:
         """Return the functions that make the copies of a plain `SyncVectorEnv`, which are better stepped one by one."""
-        if type(self._env) is not SyncVectorEnv or self.config.wrappers:
+        if not self._is_plain:
             return ()
         if isinstance(self._env.env_fns, Sequence):
             return self._env.env_fns
@@ -195,9 +183,12 @@ class LockstepEnvs(NativeBatch):
 
     def _build(self) -> int | None:
         """Make the simulator, and return its time limit."""
-        (env, time_limit), _ = self._generators.build(self._seed, self._make)
-        self._env = env if self._is_training else without_reward_scaling(env)
-        self._mode, self._layers = _mode_of(self._env, self.config.id), StatefulLayers(self._env)
+        (self._env, time_limit), _ = self._generators.build(self._seed, self._make)
+        self._mode, self._layers = _mode_of(self._env, self.config), StatefulLayers(self._env)
+        self._is_plain = type(self._env) is SyncVectorEnv and not self.config.wrappers
+        self._stepped = self._env
+        if not (self._is_training or self._is_plain):
+            self._stepped = self._generators.call(OwnRewards, self._env, self.config.id)
         self._layers.mark_start()
         method = None if self.config.action_masks is False else batch_method(self._env)
         self._action_masks = None if method is None else partial(self._generators.call, method)
@@ -260,9 +251,13 @@ class LockstepEnvs(NativeBatch):
         if self.can_resume:
             self._history.add(np.arange(len(self)), actions)
         self._rounds += 1
-        observation, reward, *flags, info = step_result(name, self._generators.call(self._env.step, sent))
+        observation, reward, *flags, info = step_result(name, self._generators.call(self._stepped.step, sent))
         roles = zip(("terminated", "truncated"), flags, strict=True)
         terminated, truncated = (as_flags(name, role, flag, (len(self),)) for role, flag in roles)
+        require(
+            self.config.autoreset_mode != "NEXT_STEP" or not info.keys() & {"final_obs", "final_observation"},
+            f"{name} gives a final observation in its info. Set env.autoreset_mode=SAME_STEP.",
+        )
         is_over = (terminated | truncated) & (self._mode != AutoresetMode.SAME_STEP)
         self._keep(observation, info, steps=1, is_over=is_over)
         if self._mode == AutoresetMode.SAME_STEP:
@@ -292,10 +287,10 @@ class LockstepEnvs(NativeBatch):
     def _final_observations(self, info: dict[str, Any], indices: np.ndarray, earlier: Tree) -> Tree:
         final, steps = info.get("final_obs", info.get("final_observation")), self._lengths + 1
         if final is None:
-            say_once(
-                f'Warning: {self.config.id} resets in the same step, and does not give info["final_obs"]. So the '
-                "observation before an episode's last step is stored as its final one too. That biases the values "
-                "near a time limit."
+            require(
+                self.config.final_obs == "previous",
+                f'{self.config.id} resets in the same step, and does not give info["final_obs"].\nLet it give that. Or '
+                "set env.final_obs=previous to store the observation before, which biases the values at a time limit.",
             )
             return map_tree(itemgetter(indices), earlier)
         is_tuple = isinstance(self._env.single_observation_space, Tuple) and isinstance(final, tuple)
@@ -333,13 +328,18 @@ def _with_final_info(numbers: dict[str, np.ndarray], info: dict[str, Any], ended
     return {name: np.where(ended, final.get(name, np.nan), numbers.get(name, np.nan)) for name in numbers | final}
 
 
-def _mode_of(env: Any, name: str) -> AutoresetMode:
-    if "autoreset_mode" not in env.metadata:
-        say_once(f'{name} has no metadata["autoreset_mode"], so it is taken to have Gymnasium\'s default, NEXT_STEP.')
-    try:
-        mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-    except ValueError as error:
-        raise UserError(f'{name} has a metadata["autoreset_mode"] that Gymnasium does not know: {error}.') from None
+def _mode_of(env: Any, config: EnvConfig) -> AutoresetMode:
     if isinstance(env, SyncVectorEnv | AsyncVectorEnv):  # these can reset single copies, so none has to wait
         return AutoresetMode.SAME_STEP if env.autoreset_mode == AutoresetMode.SAME_STEP else AutoresetMode.DISABLED
-    return mode
+    if config.autoreset_mode is not None:
+        return AutoresetMode[config.autoreset_mode]
+    require(
+        "autoreset_mode" in env.metadata,
+        f'{config.id} has no metadata["autoreset_mode"], so it is not known when it resets a copy that has ended.\n'
+        "Declare that, or set env.autoreset_mode to SAME_STEP (in the step that ends the episode), NEXT_STEP (in the "
+        'step after it) or DISABLED (only when reset gets options["reset_mask"]).',
+    )
+    try:
+        return AutoresetMode(env.metadata["autoreset_mode"])
+    except ValueError as error:
+        raise UserError(f'{config.id} has an unknown metadata["autoreset_mode"]: {error}.') from None

@@ -48,11 +48,12 @@ class PoolEnvs(NativeBatch):
     To resume, all calls to the pool are made again. To keep those few, a new pool is also made every `RESEED_STEPS`.
     Each copy moves to it when its episode ends, so no episode is cut.
 
-    An ended episode is always reset explicitly, so EnvPool never takes its reset pseudo-step.
+    An ended episode is always reset explicitly, so EnvPool's reset pseudo-step is never stored.
 
     Args:
         name, settings: What `envpool.make` takes.
         logs_info: Whether the numbers in the task's info are worth logging.
+        joins_lives: Plays on where Atari's `episodic_life` ends an episode before the game is over.
     """
 
     def __init__(
@@ -64,8 +65,9 @@ class PoolEnvs(NativeBatch):
         *,
         can_resume: bool,
         logs_info: bool = True,
+        joins_lives: bool = False,
     ) -> None:
-        self._name, self._settings, self._logs_info = name, settings, logs_info
+        self._name, self._settings, self._logs_info, self._joins_lives = name, settings, logs_info, joins_lives
         facts = import_envpool().make_spec(name, **settings)
         with warnings.catch_warnings(action="ignore"):  # Gymnasium remarks that EnvPool's bounds are float64
             super().__init__(config, count, (facts.observation_space, facts.action_space), can_resume=can_resume)
@@ -167,6 +169,10 @@ class PoolEnvs(NativeBatch):
             pool.history.add(indices, actions)
         ids = indices.astype(np.int32)
         given, *results, info = pool.simulator.reset(ids) if actions is None else pool.simulator.step(actions, ids)
+        if self._joins_lives and results and (lost := results[1] & (info["terminated"] == 0)).any():
+            # EnvPool's own reset step starts the next life. It presses FIRE, which the agent has never had to do.
+            given[lost] = pool.simulator.step(np.zeros(lost.sum(), np.int32), ids[lost])[0]
+            results[1] = results[1] & ~lost
         observation = self._checks.batch(given, steps := self._lengths[indices] + (actions is not None))
         if self._masks.source is not None:
             is_over = results[1] | results[2] | (steps >= self._time_limit) if results else np.zeros(len(ids), bool)
@@ -177,8 +183,8 @@ class PoolEnvs(NativeBatch):
         return [observation, *results, numbers_in(logged, len(indices))]
 
 
-def envpool_task(config: EnvConfig, count: int, *, can_resume: bool) -> PoolEnvs:
-    """Make `envpool/ID`."""
+def envpool_task(config: EnvConfig, count: int, *, can_resume: bool, is_training: bool) -> PoolEnvs:
+    """Make `envpool/ID`. Outside training, rewards are not clipped and an episode is a whole game."""
     envpool, name = import_envpool(), config.id.removeprefix("envpool/")
     known = envpool.list_all_envs()
     require(
@@ -206,7 +212,11 @@ def envpool_task(config: EnvConfig, count: int, *, can_resume: bool) -> PoolEnvs
     except (TypeError, ValueError, RuntimeError):
         raise UserError(f"A value of env.kwargs={config.kwargs} has the wrong type or size for {config.id}.") from None
     require(facts.max_num_players == 1, f"{config.id} has several players, and voltrl trains one.")
-    return PoolEnvs(config, count, name, settings, can_resume=can_resume)
+    joins_lives = not is_training and settings.get("episodic_life", False) and "use_fire_reset" in options
+    if not is_training:
+        settings |= dict.fromkeys(options & {"reward_clip", "episodic_life"}, False)
+        settings |= {"episodic_life": True} if joins_lives else {}
+    return PoolEnvs(config, count, name, settings, can_resume=can_resume, joins_lives=joins_lives)
 
 
 def import_envpool() -> Any:

@@ -22,7 +22,7 @@ def native_batch(config: EnvConfig, count: int, *, render: bool, **options: Any)
 
     reason = "is a batched simulator, so voltrl cannot wrap its copies or move them to other processes."
     refuse_settings(config, reason, action_repeat=1, frame_stack=1, image_size=None, obs="state", workers=0)
-    batch = LockstepEnvs(config, partial(_make, config, count, render), **options)
+    batch = LockstepEnvs(config, partial(_make, config, count, render, options["is_training"]), **options)
     if not (simulators := batch.separate_copies()):
         return batch
     batch.close()
@@ -43,7 +43,7 @@ def _is_batched(config: EnvConfig) -> bool:
     return getattr(target, "entry_point", "") is None
 
 
-def _make(config: EnvConfig, count: int, render: bool) -> tuple[Any, int | None]:
+def _make(config: EnvConfig, count: int, render: bool, is_training: bool) -> tuple[Any, int | None]:
     """Return the vector environment, and its time limit."""
     import gymnasium
 
@@ -55,14 +55,14 @@ def _make(config: EnvConfig, count: int, render: bool) -> tuple[Any, int | None]
             env: Any = config.make() if isinstance(config, EnvFromPython) else build(target, config, count)
         limit = config.max_episode_steps
         if not isinstance(env, gymnasium.vector.VectorEnv):
-            env = TorchRLBatch(env, config.id, limit)
+            env = TorchRLBatch(env, config, is_training)
             limit = env.time_limit
     else:
         assert isinstance(target, gymnasium.envs.registration.EnvSpec)
         kwargs = {**config.kwargs, **({"render_mode": "rgb_array"} if render else {})}
         kwargs |= {"max_episode_steps": config.max_episode_steps} if config.max_episode_steps else {}
         with explaining_failures(config, render=render), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*AutoresetMode")  # we say that once, with what follows from it
+            warnings.filterwarnings("ignore", ".*AutoresetMode")  # env.autoreset_mode can declare it
             env = gymnasium.make_vec(target, count, "vector_entry_point", **kwargs)
         limit = env.unwrapped.spec.kwargs.get("max_episode_steps")
     require(

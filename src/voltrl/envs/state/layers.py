@@ -6,8 +6,8 @@ from copy import deepcopy
 from operator import attrgetter
 from typing import Any
 
-from voltrl.envs.state.storable import UnstorableError, restored, storable
-from voltrl.system.console import say_once
+from voltrl.envs.state.storable import restored, storable
+from voltrl.errors import UserError, require
 
 _MOMENTS = ("mean", "var", "count")
 _GYMNASIUM = {
@@ -60,8 +60,10 @@ class StatefulLayers(dict[str, Any]):
     def __init__(self, env: Any) -> None:
         for layer in reversed(all_layers(env)):
             name = type(layer).__name__
-            if hasattr(type(layer), "state_dict") != hasattr(type(layer), "load_state_dict"):
-                say_once(f"Warning: {name} has only one of state_dict and load_state_dict, so its state is not saved.")
+            require(
+                hasattr(type(layer), "state_dict") == hasattr(type(layer), "load_state_dict"),
+                f"{name} has only one of state_dict and load_state_dict. Give it both, so that a run can resume.",
+            )
             if saves_itself(layer) or gymnasium_kind(layer):
                 self[f"{name}#{len(self)}" if name in self else name] = layer
 
@@ -74,10 +76,8 @@ class StatefulLayers(dict[str, Any]):
         for name, layer in self.items():
             try:
                 state[name] = storable(state_of(layer), name)
-            except UnstorableError as error:
-                say_once(f"Warning: {error}")
-            except Exception:
-                if not before_any_reset:
+            except Exception as error:
+                if isinstance(error, UserError) or not before_any_reset:
                     raise
         return state
 

@@ -12,14 +12,14 @@ observation    `mean` and `scale`, if a policy can do the normalising itself
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
-from voltrl.envs.state.layers import StatefulLayers, gymnasium_kind, layers_of, restore, state_of
+from voltrl.envs.state.layers import StatefulLayers, gymnasium_kind, layers_of, restore, saves_itself, state_of
 from voltrl.envs.state.storable import restored, storable
+from voltrl.errors import require
 
 Statistics = dict[str, Any]
 
@@ -61,7 +61,26 @@ def merged(parts: Sequence[Statistics]) -> Statistics:
 
 
 def normalizers_of(env: Any, layers: StatefulLayers) -> list[str]:
+    """Name the layers that evaluation must share and freeze. Refuse a normaliser whose state we cannot get."""
+    from voltrl.envs.state.learning import learns_from_observations
+
+    for wrapper in layers_of(env)[:-1]:
+        require(
+            saves_itself(wrapper) or gymnasium_kind(wrapper) or not learns_from_observations(wrapper),
+            f"The observations of {type(wrapper).__name__} depend on earlier episodes, so evaluation needs its state "
+            "from training.\nGive that class state_dict and load_state_dict methods.",
+        )
     return [name for name, layer in layers.items() if _is_shared(layer, env) and _changes_observations(layer)]
+
+
+def require_no_normalizer(env: Any, name: str) -> None:
+    """`env` is hidden inside the environment `name`, where its state cannot be reached."""
+    names = normalizers_of(env, StatefulLayers(env))
+    require(
+        not names,
+        f"{name} has {' and '.join(names)} inside it, where evaluation cannot get the statistics of training.\n"
+        "Leave it out, or put a normaliser around the whole of it, as gymnasium.wrappers.vector has them.",
+    )
 
 
 def freeze(env: Any, statistics: Mapping[str, Any]) -> None:
@@ -79,14 +98,6 @@ def freeze(env: Any, statistics: Mapping[str, Any]) -> None:
         elif _changes_observations(layer) and not hasattr(layer, "normalizes"):
             state = deepcopy(state_of(layer))
             vars(layer).update({method: partial(_from_state, layer, method, state) for method in ("reset", "step")})
-
-
-def without_reward_scaling(env: Any) -> Any:
-    """Take `NormalizeReward` out of the chain, so that an evaluation's returns are in the task's own units."""
-    kept = [layer for layer in layers_of(env) if gymnasium_kind(layer) != "NormalizeReward"]
-    for outer, inner in pairwise(kept):
-        outer.env = inner
-    return kept[0]
 
 
 def use_statistics_in(env: Any, layers: StatefulLayers, statistics: Statistics, *, frozen: bool) -> None:
@@ -112,13 +123,10 @@ def _changes_observations(layer: Any) -> bool:
     from gymnasium import ObservationWrapper
     from gymnasium.vector import VectorObservationWrapper
 
-    name = type(layer).__name__.lower()
+    from voltrl.envs.state.learning import learns_from_observations
+
     is_declared = isinstance(layer, ObservationWrapper | VectorObservationWrapper) or hasattr(layer, "normalizes")
-    return (
-        is_declared
-        or ("norm" in name and "reward" not in name)
-        or layer.observation_space != layer.env.observation_space
-    )
+    return is_declared or layer.observation_space != layer.env.observation_space or learns_from_observations(layer)
 
 
 def _copies_in_an_observation(env: Any, normalizer: Any) -> int:

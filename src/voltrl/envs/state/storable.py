@@ -9,12 +9,10 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from voltrl.errors import UserError
+
 _TAG = "__voltrl_type__"
 _BIT_GENERATORS = {name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")}
-
-
-class UnstorableError(Exception):
-    pass
 
 
 def storable(value: Any, owner: str) -> Any:
@@ -40,9 +38,9 @@ def storable(value: Any, owner: str) -> Any:
         return {_TAG: "set" if isinstance(value, set) else "deque", "items": items, "maxlen": maxlen}
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(storable(item, owner) for item in value)
-    raise UnstorableError(
-        f"{owner}.state_dict() holds a {type(value).__name__}, which a checkpoint cannot store, so a resumed run will "
-        "lack that state. Return numbers, text, arrays, tensors, and lists or dicts of those."
+    raise UserError(
+        f"{owner}.state_dict() holds a {type(value).__name__}, which a checkpoint cannot store.\n"
+        "Return numbers, text, arrays, tensors, and lists or dicts of those."
     )
 
 
