@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import h5py
+import numpy as np
 import pytest
 
 from voltrl.algorithms.sac import SAC, SACDataModule
@@ -13,7 +15,7 @@ from voltrl.core import EnvConfig
 from voltrl.envs.batched.pools import PoolEnvs
 from voltrl.envs.suites.procgen_levels import LEVELS, levels_to_test
 
-from support import POINT, metrics, quiet_trainer, result, train
+from support import POINT, metrics, quiet_trainer, result, train, write_hdf5
 
 COINRUN = EnvConfig("procgen/coinrun")
 
@@ -95,3 +97,20 @@ def test_an_old_run_gets_today_s_choice_and_loses_the_keys_that_had_no_effect(st
         "callbacks": {"checkpoints": {"monitor": expected}},
         "env": {"wrappers": [{"entry_point": "a:B"}]},
     }
+
+
+def test_a_policy_that_was_trained_without_an_environment_is_evaluated_in_wider_bounds():
+    actions = np.linspace(0.1, 0.3, 8, dtype=np.float32)[:, None]
+    train("run", "experiment=bc", f"data.dataset={write_hdf5('a.hdf5', actions=actions)}", "env.id=null")
+    run(
+        [
+            "collect",
+            "ckpt_path=run/checkpoints/last.ckpt",
+            "env.id=Pendulum-v1",
+            "steps=9",
+            "out=b.hdf5",
+            "explore=false",
+        ]
+    )
+    with h5py.File("b.hdf5") as file:
+        assert np.abs(file["actions"][:] - 0.2).max() <= 0.101

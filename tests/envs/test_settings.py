@@ -15,6 +15,7 @@ from voltrl.cli.main import run
 from voltrl.compat.old_env import upgraded_env
 from voltrl.core import Box, EnvConfig
 from voltrl.envs import env_spec, make_envs
+from voltrl.envs.scores import normalized_score
 from voltrl.envs.task_sets import tasks_of
 from voltrl.errors import UserError
 
@@ -143,3 +144,10 @@ def test_the_numbers_in_info_are_logged_and_can_be_monitored(workers):
     assert min(pushes) < max(pushes)
     assert last_checkpoint("run")["run"]["best"]["score"] == pytest.approx(min(pushes))
     assert result("run")["info"]["distance"] == 1
+
+
+def test_the_pen_has_a_score_only_at_d4rl_s_time_limit():
+    assert normalized_score(3076.83, EnvConfig("AdroitHandPen-v1")) is None
+    assert normalized_score(3076.83, EnvConfig("AdroitHandPen-v1", max_episode_steps=100)) == pytest.approx(
+        100, abs=0.01
+    )

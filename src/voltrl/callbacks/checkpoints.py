@@ -137,7 +137,7 @@ class Checkpoints(pl.callbacks.Checkpoint):
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._is_evaluating = False
-        logged = {_LATEST: trainer.global_step, **trainer.callback_metrics}
+        logged: dict[str, Any] = {_LATEST: trainer.global_step, **trainer.callback_metrics}
         score = float(logged.get(self.monitor, math.nan))
         sign = 1 if self.mode == "max" else -1
         improved = math.isfinite(score) and (self.best is None or sign * score > sign * self.best["score"])

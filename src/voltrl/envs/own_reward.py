@@ -49,7 +49,7 @@ class OwnReward(gymnasium.Wrapper):
             self._simulator_at = at
         simulator, steps = layers[at], list(filter(None, calls[at]))
         own, has_ended = sum(reward for reward, _, _ in steps), any(end for _, *flags in steps for end in flags)
-        if abs(own - shaped) > 1e-5 * abs(own):
+        if abs(own - float(shaped)) > 1e-5 * abs(own):
             info = {**info, IS_SHAPED: True}
         if terminated and not (truncated or has_ended) and (start := self._next_life(simulator)) is not None:
             return start[0], own, False, False, {**info, **start[1]}
@@ -142,9 +142,10 @@ def _restart_with_own_rewards(env: AsyncVectorEnv, name: str) -> None:
     with closing(env.env_fns[0]()) as copy:
         require_no_normalizer(copy, name)
     arguments = {key: getattr(env, key) for key in inspect.signature(AsyncVectorEnv).parameters}
+    arguments["env_fns"] = [partial(_own_copy, make) for make in env.env_fns]
     env.close()
     env.closed = False
-    AsyncVectorEnv.__init__(env, **arguments | {"env_fns": [partial(_own_copy, make) for make in env.env_fns]})
+    AsyncVectorEnv.__init__(env, **arguments)
 
 
 def _own_copy(make: Callable[[], gymnasium.Env]) -> gymnasium.Env:

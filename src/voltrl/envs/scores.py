@@ -30,6 +30,8 @@ def reference_returns(env: EnvConfig) -> tuple[float, float] | None:
             return human_range(env.id.removeprefix("atari/"))
         if is_procgen(env):
             return return_range(env)
+        if "AdroitHandPen-" in env.id and env.max_episode_steps != 100:  # D4RL's limit, which is half of Gymnasium's
+            return None
         return _REFERENCE_RETURNS.get(env.id.removeprefix("envpool/").rpartition(":")[2].partition("-v")[0])
     low, high = env.reference_returns
     require(low < high, f"env.reference_returns is [random, expert], with the lower first, not [{low}, {high}].")

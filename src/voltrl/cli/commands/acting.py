@@ -12,6 +12,7 @@ from voltrl.cli.run.devices import matmul_precision
 from voltrl.compat.aliases import ADDED_KEYS
 from voltrl.compat.old_env import upgraded_env
 from voltrl.core import EnvConfig, Policy
+from voltrl.data.rescaled import in_bounds_of
 from voltrl.envs import env_for_spec, env_spec
 from voltrl.errors import UserError, require
 from voltrl.loading import policy_of, read_weights
@@ -54,6 +55,8 @@ def open_policy(
     policy = policy_of(checkpoint)
     config = env_for_spec(chosen(checkpoint), policy.spec)
     spec = env_spec(config)
+    if "run" in checkpoint and not checkpoint["run"].get("env"):  # its action bounds are those of its data
+        policy = in_bounds_of(spec, policy)
     require(
         policy.spec.has_mask == spec.has_mask or config.action_masks is None,
         f"The policy was trained {'with' if policy.spec.has_mask else 'without'} action masks. "
