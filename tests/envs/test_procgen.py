@@ -10,7 +10,7 @@ from voltrl.cli.main import run
 from voltrl.core import EnvConfig
 from voltrl.core.policy import RandomPolicy
 from voltrl.data import RolloutDataModule
-from voltrl.envs import make_envs
+from voltrl.envs import env_spec, make_envs
 from voltrl.envs.batched.pools import PoolEnvs
 from voltrl.envs.scores import normalized_score
 from voltrl.envs.suites import procgen_levels as procgen
@@ -62,7 +62,7 @@ def test_ranks_and_runs_get_seeds_of_their_own(monkeypatch):
     for seed, rank in ((0, 0), (0, 1), (1, 0), (0, 0)):
         monkeypatch.setattr("voltrl.system.distributed.rank", lambda rank=rank: rank)
         data = RolloutDataModule(replace(COINRUN, num_levels=0), seed=seed)
-        data.trainer = SimpleNamespace(lightning_module=SimpleNamespace(policy=lambda: RandomPolicy(None)))
+        data.trainer = SimpleNamespace(lightning_module=SimpleNamespace(policy=lambda: RandomPolicy(env_spec(COINRUN))))
         data._make_collector(4, [])
         frames += [frame.tobytes() for frame in data._collector.step(np.arange(2), random=True).observation]
     assert len(set(frames)) == 6

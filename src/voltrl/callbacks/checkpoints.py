@@ -95,6 +95,7 @@ class Checkpoints(pl.callbacks.Checkpoint):
         self._started = self._last_save = time.monotonic()
         self._stop = StopRequest()
         self._files: list[str] = []
+        self._resumed_at = 0  # the trainer's own count is one less while an evaluation is owed
         self._is_evaluating = self._owes_evaluation = self._has_saved = False
 
     @property
@@ -181,6 +182,7 @@ class Checkpoints(pl.callbacks.Checkpoint):
         }
 
     def on_load_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Checkpoint) -> None:
+        self._resumed_at = checkpoint["global_step"]
         if (run := checkpoint.get("run")) is None:
             return
         self._started -= run["wall_seconds"]
@@ -194,9 +196,9 @@ class Checkpoints(pl.callbacks.Checkpoint):
         """A `last.ckpt` may be replaced only by a later state of its own run."""
         if not (last := self.directory / "last.ckpt").exists():
             return
-        stored = glance_at(last)
+        stored, updates = glance_at(last), max(trainer.global_step, self._resumed_at)
         require(
-            stored and stored["run"]["seed"] == data_of(trainer).seed and stored["global_step"] <= trainer.global_step,
+            stored and stored["run"]["seed"] == data_of(trainer).seed and stored["global_step"] <= updates,
             f"{trainer.default_root_dir} holds a run that this one would write over.\n"
             f'To continue that run, give fit ckpt_path="{last}". For a new run, choose another default_root_dir.',
         )
