@@ -15,3 +15,4 @@ device: cpu  # Where the policy runs: cpu, cuda, cuda:N or auto.
 matmul_precision: null  # The precision of float32 matrix products: highest, high or medium. null is that of training.
 mpc: null  # With false, TD-MPC2 acts from its prior and does not plan.
 model: {}  # Replaces settings of the checkpoint's model, as in +model.NAME=VALUE.
+trust: false  # Lets a checkpoint or a dataset name Python files, wrappers and paths that you have never used.

@@ -10,3 +10,4 @@ batch_size: null  # Fixes the size of a batch. With null, the file takes any siz
 overwrite: false  # Replaces the output if it exists.
 mpc: null  # With false, TD-MPC2's prior is exported without its planner.
 model: {}  # Replaces settings of the checkpoint's model, as in +model.NAME=VALUE.
+trust: false  # Lets a checkpoint or a dataset name Python files, wrappers and paths that you have never used.

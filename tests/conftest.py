@@ -11,7 +11,7 @@ from voltrl.cli.run import launch
 from voltrl.datasets import download
 
 FOLDERS = (
-    *("VOLTRL_DATA_DIR", "VOLTRL_CACHE_DIR", "D4RL_DATASET_DIR", "MINARI_DATASETS_PATH"),
+    *("VOLTRL_DATA_DIR", "VOLTRL_CACHE_DIR", "D4RL_DATASET_DIR", "MINARI_DATASETS_PATH", "XDG_STATE_HOME"),
     *("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"),
 )
 

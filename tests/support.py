@@ -194,6 +194,8 @@ def described(capsys, dataset, *overrides):
 class SignalAfter(pl.Callback):
     """Sends the process a real signal at the end of an update. Unlike `SignalAt`, it lets a run be compiled."""
 
+    only_observes = True
+
     def __init__(self, update, name, ranks):
         self.update, self.name, self.ranks = update, name, ranks
 
@@ -205,11 +207,15 @@ class SignalAfter(pl.Callback):
 class SignalAt(SignalAfter):
     """Sends it in the middle of the update."""
 
+    only_observes = True
+
     on_before_backward, on_train_batch_end = SignalAfter.on_train_batch_end, pl.Callback.on_train_batch_end
 
 
 class SignalAtEnd(pl.Callback):
     """Sends SIGTERM to a sweep's process after a job's last evaluation."""
+
+    only_observes = True
 
     def __init__(self, process):
         self.process = process
@@ -221,6 +227,8 @@ class SignalAtEnd(pl.Callback):
 
 class StallAt(pl.Callback):
     """After this update the episodes of toy_envs:Stalling-v0 never end, and one rank gets SIGTERM."""
+
+    only_observes = True
 
     def __init__(self, update, rank):
         self.update, self.rank = update, rank
@@ -236,6 +244,8 @@ class StallAt(pl.Callback):
 class FailAt(pl.Callback):
     """Raises a bug's exception on one rank."""
 
+    only_observes = True
+
     def __init__(self, update, rank):
         self.update, self.rank = update, rank
 
@@ -247,6 +257,8 @@ class FailAt(pl.Callback):
 class SlowToClose(pl.Callback):
     """Like a logger that has an upload to finish."""
 
+    only_observes = True
+
     def on_exception(self, trainer, *_):
         if trainer.is_global_zero:
             time.sleep(4)
@@ -255,6 +267,8 @@ class SlowToClose(pl.Callback):
 
 class Collectives(pl.Callback):
     """Writes the collectives that rank 0 calls between updates 2 and 9, outside `training_step`, to `collectives`."""
+
+    only_observes = True
 
     def on_train_start(self, trainer, module):
         self.is_between = False
@@ -278,6 +292,8 @@ class Collectives(pl.Callback):
 class ReleasesGraphs(pl.Callback):
     """Writes to `events` when rank 0 drops its compiled graphs, and when it leaves the other ranks."""
 
+    only_observes = True
+
     def on_train_start(self, trainer, module):
         watched = ((torch.compiler, "reset"), (torch.distributed, "destroy_process_group"))
         for owner, name in watched if trainer.is_global_zero else ():
@@ -292,6 +308,8 @@ class ReleasesGraphs(pl.Callback):
 class VisibleGPUs(pl.Callback):
     """Writes the job's GPUs to `gpus-SEED`, and waits until `jobs` such files show that all run side by side."""
 
+    only_observes = True
+
     def __init__(self, jobs):
         self.jobs = jobs
 
@@ -304,6 +322,8 @@ class VisibleGPUs(pl.Callback):
 
 class Probe(pl.Callback):
     """Counts the updates, and leaves each rank's last batch and final weights in `probe{rank}.pt`."""
+
+    only_observes = True
 
     updates = 0
 

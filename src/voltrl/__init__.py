@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from voltrl.compat.import_hook import install_aliases
+from voltrl.system.trust import trusting
 
 if TYPE_CHECKING:
     from voltrl.algorithms.gac import Reward
@@ -16,10 +17,11 @@ __all__ = ["load_model", "load_policy", "load_reward"]
 install_aliases()
 
 
-def load_policy(path: str | os.PathLike[str], **settings: Any) -> Policy:
+def load_policy(path: str | os.PathLike[str], *, trust: bool = False, **settings: Any) -> Policy:
     """Load the policy of a checkpoint onto the CPU. Needs no dataset, simulator or Hydra.
 
     `settings` replace the model's, such as `mpc=False` for TD-MPC2, whose reference's checkpoints load too.
+    With `trust`, the checkpoint may name a Python file that you have never run.
 
     >>> policy = voltrl.load_policy("runs/a/checkpoints/best.ckpt")
     >>> policy.reset()
@@ -27,14 +29,16 @@ def load_policy(path: str | os.PathLike[str], **settings: Any) -> Policy:
     """
     from voltrl import loading  # imported here so that `import voltrl` does not wait for torch
 
-    return loading.load_policy(path, **settings)
+    with trusting(trust):
+        return loading.load_policy(path, **settings)
 
 
-def load_model(path: str | os.PathLike[str]) -> Algorithm:
+def load_model(path: str | os.PathLike[str], *, trust: bool = False) -> Algorithm:
     """Load all the networks of a checkpoint onto the CPU, to look into them."""
     from voltrl import loading
 
-    return loading.load_model(path)
+    with trusting(trust):
+        return loading.load_model(path)
 
 
 def load_reward(path: str | os.PathLike[str], env: EnvConfig | str | None = None) -> Reward:

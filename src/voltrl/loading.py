@@ -17,6 +17,7 @@ from voltrl.system.arguments import checked, parameters_of
 from voltrl.system.console import say
 from voltrl.system.imports import load_class
 from voltrl.system.memory import weights_within_memory
+from voltrl.system.variables import require_revealed
 
 
 def load_policy(path: PathLike, **settings: Any) -> Policy:
@@ -92,6 +93,8 @@ def load_weights(model: Algorithm, path: PathLike) -> None:
     model.load_state_dict({name: saved[name] for name in wanted})
     model.set_env_statistics(spec.statistics)
     say(f"Starting from the weights of {path}.")
+    if (trained := checkpoint["voltrl"]["algorithm"]) != f"{type(model).__module__}.{type(model).__qualname__}":
+        say(f"They were trained by {trained}, and {type(model).__name__} goes on with them.")
     trained_with = spelled_like(model.hparams, checkpoint["voltrl"]["arguments"]) if "global_step" in checkpoint else {}
     for key, value in trained_with.items():
         if model.hparams.get(key, value) != value:
@@ -101,6 +104,7 @@ def load_weights(model: Algorithm, path: PathLike) -> None:
 def _new_model(header: dict[str, Any]) -> Algorithm:
     kind = _algorithm_class(header["algorithm"])
     arguments = kind.arguments_from(header["arguments"])
+    require_revealed(arguments)
     # The initial weights are thrown away, so they cost the caller no draws.
     with torch.random.fork_rng(devices=[]), weights_within_memory(arguments), building_for(header):
         try:

@@ -233,12 +233,14 @@ def test_a_run_records_its_commit_changes_versions_hardware_and_command():
     Path("loss.py").write_text("weight = 1\n")
     for words in (["init"], ["add", "."], ["commit", "-m", "first"]):
         git(*words)
-    Path("loss.py").write_text("weight = 2\n")
+    Path("loss.py").write_text("weight = 2  # API_KEY=abcdef\n")
+    Path("untracked.py").touch()
     folder = train("a run", *POINT, "trainer.max_steps=1")
     (start,) = json.loads((folder / "provenance.json").read_text())["starts"]
     state = start["git"]["working_folder"]
     assert state["commit"] == git("rev-parse", "HEAD").strip()
-    assert "+weight = 2" in (folder / state["changes"]).read_text()
+    assert {"loss.py", "untracked.py"} <= set(state["changed"])
+    assert not any(b"abcdef" in content for content in snapshot(folder).values())
     assert start["packages"]["torch"] == result(folder)["versions"]["torch"]
     assert (start["hardware"]["cores"], start["hardware"]["threads"]) == (os.cpu_count(), 1)
     before = snapshot(folder)

@@ -18,9 +18,10 @@ from voltrl.cli.commands import eval as eval_command
 from voltrl.cli.commands import train as train_command
 from voltrl.cli.config.compose import run_with_config
 from voltrl.cli.main import run
+from voltrl.data import OfflineDataModule
 from voltrl.errors import UserError
 
-from support import POINT, ROOT, last_checkpoint, read, result, shell, tiny, train
+from support import POINT, last_checkpoint, read, result, tiny, train
 
 CALL = {"_target_": "os.makedirs", "name": "marker"}
 SECRET = "the-user-s-secret"
@@ -58,7 +59,7 @@ def traps(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("voltrl.cli.run.fit.draw_curve", lambda *_: None)
     yield
-    for name in ("program", "source", "down-v0", "down-v0.data"):
+    for name in ("program", "stranger", "source", "down-v0", "down-v0.data"):
         sys.modules.pop(name, None)
     assert not Path("marker").exists()
 
@@ -205,23 +206,84 @@ def test_python_s_own_modules_that_act_on_import_are_refused(source, name, capsy
     assert "Zen" not in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("is_package", [False, True])
-def test_a_module_that_came_inside_a_run_or_a_dataset_is_refused(source, is_package):
-    plant(source, {("voltrl", "algorithm"): "source.helper.Name"})
-    shutil.copy("program/__main__.py", "source/__init__.py" if is_package else "source/helper.py")
-    with pytest.raises(UserError, match="came inside the run or dataset"):
+@pytest.mark.parametrize(
+    ("file", "place", "name"),
+    [
+        ("source/helper.py", ("voltrl", "algorithm"), "source.helper.Name"),
+        ("source/__init__.py", ("voltrl", "algorithm"), "source.helper.Name"),
+        ("stranger.py", ("voltrl", "algorithm"), "stranger.Name"),
+        ("stranger.py", ("run", "env", "id"), "stranger:Name-v0"),
+        ("stranger.py", ("run", "env", "entry_point"), "stranger:Name"),
+        ("stranger.py", ("run", "env", "wrappers"), [{"entry_point": "stranger:Name"}]),
+        ("stranger.py", ("run", "env", "id"), "tasks.yaml"),
+    ],
+)
+def test_code_that_the_user_has_never_run_is_refused(source, file, place, name):
+    plant(source, {place: name})
+    Path("tasks.yaml").write_text("tasks: ['stranger:Name-v0']")
+    shutil.copy("program/__main__.py", file)
+    with pytest.raises(UserError, match=rf"(?s)asks for the code in .*{file}.*trust=true"):
         run(COMMANDS["eval"])
+
+
+def test_a_dataset_cannot_name_such_code_either():
     run(["collect", "policy=random", "env.id=Pendulum-v1", "steps=5", "format=minari", "out=./down-v0"])
     shutil.copy("program/__main__.py", "down-v0/data/helper.py")
-    with pytest.raises(UserError, match="came inside the run or dataset"):
-        train("run", "experiment=sac", "env.id=down-v0.data.helper:X-v0")
+    path = Path("down-v0/data/metadata.json")
+    path.write_text(path.read_text().replace("Pendulum-v1", "down-v0.data.helper:X-v0"))
+    with pytest.raises(UserError, match="asks for the code in"):
+        train("run", "experiment=bc", "data.dataset=./down-v0")
+    with pytest.raises(UserError, match="asks for the code in"):
+        OfflineDataModule("./down-v0").spec  # noqa: B018
 
 
-def test_a_module_in_the_working_folder_is_imported_and_named(source):
-    Path("mine.py").write_text(
+def test_a_checkpoint_cannot_name_its_module_after_its_own_file(source):
+    plant(source, {("voltrl", "algorithm"): "stranger.ckpt"})
+    shutil.copy("source/checkpoints/x.ckpt", "stranger.ckpt")
+    shutil.copy("program/__main__.py", "stranger.py")
+    with pytest.raises(UserError, match="asks for the code in"):
+        run(["eval", "ckpt_path=stranger.ckpt"])
+
+
+def test_the_working_folder_is_closed_to_the_imports_that_libraries_try(source, monkeypatch):
+    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if Path(folder).resolve() != Path.cwd()])
+    plant(source, {})
+    run(COMMANDS["eval"])
+    assert str(Path.cwd()) not in sys.path
+
+
+@pytest.mark.parametrize("first", ["trusted", "trained"])
+def test_code_that_the_user_has_trusted_or_run_needs_no_trust(source, first, capsys):
+    Path("stranger.py").write_text(
         "from voltrl.algorithms.qtransformer import QTransformer\nclass Mine(QTransformer): ...\n"
     )
-    plant(source, {("voltrl", "algorithm"): "mine.Mine"})
-    done = shell([sys.executable, ROOT / "src" / "eval.py", "ckpt_path=source/checkpoints/x.ckpt"])
-    assert done.returncode == 0
-    assert f"Importing mine from {Path('mine.py').resolve()}" in done.stdout
+    plant(source, {("voltrl", "algorithm"): "stranger.Mine"})
+    with pytest.raises(UserError, match="trust=True"):
+        voltrl.load_policy("source/checkpoints/x.ckpt")
+    if first == "trusted":
+        voltrl.load_policy("source/checkpoints/x.ckpt", trust=True)
+    else:
+        run([*COMMANDS["init_from"], "model._target_=stranger.Mine", "run_dir=own"])
+    del sys.modules["stranger"]
+    run(COMMANDS["eval"])
+    assert f"Importing stranger from {Path('stranger.py').resolve()}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("wrappers", [{"entry_point": "gymnasium.wrappers:RecordVideo", "kwargs": {"video_folder": "marker"}}]),
+        ("kwargs", {"log_file": "../marker"}),
+    ],
+)
+def test_a_file_chooses_no_path_for_an_environment_or_a_wrapper(source, key, value):
+    plant(source, {("run", "env", key): value})
+    with pytest.raises(UserError, match=r"(?s)asks for .*marker.*trust=true"):
+        run(COMMANDS["eval"])
+
+
+def test_a_stored_callback_is_held_to_the_same_rule(source):
+    node = {"_target_": "pytorch_lightning.callbacks.ModelCheckpoint", "dirpath": "marker"}
+    plant(source, {("run", "config", "callbacks", "x"): node, ("run", "identity", "parts", "callbacks.x"): "0"})
+    with pytest.raises(UserError, match=r"(?s)asks for .*ModelCheckpoint.*marker"):
+        run([*COMMANDS["resume"], "accept_changes=true"])

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,13 +23,14 @@ from voltrl.callbacks.checkpoint_folder import (
     weights_file,
 )
 from voltrl.callbacks.loggers import MetricsCSV
-from voltrl.callbacks.script_settings import script_settings
+from voltrl.callbacks.script_settings import script_identity, script_settings
 from voltrl.callbacks.signals import REQUEUE_SIGNAL, StopRequest, requeue_slurm_job
 from voltrl.checkpoint.format import Checkpoint, read_checkpoint, require_storable
 from voltrl.compat.aliases import ADDED_KEYS
 from voltrl.core import EnvConfig
 from voltrl.envs.suites.procgen_levels import unseen_levels
 from voltrl.errors import DivergedError, Interrupted, OutOfTime, require, require_positive
+from voltrl.identity import Identity
 from voltrl.system import distributed
 from voltrl.system.console import say
 from voltrl.training.loop import data_of, is_finished
@@ -92,6 +94,8 @@ class Checkpoints(pl.callbacks.Checkpoint):
         self.best: dict[str, Any] | None = None
         self.deadline = math.inf
         """When `time.monotonic()` passes this, the run is saved and stopped after its current update or evaluation."""
+        self.identity: Identity | None = None
+        """The command line sets this. A script's run gets one when it starts."""
         self._started = self._last_save = time.monotonic()
         self._stop = StopRequest()
         self._files: list[str] = []
@@ -108,6 +112,8 @@ class Checkpoints(pl.callbacks.Checkpoint):
         trainer.strategy.checkpoint_io = SafeCheckpointIO(self.directory, trainer.strategy.checkpoint_io)
         env = data_of(trainer).env
         self.monitor = self.monitor or _default_monitor(pl_module, env)
+        if self.config is None and stage == "fit":
+            self.identity = script_identity(trainer)
         require_storable({**pl_module.hparams_initial, **pl_module.hparams}, "model")  # Lightning drops a lambda
         require_storable(env.to_dict() if env else {}, "env")
         require_storable({"config": self.config}, "Checkpoints")
@@ -169,6 +175,7 @@ class Checkpoints(pl.callbacks.Checkpoint):
         checkpoint["run"] = {
             "config": self.config,
             "script": None if self.config else script_settings(trainer),
+            "identity": self.identity and asdict(self.identity),
             "env": data.env and data.env.to_dict(),
             "seed": data.seed,
             "env_steps": data.env_steps,
@@ -186,6 +193,11 @@ class Checkpoints(pl.callbacks.Checkpoint):
         if (run := checkpoint.get("run")) is None:
             return
         self._started -= run["wall_seconds"]
+        if self.config is None and self.identity is not None:
+            stored = Identity.from_dict(run["identity"], trainer.ckpt_path)
+            if stored and (edited := self.identity.changes_since(stored)):
+                say(f"Changed: {', '.join(edited)}. A report keeps this run apart from those of either version.")
+            self.identity = self.identity.continuing(stored)
         best = run["best"] or {}  # earlier releases took an infinite score for the best
         self.best = best if self._is_comparable(best) and math.isfinite(best["score"]) else None
         old, now = {**ADDED_KEYS, **run["layout"]}, _layout(trainer)

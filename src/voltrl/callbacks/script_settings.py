@@ -1,13 +1,20 @@
 """A run that a Python script starts has no config. Its checkpoints get one, so that a report can place the run."""
 
+import inspect
+import textwrap
+from contextlib import suppress
 from os import PathLike, fspath
 from typing import Any
 
 import numpy as np
 import torch
 
+from voltrl.identity import Identity
 from voltrl.system.arguments import defaults_of
-from voltrl.training.loop import data_of
+from voltrl.system.source import digest_of_code, modules_named
+from voltrl.system.tree import texts_in
+from voltrl.training.loop import UpdateLoop, data_of
+from voltrl.training.observers import only_observes
 
 
 def script_settings(trainer: Any) -> dict[str, Any]:
@@ -21,10 +28,29 @@ def script_settings(trainer: Any) -> dict[str, Any]:
         "env_steps": _plain(arguments.get("env_steps")),
         "model": dict(model.hparams),
         "data": {name: _plain(value) for name, value in arguments.items() if name not in ("env", "seed")},
+        "callbacks": {kind.__name__: True for kind in _acting(trainer)},
         "optimizers": dict(model.optimizer_settings),
         "matmul_precision": torch.get_float32_matmul_precision(),
         "trainer": {"max_steps": trainer.max_steps, "precision": trainer.precision, **model.trainer_settings.given},
     }
+
+
+def script_identity(trainer: Any) -> Identity:
+    """Of the script itself only the classes count, because its other lines may be edited to choose the seed."""
+    data, callbacks = data_of(trainer), _acting(trainer)
+    classes = [base for kind in (type(trainer.lightning_module), type(data), *callbacks) for base in kind.__mro__]
+    named = modules_named(texts_in([dict(trainer.lightning_module.hparams), data.env and data.env.to_dict()]))
+    in_script = {}
+    for kind in classes:
+        with suppress(OSError, TypeError):  # a notebook's classes have no source
+            if kind.__module__ == "__main__":
+                in_script[kind.__qualname__] = digest_of_code(textwrap.dedent(inspect.getsource(kind)))
+    others = in_script | {f"callbacks.{kind.__name__}": True for kind in callbacks}
+    return Identity.of(sorted({*named, *(kind.__module__ for kind in classes)}), (), others)
+
+
+def _acting(trainer: Any) -> list[type]:
+    return [kind for kind in map(type, trainer.callbacks) if not (only_observes(kind) or kind is UpdateLoop)]
 
 
 def _plain(value: Any) -> Any:

@@ -15,6 +15,7 @@ from voltrl.errors import UserError, is_out_of_memory, require
 from voltrl.limits import MAX_STORED_NESTING, require_shallow
 from voltrl.paths import user_path
 from voltrl.system.files import replacing
+from voltrl.system.variables import concealed, from_file
 
 FORMAT_VERSION = 2
 
@@ -38,7 +39,7 @@ class DamagedCheckpointError(UserError):
 def write_tensors(path: Path, content: dict[str, Any]) -> None:
     with replacing(path) as partial, partial.open("wb") as file:
         try:
-            torch.save(content, file)
+            torch.save(concealed(content), file)
         except RuntimeError as error:  # torch hides a full disk behind a later error about file positions
             if isinstance(error.__context__, OSError):
                 raise error.__context__ from None
@@ -92,7 +93,7 @@ def read_content(path: PathLike) -> Any:
     path = user_path(path)
     require(not path.is_dir(), f"{path} is a folder. Give a checkpoint file, such as RUN/checkpoints/last.ckpt.")
     require(path.is_file(), f"There is no checkpoint at {path}. A run keeps them in its checkpoints/ folder.")
-    return read_tensors(path)
+    return from_file(read_tensors(path), path)
 
 
 def as_checkpoint(checkpoint: Any, path: PathLike) -> Checkpoint:

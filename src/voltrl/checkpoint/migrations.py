@@ -14,6 +14,8 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
         for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
             if module.name.startswith("from_1_"):
                 importlib.import_module(f"{__package__}.{module.name}").upgrade(checkpoint)
+        if "run" in checkpoint:
+            checkpoint["run"]["identity"] = None
         header["format"] = 2
 
 

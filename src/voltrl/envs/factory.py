@@ -1,5 +1,6 @@
 """`make_envs` chooses the implementation of `BatchedEnv` that an environment needs, and settles its spec."""
 
+import re
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -16,8 +17,11 @@ from voltrl.envs.protocol import BatchedEnv
 from voltrl.envs.sequential import SequentialEnvs
 from voltrl.envs.suites.defaults import suite_of
 from voltrl.envs.suites.procgen_levels import is_procgen
-from voltrl.envs.task_sets import with_tasks
+from voltrl.envs.task_sets import tasks_of, with_tasks
 from voltrl.system.console import say_once
+from voltrl.system.tree import texts_in
+from voltrl.system.trust import require_trusted_arguments
+from voltrl.system.variables import require_revealed
 
 
 def make_envs(
@@ -49,6 +53,8 @@ def make_envs(
 
 def _build(config: EnvConfig, count: int, *, render: bool, **options: Any) -> BatchedEnv:
     check_settings(config)
+    for task in tasks_of(config) or [config]:
+        _require_trusted(task)
     if is_procgen(config):
         return procgen_game(config, count, can_resume=options["can_resume"])
     if is_in_envpool(config):
@@ -60,6 +66,17 @@ def _build(config: EnvConfig, count: int, *, render: bool, **options: Any) -> Ba
 
         return WorkerEnvs(config, count, env_spec(config), **options)
     return SequentialEnvs(config, count, render=render, **options)
+
+
+def _require_trusted(config: EnvConfig) -> None:
+    """A file may not choose an environment's paths, nor any text for a wrapper that could write or connect."""
+    require_revealed([config.kwargs, config.wrappers])
+    paths = [text for _, text in texts_in(config.kwargs) if re.search(r"[/\\]|^[.~]", text)]
+    require_trusted_arguments(config.id, config.kwargs, paths)
+    for wrapper in config.wrappers or ():
+        name, arguments = str(wrapper.get("entry_point")), wrapper.get("kwargs")
+        if not name.startswith("gymnasium.wrappers") or "Video" in name:  # Gymnasium's others only transform
+            require_trusted_arguments(name, arguments, [text for _, text in texts_in(arguments)])
 
 
 def is_gymnasium(config: EnvConfig) -> bool:

@@ -25,7 +25,7 @@ from voltrl.envs.sequential import SequentialEnvs
 from voltrl.envs.state.statistics import Statistics
 from voltrl.envs.task_sets import tasks_of
 from voltrl.errors import UserError
-from voltrl.system.processes import STOP_SIGNALS, end_with_children
+from voltrl.system.processes import STOP_SIGNALS, end_with_children, ignore_submitit_s_signal
 from voltrl.system.tree import Tree, map_tree
 
 Request = bytes | None
@@ -152,6 +152,7 @@ def _become_worker(variables: dict[str, str]) -> None:
     faulthandler.enable()
     for number in STOP_SIGNALS:  # a scheduler signals every process, and the run needs its workers in order to save
         signal.signal(number, lambda *_: None)
+    ignore_submitit_s_signal()
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 

@@ -11,6 +11,7 @@ from voltrl.core.env_config import EnvConfig
 from voltrl.errors import UserError, did_you_mean, require
 from voltrl.limits import parse_yaml
 from voltrl.paths import user_path
+from voltrl.system import trust
 from voltrl.system.arguments import convert
 
 _BUNDLED = {path.stem: path for path in (Path(__file__).parent / "task_sets").glob("*.yaml")}
@@ -32,6 +33,8 @@ def with_tasks(config: EnvConfig) -> EnvConfig:
         isinstance(tasks, list),
         f"{path} must hold a list named tasks, such as tasks: [dmc/walker-walk, dmc/cup-catch].",
     )
+    if trust.file_of(config.id):  # a checkpoint or a dataset has named this file
+        trust.received(tasks, path)
     return replace(config, tasks=tasks)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 from voltrl.compat.old_keys import spellings
 from voltrl.errors import did_you_mean_setting, require
 from voltrl.report.runs import Run
+from voltrl.report.versions import code_versions, difference_of
 
 _TASK = ("env.kwargs.*", "env.max_episode_steps", "env.num_levels", "env.start_level", "env.difficulty", "env.tasks")
 _NEVER = (
@@ -71,13 +72,17 @@ def methods_of(groups: list[Group]) -> list[str]:
 def group_runs(runs: list[Run], ignore: Sequence[str] = ()) -> tuple[list[Group], list[str]]:
     """A method is named by its experiment, and by the settings in which that experiment's runs on one task differ.
 
-    The devices, the logging, the code's commit and the folder only tell apart repeats of one seed.
+    Runs of different code are different methods. The devices, the logging and the folder only tell apart repeats of
+    one seed.
     """
     runs, keys = _with_short_paths(runs), sorted({key for run in runs for key in run.settings})
     for pattern in ignore:
-        require(_among(keys, [pattern]), f"No run has the setting {pattern}.{did_you_mean_setting(pattern, keys)}")
+        hint = did_you_mean_setting(pattern, keys)
+        require(_among([*keys, "code"], [pattern]), f"No run has the setting {pattern}.{hint}")
     keys = [key for key in keys if not _among([key], [*ignore, *_NEVER])]
-    incidental = [key for key in _among(keys, _INCIDENTAL) if not _among([key], _ESSENTIAL)]
+    names = {name for run in runs if run.identity for name in run.identity.callbacks}
+    acting = [f"callbacks.{name}{below}" for name in names for below in ("", ".*")]
+    incidental = [key for key in _among(keys, _INCIDENTAL) if not _among([key], [*_ESSENTIAL, *acting])]
     (task, titles), groups, notes = _tasks(runs, keys), [], []
     essential = [key for key in keys if key not in incidental and not _among([key], _TASK)]
     for experiment, ours in _split(runs, lambda run: _experiment(run, runs, essential)).items():
@@ -89,6 +94,13 @@ def group_runs(runs: list[Run], ignore: Sequence[str] = ()) -> tuple[list[Group]
         labels = {run.name: [experiment, *_short_settings(run, naming, ours)] for run in ours}
         if len({bool(run.settings.get("init_from")) for run in ours}) > 1:
             labels |= {run.name: [*labels[run.name], "warm-started"] for run in ours if run.settings.get("init_from")}
+        if "code" not in ignore:
+            versions = code_versions(ours)
+            if len(set(versions.values())) > 1:
+                notes.append(f"The runs of {experiment} {difference_of(ours)}. To pool them, add 'ignore=[code]'.")
+            for alike in _split(ours, lambda run, labels=labels: tuple(labels[run.name])).values():
+                if len({versions[run.name] for run in alike}) > 1:
+                    labels |= {run.name: [*labels[run.name], f"code={versions[run.name]}"] for run in alike}
         describers: list[Callable[[Run], str]] = [
             *(lambda run, key=key: _settings(run, [key])[0] for key in incidental),
             lambda run: f"code={run.code}",

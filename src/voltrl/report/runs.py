@@ -14,6 +14,7 @@ import yaml
 from voltrl.compat.aliases import ADDED_ARGUMENTS, RENAMED
 from voltrl.compat.old_arguments import upgraded
 from voltrl.errors import UserError, require
+from voltrl.identity import Identity
 from voltrl.limits import MAX_STORED_NESTING, parse_json, parse_yaml
 from voltrl.report.metric import RETURN, Metric
 from voltrl.system.metrics_file import read_metrics
@@ -31,7 +32,7 @@ class Run:
         evaluations: `updates`, `steps`, `minutes` and `returns`, with a value for each time that the `metric` was
             logged. The `returns` are that metric's values.
         is_timed: Whether those minutes were measured, or spread evenly over the run.
-        code: Its commit, and its changes if it had any.
+        code: Its commit, and its changes if it had any. This is only for a run that has no `identity`.
         debug: The `debug=` preset that it was started with.
     """
 
@@ -43,6 +44,7 @@ class Run:
     code: str | None
     metric: Metric
     debug: str | None = None
+    identity: Identity | None = None
 
     @property
     def final(self) -> float | None:
@@ -122,10 +124,11 @@ def _run_folders(top: Path, parents: frozenset[Path] = frozenset()) -> Iterator[
                 yield from _run_folders(folder, parents | {top.resolve()})
 
 
-def _config_and_result(folder: Path) -> tuple[dict[str, Any], dict[str, Any] | None]:
-    """A script writes neither `config.yaml` nor `result.json`, but its last checkpoint holds what they would."""
+def _records(folder: Path) -> tuple[dict[str, Any], dict[str, Any] | None, Identity | None]:
+    """A script writes none of these three files, but its last checkpoint holds what they would."""
     if (path := folder / "config.yaml").is_file():
-        return parse_yaml(path.read_bytes(), path.name, MAX_STORED_NESTING), _json(folder / "result.json")
+        config = parse_yaml(path.read_bytes(), path.name, MAX_STORED_NESTING)
+        return config, _json(folder / "result.json"), Identity.read(folder)
     from voltrl.checkpoint.format import read_checkpoint  # these import torch, which other runs' reports do without
     from voltrl.core import EnvConfig
     from voltrl.evaluation.result import result_of
@@ -135,7 +138,8 @@ def _config_and_result(folder: Path) -> tuple[dict[str, Any], dict[str, Any] | N
     known = {"experiment": header["algorithm"].rpartition(".")[2], "seed": run["seed"], "model": header["arguments"]}
     config = known | {"env": run["env"]} | (run.get("script") or run["config"] or {})
     env, evaluation = run["env"] and EnvConfig(**run["env"]), checkpoint["callbacks"].get("Evaluation", {})
-    return config, result_of(checkpoint, env, evaluation.get("latest", {})) if run["finished"] else None
+    result = result_of(checkpoint, env, evaluation.get("latest", {})) if run["finished"] else None
+    return config, result, Identity.from_dict(run["identity"], _LAST)
 
 
 def _in_one_spelling(runs: list[Run]) -> list[Run]:
@@ -153,7 +157,7 @@ def _in_one_spelling(runs: list[Run]) -> list[Run]:
 
 
 def _read(folder: Path, name: str, metric: Metric) -> Run:
-    config, result = _config_and_result(folder)
+    config, result, identity = _records(folder)
     settings = {"experiment": str(config["experiment"]), "seed": config["seed"]}
     settings |= dict(leaves(upgraded(config, {}), separator="."))
     logged = read_metrics(folder / "metrics.csv")
@@ -166,7 +170,8 @@ def _read(folder: Path, name: str, metric: Metric) -> Run:
         times.setdefault(float(logged[-1]["step"]), result["wall_seconds"])
     known = np.array(sorted({0.0: 0.0, **times}.items())).T
     evaluations["minutes"] = np.interp(evaluations["updates"], known[0], known[1], right=np.nan) / 60
-    run = Run(name, settings, result, evaluations, is_timed, _code(folder), metric, _debug(folder))
+    code = None if identity else _code(folder)
+    run = Run(name, settings, result, evaluations, is_timed, code, metric, _debug(folder), identity)
     run.anchors  # noqa: B018  damaged ones are found here, where the run can be left out
     return run
 

@@ -6,6 +6,8 @@ import textwrap
 import rich
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from voltrl.system.variables import concealed_in
+
 already_said: set[str] = set()
 _prefix = ""
 
@@ -25,7 +27,7 @@ def can_draw_bars() -> bool:
 def say(message: str, style: str | None = None, *, every_rank: bool = False) -> None:
     """Print on rank 0, above any live progress bar. Set `every_rank` for a message about one rank's own work."""
     if every_rank or _is_first_rank():
-        message = textwrap.indent(message, _prefix)
+        message = textwrap.indent(concealed_in(message), _prefix)
         rich.get_console().print(message, style=style, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 

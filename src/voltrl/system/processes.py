@@ -10,6 +10,12 @@ STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1
 """Each of these asks a run to save and stop."""
 
 
+def ignore_submitit_s_signal() -> None:
+    """SLURM sends it to every process of a job. The job's first process then stops the others, so that they save."""
+    if hasattr(signal, "SIGUSR2"):
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+
+
 def how_it_ended(exit_code: int) -> str:
     """Return the rest of a sentence that begins with the name of a process."""
     if exit_code >= 0:

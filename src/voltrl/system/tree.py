@@ -22,3 +22,15 @@ def leaves(tree: Tree, name: str = "", separator: str = "/") -> Iterator[tuple[s
             yield from leaves(branch, f"{name}{separator}{key}" if name else str(key), separator)
     else:
         yield name, tree
+
+
+def texts_in(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Yield each text among the values of nested dicts and lists, with the nearest key above it."""
+    if isinstance(node, str):
+        yield key, node
+    elif isinstance(node, dict):
+        for name, part in node.items():
+            yield from texts_in(part, str(name))
+    elif isinstance(node, list | tuple):
+        for item in node:
+            yield from texts_in(item, key)

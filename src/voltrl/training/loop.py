@@ -11,6 +11,7 @@ from voltrl.checkpoint.format import Checkpoint
 from voltrl.errors import DivergedError, UserError
 from voltrl.system import distributed
 from voltrl.system.console import say
+from voltrl.system.imports import remember_imported
 from voltrl.system.memory import require_batch_fits
 from voltrl.training.lightning_logs import align_lightning_logs, name_learning_rates, publish, quieten_false_alarms
 from voltrl.training.metrics import Means, merge
@@ -49,6 +50,7 @@ class UpdateLoop(pl.Callback):
         quieten_false_alarms()
         self._means["collect"] = data_of(trainer).metrics
         if stage == "fit":
+            remember_imported()
             pl_module.total_updates = data_of(trainer).total_updates
             if trainer.strategy.root_device.type == "cpu":
                 require_batch_fits(pl_module, data_of(trainer).steps_in_batch() // trainer.num_nodes)

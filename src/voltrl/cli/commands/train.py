@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from functools import partial
 
 from voltrl.cli.config.compose import Config, Given
-from voltrl.cli.config.rules import settle_budget
+from voltrl.cli.config.rules import learning_settings, settle_budget
 from voltrl.cli.run.allocator import lasting_imports
 from voltrl.cli.run.job_server import launch_job
 from voltrl.cli.run.launch import launch, started_ranks, take_gpus
@@ -16,6 +16,7 @@ from voltrl.system.console import label_lines
 
 def run(config: Config, given: Given, *, apart: bool = False) -> None:
     """With `apart`, even a single rank runs in its own process, so that its crash is raised as an ordinary error."""
+    given.settings = learning_settings(config, given)
     settle_budget(config, given)
     if started_ranks() is not None:
         return _run_rank(config, given)
@@ -37,6 +38,7 @@ def run(config: Config, given: Given, *, apart: bool = False) -> None:
 @explaining_memory()
 def _run_rank(config: Config, given: Given) -> None:
     label_lines(given.label)
+    given.take_effect()
     if given.slot is not None and isinstance(count := config["trainer"]["devices"], int) and count > 0:
         take_gpus(given.slot, count)
     with nullcontext() if "pytorch_lightning" in sys.modules else lasting_imports():

@@ -1,6 +1,7 @@
 """This file turns a command line into a plain, resolved config."""
 
 import argparse
+import os
 import re
 import shlex
 import sys
@@ -20,10 +21,16 @@ from omegaconf.errors import OmegaConfBaseException
 
 from voltrl.cli.config.overrides import split_arguments, typed_values
 from voltrl.cli.config.search_path import config_dirs, replacements, user_folders_first
+from voltrl.cli.config.secrets import references_in
 from voltrl.cli.config.yaml_files import check_top_level, read_text
 from voltrl.compat.old_keys import adopt_old_keys
 from voltrl.errors import UserError, did_you_mean, did_you_mean_setting, require
+from voltrl.system import trust, variables
+from voltrl.system.arguments import convert
+from voltrl.system.imports import files_on_the_way, is_library, open_project, project_folders
+from voltrl.system.source import modules_named
 from voltrl.system.temporary import environment, setting
+from voltrl.system.tree import texts_in
 
 Config = dict[str, Any]
 
@@ -60,6 +67,11 @@ class Given(set[str]):
         sweep: The identity of the job's sweep, if its jobs share their imports.
         slot: The job's number among those that are running on this machine.
         label: What begins each line that the job prints, if other jobs print at the same time.
+        folders: Where the user's own modules may be: the working folder, and beside each `--config-dir`.
+        texts: The texts among the job's settings, which are the user's own and need no trust.
+        references: What is stored in place of the texts that come from environment variables.
+        trust, accept_changes: These two settings hold for one command, so a run does not store them.
+        settings: Those of the job's settings that decide what it learns, before a dataset or `init_from` adds any.
     """
 
     values: dict[str, str]
@@ -72,6 +84,21 @@ class Given(set[str]):
     sweep: str | None = None
     slot: int | None = None
     label: str = ""
+    folders: list[str]
+    texts: list[tuple[str, str]]
+    references: variables.References
+    trust: bool = False
+    accept_changes: bool = False
+    settings: dict[str, Any]
+
+    def take_effect(self) -> None:
+        """Tell this process what is the user's own. Each process that works on the job calls this."""
+        project_folders[:] = self.folders
+        trust.begin_command([text for _, text in self.texts], trust=self.trust)
+        variables.begin_command(self.references)
+        named = [found for name in modules_named(self.texts) for found in files_on_the_way(name)]
+        if any(not (is_library(path) or module.startswith("voltrl")) for module, path in named):
+            open_project()
 
     @property
     def is_parallel(self) -> bool:
@@ -95,11 +122,11 @@ def run_with_config(
     Hydra's sweeper gets what either of the two returns.
     """
     flags, overrides = split_arguments(command, arguments)
+    project_folders[:] = _project_folders(flags)  # a study looks there before any job has begun
 
     def run_job(composed: DictConfig) -> Any:
         given, unresolved = _given(command, flags), cast(Config, OmegaConf.to_container(composed))
         given.run_dir = str(unresolved.get("run_dir"))
-        _allow_imports(flags)
         for path in replacements(flags, CONFIGS, HydraConfig.get().runtime.choices):
             print(f"Using {path}, in place of voltrl's own file of that name.")
         own = yaml.safe_load(read_text(CONFIGS / f"{command}.yaml"))
@@ -108,10 +135,20 @@ def run_with_config(
         try:
             needed = [key for key in (*own, *_NEEDED) if key in given and not found_at(unresolved, key.split("."))]
             require(not needed, f"{', '.join(needed)} cannot be deleted. Leave it out, or give it a value.")
+            for key in ("model", "data", "env", "trainer"):
+                require(isinstance(unresolved.get(key, {}), dict), f"{key} is a group of settings, not one value.")
             with open_dict(composed):  # a user's copy of configs/ may be older than some of these keys
                 composed.update({key: value for key, value in own.items() if key not in unresolved})
             check_top_level(map(str, composed), known, str(unresolved))
-            return function(_resolve(composed, given), given)
+            _require_our_folder()
+            config = _resolve(composed, given)
+            # A checkpoint could name its module after a path that the user must type, such as model.ckpt.
+            given.texts = [(key, text) for key, text in texts_in(config) if not os.path.exists(text)]
+            given.references = references_in(composed, config)
+            for key in ("trust", "accept_changes"):
+                setattr(given, key, convert(key, config.pop(key, False), bool))
+            given.take_effect()
+            return function(config, given)
         except Exception as error:
             if on_error is None:
                 raise
@@ -133,6 +170,8 @@ def run_with_config(
         failure: Exception = UserError(_explain(error, command, flags, overrides))
     except _JobError as carrier:
         failure = carrier.args[0]
+    finally:
+        trust.begin_command([], trust=False)
     raise failure
 
 
@@ -170,16 +209,22 @@ def _given(command: str, flags: Sequence[str]) -> Given:
     given = Given(values := typed_values(words))
     given.launcher, given.sweeper = (hydra_config.runtime.choices[f"hydra/{name}"] for name in ("launcher", "sweeper"))
     given.values, given.swept = values, {key.lstrip("+") for key in hydra_config.sweeper.get("params") or ()}
+    given.folders = _project_folders(flags)
     given.command = shlex.join(
         ["voltrl", command, *(flag for flag in flags if flag not in ("-m", "--multirun")), *words]
     )
     return given
 
 
-def _allow_imports(flags: Sequence[str]) -> None:
-    """Make modules in the working folder and beside the user's configs importable. Installed packages come first."""
-    folders = [Path.cwd(), *(folder.parent for folder in config_dirs(flags))]
-    sys.path.extend(str(folder) for folder in folders if str(folder) not in sys.path)
+def _project_folders(flags: Sequence[str]) -> list[str]:
+    return [str(folder) for folder in (Path.cwd(), *(folder.parent for folder in config_dirs(flags)))]
+
+
+def _require_our_folder() -> None:
+    """Hydra's own output folders would stay empty."""
+    ours = HydraConfig.get()
+    require(ours.run.dir == ".", f"hydra.run.dir={ours.run.dir} does not apply here. Set run_dir.")
+    require(ours.sweep.subdir == ".", "hydra.sweep.subdir does not apply here. Set run_dir='runs/seed-${seed}'.")
 
 
 def _groups() -> list[str]:

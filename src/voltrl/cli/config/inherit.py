@@ -6,15 +6,17 @@ from typing import Any
 
 from voltrl.checkpoint.format import as_checkpoint, read_content
 from voltrl.checkpoint.references import importer_for
-from voltrl.cli.config.build import require_data
+from voltrl.cli.config.build import require_data, target_of
 from voltrl.cli.config.compose import Config, Given
 from voltrl.cli.config.rules import is_same
 from voltrl.compat.old_arguments import spelled_like
 from voltrl.compat.old_env import upgraded_env
 from voltrl.compat.old_keys import spellings
+from voltrl.core import Algorithm, DataModule
 from voltrl.errors import require
 from voltrl.paths import user_path
-from voltrl.system.arguments import convert
+from voltrl.system.arguments import convert, parameters_of
+from voltrl.system.imports import load_class
 
 _SECTIONS = ("env", "model", "data")
 
@@ -24,6 +26,8 @@ def inherit(config: Config, given: Given) -> Config:
     if (path := config["init_from"]) is None or not user_path(path).is_file():
         return config
     values = _from_file(config, given)
+    if name := values.pop("model._target_", None):
+        config = {**config, "model": {**config["model"], "_target_": name}}
     config = {**config, "inherited": sorted(values)}
     for key, value in values.items():
         section, name = key.split(".", 1)
@@ -57,7 +61,35 @@ def _from_file(config: Config, given: Given) -> dict[str, Any]:
         data["select_seed"] = run["seed"]
     saved = {"model": spelled_like(config["model"], content["voltrl"]["arguments"]), "data": data}
     values = _by_key(saved | _env_to_keep(upgraded_env(run.get("env")), config, given))
-    return {key: value for key, value in values.items() if key in ours and _matches(key, config["inherit"])}
+    values = {key: value for key, value in values.items() if _matches(key, config["inherit"])}
+    if not any(key.startswith(("model.", "data.")) for key in values):
+        return {key: value for key, value in values.items() if key in ours}
+    classes = {
+        "model": _class_to_train("model", Algorithm, content["voltrl"]["algorithm"], config, given),
+        "data": _class_to_train("data", DataModule, data.get("_target_"), config, given),
+    }
+    taken = {f"{section}.{name}" for section, kind in classes.items() for name in parameters_of(kind)[0]}
+    known = ours.keys() | (taken - {"model.spec", "data.env", "data.seed", "data.env_steps"})
+    if classes["model"] is not target_of("model", config["model"]):
+        values["model._target_"] = content["voltrl"]["algorithm"]
+    return {key: value for key, value in values.items() if key in known or key == "model._target_"}
+
+
+def _class_to_train(section: str, base: type, saved: str | None, config: Config, given: Given) -> Any:
+    """A run goes on with the subclass that it was trained with. The user's own class is never dropped in silence."""
+    key, ours = f"{section}._target_", target_of(section, config[section])
+    if saved is None or {section, key} & given or not _matches(key, config["inherit"]) or not isinstance(ours, type):
+        return ours
+    theirs = load_class(saved, base, f"{config['init_from']} names it as its {section}.")
+    if section == "model" and issubclass(theirs, ours):
+        return theirs
+    is_the_user_s = not theirs.__module__.startswith("voltrl.")
+    require(
+        not is_the_user_s or issubclass(ours, theirs) or not ours.__module__.startswith("voltrl."),
+        f"{config['init_from']} was trained with {key}={saved}, and this recipe has {ours.__name__}.\n"
+        f"Say which class goes on, with {key}=…",
+    )
+    return ours
 
 
 def _env_to_keep(saved: Config | None, config: Config, given: Given) -> Config:

@@ -60,7 +60,7 @@ def settings_of(command: str, config: Config) -> dict[str, list[Setting]]:
         rows.sort(key=lambda row: section == "model" and row.key.removeprefix("model.") in encoding)
 
     encoding = yaml.safe_load(read_text(CONFIGS / "model/encoding.yaml"))  # every model has these, so they come last
-    add("", config)
+    add("", config | {key: False for key in ("accept_changes", "trust") if key in own})
     return {section: rows for section, rows in sections.items() if rows}
 
 

@@ -51,6 +51,7 @@ def split_arguments(command: str, arguments: Sequence[str]) -> tuple[list[str], 
     off = ("logger=null", "debug=null")  # the defaults, in a spelling that Hydra refuses
     words = [word for word in arguments if word not in flags and word not in off]
     overrides = [_prepared(word, command, is_sweep(arguments)) for word in words]
+    require("hydra.run.dir" not in typed_values(words), "hydra.run.dir does not apply here. Set run_dir.")
     if "hydra/sweeper=optuna" not in overrides:  # a study tries only some of the combinations
         _require_few_jobs(overrides)
     return flags, [word for override in overrides for word in accepted(override)]

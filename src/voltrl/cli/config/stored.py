@@ -3,13 +3,13 @@
 A change to the run's recipe, or to one of voltrl's defaults, therefore does not affect the run.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from voltrl.cli.config.build import default_settings, require_data, target_of
 from voltrl.cli.config.compose import Config, Given
-from voltrl.cli.config.rules import BOOKKEEPING, BUDGET, follows_the_command, is_incidental, is_same
+from voltrl.cli.config.rules import BOOKKEEPING, BUDGET, STAY_AS_TYPED, follows_the_command, is_incidental, is_same
 from voltrl.compat.old_arguments import upgraded
 from voltrl.core import Algorithm, DataModule
 from voltrl.errors import require
@@ -25,11 +25,21 @@ class StoredSettings:
 
     Args:
         earlier: What the user typed when the run last started, if that is known.
+        callbacks: The names of the run's callbacks that may change what it learns. They stay, as its model does.
     """
 
     def __init__(
-        self, stored: Config, where: Path, config: Config, given: Given, earlier: dict[str, str] | None
+        self,
+        stored: Config,
+        where: Path,
+        config: Config,
+        given: Given,
+        earlier: dict[str, str] | None,
+        callbacks: Sequence[str] = (),
     ) -> None:
+        self._callbacks = [f"callbacks.{name}" for name in callbacks]
+        staying = tuple(f"{key}." for key in (*self._callbacks, *STAY_AS_TYPED))
+        earlier = earlier and {key: value for key, value in earlier.items() if not f"{key}.".startswith(staying)}
         require_same_experiment(stored, config, where)
         require(
             all(isinstance(stored.get(section), dict) for section in ("model", "data", "env", "trainer"))
@@ -61,12 +71,16 @@ class StoredSettings:
     def _merge(self, stored: Any, new: Any, key: str) -> Any:
         if key in self._typed or key in BOOKKEEPING or is_same(stored, new):
             return new
+        is_typed = any(typed.startswith(f"{key}.") for typed in self._typed)
+        if key in self._callbacks and isinstance(stored, dict) and not is_typed:
+            self.kept[key] = "{}, not {}".format(*_shown(stored, new))
+            require_data(list(stored.values()), key, self._where)
+            return stored
         are_groups = isinstance(stored, dict) and isinstance(new, dict)
         if are_groups and (follows_the_command(key) or "." not in key or "_target_" not in stored | new):
             names, prefix = dict.fromkeys([*new, *stored]), f"{key}." if key else ""
             parts = {n: self._merge(stored.get(n, _NOT_SET), new.get(n, _NOT_SET), f"{prefix}{n}") for n in names}
             return {name: part for name, part in parts.items() if part is not _NOT_SET}
-        is_typed = any(typed.startswith(f"{key}.") for typed in self._typed)
         if is_typed or follows_the_command(key) or _is_moved_dataset(key, stored, new):
             return new
         is_unset = all(value is None or value is _NOT_SET for value in (stored, new)) and is_incidental(key)

@@ -19,6 +19,9 @@ from voltrl.cli.config.overrides import is_text_key, swept_in_file
 from voltrl.errors import UserError, did_you_mean, require
 from voltrl.limits import yaml_nodes
 
+_SECTION = re.compile(r"model|data|env|env\.kwargs|trainer|logger|(callbacks|optimizers)(\.\w+)?")
+"""One of these with nothing under it, as when its lines are commented out, changes nothing."""
+
 
 def read_text(path: Path) -> str:
     """Decode the file with PyYAML's reader, which recognises UTF-8 and UTF-16 by their byte-order marks."""
@@ -51,7 +54,12 @@ def _with_text(value: Any, node: yaml.Node | None, key: str) -> Any:
         return value | swept_in_file({name: text for name, text in texts.items() if name in value})
     if isinstance(node, yaml.MappingNode):
         nodes = {name.value: child for name, child in node.value if isinstance(name, yaml.ScalarNode)}
-        return {name: _with_text(part, nodes.get(name), f"{key}.{name}".lstrip(".")) for name, part in value.items()}
+        keys = {name: f"{key}.{name}".lstrip(".") for name in value}
+        return {
+            name: _with_text(part, nodes.get(name), keys[name])
+            for name, part in value.items()
+            if not (_SECTION.fullmatch(keys[name]) and name in nodes and nodes[name].value == "")
+        }
     if isinstance(node, yaml.SequenceNode) and is_text_key(key):
         return [_with_text(part, child, key) for part, child in zip(value, node.value, strict=True)]
     return node.value if isinstance(node, yaml.ScalarNode) and is_text_key(key) and value is not None else value

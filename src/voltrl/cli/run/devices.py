@@ -17,12 +17,15 @@ from pytorch_lightning.plugins.environments import ClusterEnvironment
 
 from voltrl.cli.config.build import build, with_objects
 from voltrl.cli.config.compose import Config
+from voltrl.cli.config.rules import is_same
 from voltrl.cli.run.launch import is_started_by_srun, started_ranks
 from voltrl.cli.run.slurm import SrunEnvironment, slurm_plugins
 from voltrl.errors import UserError, require
+from voltrl.system import distributed
 from voltrl.system.arguments import convert
 
 _PRECISIONS = ("32", "32-true", "bf16", "bf16-mixed", "16", "16-mixed")
+_RUN_EACH = "For a run in each process, start each by itself, as with `srun --ntasks=1 --exact … &`, or sweep with -m."
 _INSTEAD = {
     "max_epochs": "Set trainer.max_steps or env_steps.",
     "default_root_dir": "Set run_dir.",
@@ -96,13 +99,21 @@ def join_ranks(node: Config) -> None:
     require(
         started == trainer.num_devices * trainer.num_nodes,
         f"The launcher started {started} processes, but trainer.devices × trainer.num_nodes is "
-        f"{trainer.num_devices} × {trainer.num_nodes}. Set them to the processes on each machine, and the machines.",
+        f"{trainer.num_devices} × {trainer.num_nodes}.\n"
+        f"For one run on all of them, set those to the processes on each machine, and the machines.\n{_RUN_EACH}",
     )
     if isinstance(cluster := getattr(trainer.strategy, "cluster_environment", None), SrunEnvironment):
         cluster.validate_settings(trainer.num_devices, trainer.num_nodes)  # Lightning does so after the ranks have met
     if trainer.num_devices > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(_threads_per_rank(trainer.num_devices))
     trainer.strategy.setup_environment()
+
+
+def require_one_command(settings: dict[str, Any]) -> None:
+    """The ranks train one model, so all but the first one's settings would be lost."""
+    first, *others = distributed.gather(settings)
+    keys = sorted({key for other in others for key in first | other if not is_same(first.get(key), other.get(key))})
+    require(not keys, f"The processes of one run were given different values of {', '.join(keys)}.\n{_RUN_EACH}")
 
 
 def acting_device(name: str) -> torch.device:

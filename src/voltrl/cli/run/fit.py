@@ -17,7 +17,7 @@ from voltrl.checkpoint.networks import building_for
 from voltrl.cli.config.build import build, build_env, quieten_libraries
 from voltrl.cli.config.compose import Config, Given
 from voltrl.cli.run.allocator import keep_freed_memory
-from voltrl.cli.run.devices import build_trainer, join_ranks, matmul_precision, time_allowed
+from voltrl.cli.run.devices import build_trainer, join_ranks, matmul_precision, require_one_command, time_allowed
 from voltrl.cli.run.folder import find_run
 from voltrl.cli.run.outputs import draw_curve, show_result, write_result
 from voltrl.cli.run.plan import Plan, begin_run, plan_run, repair_folder, with_types
@@ -33,6 +33,7 @@ from voltrl.system.arguments import convert
 from voltrl.system.console import format_duration, say
 from voltrl.system.files import set_aside
 from voltrl.system.memory import weights_within_memory
+from voltrl.system.variables import concealed
 
 
 def fit(config: Config, given: Given) -> None:
@@ -40,6 +41,7 @@ def fit(config: Config, given: Given) -> None:
     config, deadline = with_types(config), time.monotonic() + time_allowed(config["trainer"])
     with ExitStack() as cleanup:
         join_ranks(config["trainer"])
+        require_one_command(given.settings)
         found = distributed.on_first_rank(lambda: find_run(config, given, cleanup))
         plan = plan_run(config, given, found)
         for note in plan.notes:
@@ -81,7 +83,8 @@ def _train(plan: Plan, given: Given, deadline: float) -> None:
         "A run needs callbacks.checkpoints, because its result comes from its last checkpoint. Leave it switched on.",
     )
     callbacks = [build(f"callbacks.{name}", node, config=config) for name, node in nodes.items()]
-    callbacks[list(nodes).index("checkpoints")].deadline = deadline
+    saver = callbacks[list(nodes).index("checkpoints")]
+    saver.deadline, saver.identity = deadline, plan.identity
     trainer = build_trainer(
         config["trainer"],
         default_root_dir=found.folder,
@@ -144,7 +147,7 @@ class _Begin(pl.Callback):
             place: dict[str, Any] = {"save_dir": config["run_dir"], "id": config["run_id"]}
             with explaining_wandb():
                 logger = build("logger", config["logger"], **place, resume_after=found.updates)
-                logger.log_hyperparams(config)
+                logger.log_hyperparams(concealed(config))
             trainer.loggers = [*trainer.loggers, logger]
         begin_run(self.plan)
         record_start(found.folder, self.command, found.updates)

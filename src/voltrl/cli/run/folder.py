@@ -18,10 +18,14 @@ from voltrl.checkpoint.format import Checkpoint, DamagedCheckpointError, read_ch
 from voltrl.cli.config.compose import Config, Given
 from voltrl.cli.run.text_files import stored_config, typed_at_starts
 from voltrl.errors import UserError, require
+from voltrl.identity import Identity
 from voltrl.paths import user_path
 from voltrl.system.files import write_error
 
-_OUTPUTS = ("config.yaml", "metrics.csv", "result.json", "checkpoints/last.ckpt", "checkpoints/best.ckpt")
+_OUTPUTS = (
+    *("config.yaml", "metrics.csv", "times.csv", "result.json", "identity.json", "provenance.json", "reward.pt"),
+    *("checkpoints", "media", "source"),
+)
 
 
 @dataclass
@@ -50,6 +54,12 @@ class FoundRun:
         return (self.run and self.run["config"]) or self.own
 
     @property
+    def identity(self) -> Identity | None:
+        """The identity of the run that continues, if the command line started it and recorded one."""
+        saved = self.run.get("identity") if self.run and self.run["config"] else None
+        return Identity.from_dict(saved, self.checkpoint)
+
+    @property
     def is_own_checkpoint(self) -> bool:
         return self.checkpoint is not None and run_of(self.checkpoint) == self.folder.resolve()
 
@@ -63,8 +73,8 @@ def find_run(config: Config, given: Given, cleanup: ExitStack) -> FoundRun:
     last = folder / "checkpoints" / "last.ckpt"
     latest = _read_last(last, chosen) if last.exists() else None
     own = (latest and latest["run"]["config"]) or stored_config(folder)
-    if not (own or (folder / "provenance.json").exists() or (chosen and run_of(chosen) == folder.resolve())):
-        names = ", ".join(name for name in _OUTPUTS if (folder / name).exists())
+    if not (own or typed_at_starts(folder) or Identity.read(folder) or (chosen and run_of(chosen) == folder.resolve())):
+        names = ", ".join(name for name in _OUTPUTS if _holds_anything(folder / name))
         require(not names, f"{folder} has {names}, which no `voltrl train` wrote. Give another run_dir.")
     if latest:
         require(
@@ -105,6 +115,10 @@ def new_folder(name: str) -> Path:
 
 def run_of(checkpoint: Path) -> Path:
     return checkpoint.resolve().parent.parent
+
+
+def _holds_anything(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else path.exists()
 
 
 def _choose_folder(config: Config, given: Given, chosen: Path | None) -> Path:

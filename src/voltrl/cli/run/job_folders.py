@@ -1,4 +1,4 @@
-"""Each job of a sweep gets a folder, and a job with the same settings finds that folder again."""
+"""Each job of a sweep gets a folder, and a job with the same identity finds that folder again."""
 
 import hashlib
 import json
@@ -6,23 +6,29 @@ import re
 from pathlib import Path
 
 from voltrl.cli.config.compose import Config, Given, found_at
-from voltrl.cli.config.rules import is_incidental, is_same
+from voltrl.cli.config.rules import is_incidental, is_same, learning_settings
 from voltrl.cli.run.text_files import stored_config, typed_at_starts
 from voltrl.compat.old_arguments import upgraded
 from voltrl.errors import require
+from voltrl.identity import Identity, next_version, versions_of
 from voltrl.paths import user_path
 
 
 def job_folder(config: Config, given: Given, swept: set[str]) -> Path:
-    """Return the folder named after the job, or that of an earlier job that differs only in spelling out defaults."""
+    """Return the folder of an earlier job with the same identity, or else a new one that is named after the job."""
     root = user_path(str(config["run_dir"] or "runs"))
     joins_a_sweep = not swept and not (root / "config.yaml").exists() and any(root.glob("*/config.yaml"))
     if config["run_dir"] is not None and _tells_jobs_apart(given.run_dir, swept) and not joins_a_sweep:
-        return root
-    require(not (root / "config.yaml").exists(), f"{root} holds one run. A sweep needs a folder for its runs.")
-    named = root / job_name(str(config["experiment"]), given.values, swept)
-    others = [] if named.exists() or not root.is_dir() else sorted(root.iterdir())
-    return next((folder for folder in others if _is_same_job(folder, config, given, swept)), named)
+        named, others = root, []
+    else:
+        require(not (root / "config.yaml").exists(), f"{root} holds one run. A sweep needs a folder for its runs.")
+        named = root / job_name(str(config["experiment"]), given.values, swept)
+        siblings = [] if named.exists() or not root.is_dir() else sorted(root.iterdir())
+        others = [folder for folder in siblings if _is_same_job(folder, config, given, swept)]
+    taken = [version for folder in (named, *others) for version in versions_of(folder)]
+    alike = [folder for folder in reversed(taken) if _has_these_settings(folder, config, given)]
+    same = next((folder for folder in alike if _has_this_code(folder, config)), None)
+    return same or (alike[0] if alike and given.accept_changes else next_version(named))
 
 
 def job_name(experiment: str, typed: dict[str, str], swept: set[str]) -> str:
@@ -31,6 +37,32 @@ def job_name(experiment: str, typed: dict[str, str], swept: set[str]) -> str:
     parts = [f"{key.rpartition('.')[2]}_{Path(value).name}" for key, value in settings.items() if key != "experiment"]
     digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:6]
     return re.sub(r"[^\w.+-]+", "_", "-".join([experiment, *parts]))[-100:].lstrip(".-") + f"-{digest}"
+
+
+def _has_these_settings(folder: Path, config: Config, given: Given) -> bool:
+    """A run without an identity is taken for its job's, and continues on its stored settings."""
+    if (identity := Identity.read(folder)) is None or not (stored := stored_config(folder)):
+        return True
+    ours, theirs = json.loads(json.dumps(learning_settings(config, given), default=repr)), identity.settings
+    spelled_once = [key for key in ours.keys() ^ theirs.keys() if not is_incidental(key)]
+    return all(is_same(ours[key], theirs[key]) for key in ours.keys() & theirs.keys()) and all(
+        _has_same_value(key, stored, config) for key in spelled_once
+    )
+
+
+def _has_this_code(folder: Path, config: Config) -> bool:
+    """A run that failed before its first checkpoint has no result that other code could be mixed with."""
+    if (identity := Identity.read(folder)) is None or not any(folder.glob("checkpoints/*.ckpt")):
+        return True
+    ours, theirs = config["callbacks"] or {}, stored_config(folder).get("callbacks") or {}
+    changed = [name for name in ours | theirs if not is_same(ours.get(name), theirs.get(name))]
+    if set(changed) & set(identity.callbacks) or not identity.is_current():
+        return False
+    if not any(map(ours.get, changed)):
+        return True
+    from voltrl.cli.run.run_identity import acts  # only now, as it imports torch
+
+    return not any(acts(name, ours[name]) for name in changed if ours.get(name))
 
 
 def _tells_jobs_apart(run_dir: str, swept: set[str]) -> bool:

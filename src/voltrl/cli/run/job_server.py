@@ -23,10 +23,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any
 
 from voltrl.cli.run import launch
 from voltrl.cli.run.allocator import lasting_imports
+from voltrl.system.source import source_of
 
 SHARED_MODULES = ("voltrl.cli.run.fit", "gymnasium", "matplotlib.backends.backend_agg", "matplotlib.figure")
 CAN_FORK = sys.platform == "linux"  # macOS's own libraries do not survive a fork
@@ -39,7 +41,9 @@ def launch_job(
 ) -> int:
     """Do what `launch` does, with ranks that the server forks. `sweep` tells this sweep from an earlier one."""
     # Libraries read variables such as OMP_NUM_THREADS when they are imported, so other values need another server.
-    conditions = repr((sweep, os.getcwd(), sys.path, sorted(os.environ.items())))
+    # So does an edit to voltrl's own source, which the job's identity would otherwise claim to have run.
+    edited = max(path.stat().st_mtime_ns for path in Path(__file__).parents[2].rglob("*.py") if path.is_file())
+    conditions = repr((sweep, os.getcwd(), sys.path, sorted(os.environ.items()), edited))
     running: list[BaseProcess] = []
     with launch.forwarding_signals(running) as forwarded:
         if conditions not in _servers or not _servers[conditions].process.is_alive():
@@ -89,6 +93,7 @@ def _serve(connection: Connection, variables: dict[str, str]) -> None:
     with lasting_imports(), suppress(Exception):  # each job will report an import that fails
         for name in SHARED_MODULES:
             importlib.import_module(name)
+        source_of(["voltrl.data"])  # each job's identity needs these digests
     with suppress(EOFError, ConnectionError):
         while True:
             function, arguments, processes, nodes = connection.recv()

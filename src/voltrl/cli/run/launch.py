@@ -20,7 +20,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
 from voltrl.errors import DivergedError, Interrupted, UserError, require
-from voltrl.system.processes import STOP_SIGNALS, how_it_ended, leave_joblib_s_start_method
+from voltrl.system.processes import STOP_SIGNALS, how_it_ended, ignore_submitit_s_signal, leave_joblib_s_start_method
 
 START_METHOD = "spawn"  # a fork of a process that has touched CUDA cannot use it
 
@@ -172,6 +172,7 @@ def begin_child(variables: dict[str, str]) -> None:
     for number in STOP_SIGNALS:
         if callable(signal.getsignal(number)):  # a fork has its parent's handlers
             signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+    ignore_submitit_s_signal()
     os.environ.clear()
     os.environ.update(variables)
     threading.Thread(target=_end_with_parent, daemon=True).start()

@@ -18,6 +18,7 @@ from voltrl.evaluation.result import result_of
 from voltrl.system.console import say
 from voltrl.system.files import save_figure, write_file
 from voltrl.system.metrics_file import UnreadableMetricsError, read_metrics
+from voltrl.system.variables import concealed
 
 
 def write_result(
@@ -26,12 +27,12 @@ def write_result(
     env: EnvConfig | None,
     evaluation: dict[str, Any],
     max_length: int | None = None,
-    baseline_seconds: float = 0,
+    baseline_seconds: float | None = 0,
     **facts: Any,
 ) -> dict[str, Any]:
     """Write the evaluation of the checkpoint's weights. `facts` add to or replace what the checkpoint says."""
     result = _written(folder, result_of(checkpoint, env, evaluation) | facts)
-    if env is None or not evaluation or not baseline_seconds:
+    if env is None or not evaluation or baseline_seconds == 0:
         return result
     # The result is on disk by now, whatever the simulator does next.
     episodes = evaluation["episodes"] // (len(tasks_of(env)) or 1)
@@ -39,7 +40,7 @@ def write_result(
 
 
 def _written(folder: Path, result: dict[str, Any]) -> dict[str, Any]:
-    strict = json.loads(json.dumps(result), parse_constant=lambda _: None)  # JSON has no NaN and no infinity
+    strict = json.loads(json.dumps(concealed(result)), parse_constant=lambda _: None)  # JSON has no NaN and no infinity
     write_file(folder / "result.json", f"{json.dumps(strict, indent=2)}\n".encode())
     return result
 
@@ -61,6 +62,8 @@ def show_result(result: dict[str, Any]) -> None:
     say(f"{'Result':<12}{text}", style="bold")
     if cut := result.get("episodes_cut"):
         say(f"{'':<12}{cut} of those episodes were cut short, so the return is only that of their first steps")
+    if result.get("reward_is_shaped"):
+        say(f"{'':<12}that is the simulator's own reward, before the wrappers change it")
     if training := result.get("training_levels"):
         returns = f"{training['return_mean']:.1f} ± {training['return_std']:.1f}"
         say(f"{'':<12}return {returns} on the training levels, a gap of {result['generalization_gap']:.1f}")

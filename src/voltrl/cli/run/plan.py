@@ -12,15 +12,19 @@ from voltrl.cli.config.inherit import inherit
 from voltrl.cli.config.rules import BUDGET, budget, is_incidental
 from voltrl.cli.config.stored import StoredSettings, check_changes, differences
 from voltrl.cli.run.folder import FoundRun, run_of
+from voltrl.cli.run.run_identity import identify
+from voltrl.cli.run.source_copy import copy_source
 from voltrl.cli.run.text_files import stored_config
 from voltrl.data.offline import AUTO
 from voltrl.datasets.catalog import dataset_env
 from voltrl.errors import require
-from voltrl.evaluation.baselines import SECONDS
+from voltrl.identity import Identity
+from voltrl.system import trust
 from voltrl.system.arguments import convert
 from voltrl.system.console import say, say_once
 from voltrl.system.files import set_aside, write_file
 from voltrl.system.metrics_file import UnreadableMetricsError, read_metrics
+from voltrl.system.variables import concealed
 
 _HISTORY = ("metrics.csv", "times.csv")
 
@@ -31,6 +35,7 @@ class Plan:
 
     config: Config
     found: FoundRun
+    identity: Identity
     finished: bool = False
     notes: list[str] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)
@@ -39,18 +44,22 @@ class Plan:
 def plan_run(config: Config, given: Given, found: FoundRun) -> Plan:
     """Every rank makes its own plan, because finding a dataset's environment may wait for a download."""
     source = found.checkpoint
+    trust.received([found.run, found.own], source or found.folder)  # only the first rank has read them
     is_branch = source is not None and not found.is_own_checkpoint
     origin = str(source.resolve()) if source and is_branch else found.own.get("ckpt_path")
     config = {**config, "run_dir": str(found.folder), "run_id": found.run_id, "ckpt_path": origin}
     if not found.stored:
-        plan = Plan(settle_env(inherit(config, given), given), found)
+        config = settle_env(inherit(config, given), given)
+        plan = Plan(config, found, identify(config, given, found))
     else:
-        stored = StoredSettings(found.stored, source or found.folder, config, given, _typed_earlier(config, found))
+        typed, callbacks = _typed_earlier(config, found), found.identity.callbacks if found.identity else ()
+        stored = StoredSettings(found.stored, source or found.folder, config, given, typed, callbacks)
         config = settle_env(with_types(stored.applied_to(config, with_env=False)), given)
         config = stored.applied_to(config, with_env=True)
         if is_branch and found.own:  # a checkpoint from elsewhere must not bring another run into this folder
             check_changes(found.own, config, found.folder)
-        plan = Plan(config, found, notes=_notes_on(stored.kept), changes=stored.changes(config))
+        changes = stored.changes(config)
+        plan = Plan(config, found, identify(config, given, found), notes=_notes_on(stored.kept), changes=changes)
     plan.finished = _is_finished(found, plan.config)
     require(
         not (is_branch and plan.finished),
@@ -64,9 +73,7 @@ def with_types(config: Config) -> Config:
     paths = {key: None if config[key] is None else str(config[key]) for key in ("run_dir", "ckpt_path", "init_from")}
     counts = {key: convert(key, config[key], kind) for key, kind in (("seed", int), ("env_steps", int | None))}
     max_steps = convert("trainer.max_steps", config["trainer"]["max_steps"], int)
-    seconds = {
-        "baseline_seconds": convert("baseline_seconds", config.get("baseline_seconds", SECONDS), NonNegativeFloat)
-    }
+    seconds = {"baseline_seconds": convert("baseline_seconds", config["baseline_seconds"], NonNegativeFloat | None)}
     return {**config, **paths, **counts, **seconds, "trainer": {**config["trainer"], "max_steps": max_steps}}
 
 
@@ -91,12 +98,14 @@ def settle_env(config: Config, given: Given) -> Config:
 def begin_run(plan: Plan) -> None:
     """Write the run's first files into its folder. Call this only after every check has passed."""
     folder, source = plan.found.folder, plan.found.checkpoint
+    plan.identity.write(folder)  # first, because it marks the folder's other files as ours
     for name in _HISTORY if source else ():
         history = source and run_of(source) / name
         if history and history.is_file() and not (folder / name).exists():
             write_file(folder / name, history.read_bytes())
     repair_folder(plan.found)
     _write_config(folder, plan.config)
+    copy_source(folder, plan.identity, plan.config)
     (folder / "media").mkdir(exist_ok=True)
     (folder / "result.json").unlink(missing_ok=True)  # it is from the smaller budget that this run extends
     for name in _HISTORY:
@@ -113,6 +122,8 @@ def repair_folder(found: FoundRun) -> None:
         say(f"The damaged {last} is kept as {set_aside(last).name}.")
         if found.is_own_checkpoint:
             write_file(last, found.checkpoint.read_bytes())
+    if found.identity and found.is_own_checkpoint and Identity.read(found.folder) is None:
+        found.identity.write(found.folder)
     written = stored_config(found.folder)
     if found.own and not (written and all(is_incidental(key) for key, *_ in differences(found.own, written))):
         if path.exists():
@@ -122,7 +133,8 @@ def repair_folder(found: FoundRun) -> None:
 
 
 def _write_config(folder: Path, config: Config) -> None:
-    write_file(folder / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode())
+    text = yaml.safe_dump(concealed(config), sort_keys=False, allow_unicode=True)
+    write_file(folder / "config.yaml", text.encode())
 
 
 def _typed_earlier(config: Config, found: FoundRun) -> dict[str, str] | None:

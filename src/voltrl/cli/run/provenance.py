@@ -1,6 +1,5 @@
 """`provenance.json` records what a run was made with. It has an entry for the start, and one for each resume."""
 
-import hashlib
 import json
 import os
 import platform
@@ -20,26 +19,28 @@ from voltrl.limits import parse_json
 from voltrl.system import distributed
 from voltrl.system.console import say
 from voltrl.system.files import set_aside, write_file
+from voltrl.system.imports import is_library
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # In format 1, each checkout has `changes`, the name of a diff, in place of `changed`.
+
+_PACKAGE = Path(__file__).resolve().parents[2]
 
 
 def record_start(folder: Path, command: str, updates: int) -> None:
-    """Add an entry. Uncommitted changes to tracked files go to a file in `changes/`, which the entry names."""
+    """Add an entry. It names the uncommitted files, but keeps none of their text, which may hold a secret."""
     starts: list[dict[str, Any]] = []
     path = folder / "provenance.json"
     try:
         starts = [*parse_json(path.read_bytes(), path)["starts"]] if path.exists() else []
     except (ValueError, KeyError, TypeError, UserError):
         say(f"Warning: {path} is damaged. It is kept as {set_aside(path).name}, and a new one starts here.")
-    package = Path(__file__).resolve().parents[2]
-    own = _installed_from_git() if "site-packages" in package.parts else _checkout(package, folder)
+    own = _installed_from_git() if is_library(_PACKAGE / "cli") else _checkout(_PACKAGE)
     start = {
         "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         "after_updates": updates,
         "command": command,
         "working_folder": os.getcwd(),
-        "git": {"working_folder": _checkout(Path.cwd(), folder), "voltrl": own},
+        "git": {"working_folder": _checkout(Path.cwd()), "voltrl": own},
         "hardware": _hardware(),
         "python": platform.python_version(),
         "packages": _packages(),
@@ -47,26 +48,29 @@ def record_start(folder: Path, command: str, updates: int) -> None:
     write_file(path, json.dumps({"format": FORMAT_VERSION, "starts": [*starts, start]}, indent=2).encode())
 
 
-def _checkout(place: Path, run_folder: Path) -> dict[str, Any] | None:
-    def git(*arguments: str) -> bytes:
-        return subprocess.run(
-            ["git", "--no-optional-locks", *arguments], cwd=place, capture_output=True, check=True
-        ).stdout
+def committed_files() -> set[Path]:
+    """Return voltrl's own files that are as its commit has them."""
+    changed = _git(_PACKAGE, "diff", "--name-only", "--relative", "-z", "HEAD")
+    tracked = _git(_PACKAGE, "ls-files", "-z")
+    return set() if changed is None or tracked is None else {_PACKAGE / name for name in {*tracked} - {*changed}}
 
-    try:
-        commit, changes = git("rev-parse", "HEAD").decode().strip(), git("diff", "--no-ext-diff", "--no-color", "HEAD")
-    except (OSError, subprocess.CalledProcessError):
-        return None
-    name = f"changes/{hashlib.sha256(changes).hexdigest()[:8]}.diff" if changes else None
-    if name:
-        write_file(run_folder / name, changes)
-    return {"commit": commit, "changes": name}
+
+def _checkout(place: Path) -> dict[str, Any] | None:
+    commit, status = _git(place, "rev-parse", "HEAD"), _git(place, "status", "--porcelain", "--no-renames", "-z")
+    return {"commit": commit[0].strip(), "changed": [line[3:] for line in status or ()]} if commit else None
+
+
+def _git(place: Path, *arguments: str) -> list[str] | None:
+    with suppress(OSError, subprocess.CalledProcessError):
+        done = subprocess.run(["git", "--no-optional-locks", *arguments], cwd=place, capture_output=True, check=True)
+        return [os.fsdecode(entry) for entry in done.stdout.split(b"\0") if entry]
+    return None
 
 
 def _installed_from_git() -> dict[str, Any] | None:
     with suppress(metadata.PackageNotFoundError, KeyError):
         origin = json.loads(metadata.distribution("voltrl").read_text("direct_url.json") or "{}")
-        return {"commit": origin["vcs_info"]["commit_id"], "changes": None}
+        return {"commit": origin["vcs_info"]["commit_id"], "changed": []}
     return None
 
 

@@ -23,7 +23,7 @@ from voltrl.cli.run.job_folders import job_folder, job_name
 from voltrl.cli.run.job_server import CAN_FORK, stop_server
 from voltrl.cli.run.launch import RankError, started_ranks
 from voltrl.cli.tuning import sweeper
-from voltrl.cli.tuning.objective import Failure, objective_of
+from voltrl.cli.tuning.objective import Failure, objective_column, objective_of
 from voltrl.errors import UserError, require
 from voltrl.paths import user_path
 from voltrl.system.console import say
@@ -37,6 +37,10 @@ def run_sweep(arguments: Sequence[str], train: Callable[[Config, Given], None]) 
     is_plain = folder and not folder.is_sweep_override() and folder.value() and "${" not in str(folder.value())
     root = user_path(str(folder.value()) if is_plain else "runs")
     job = _Job(train, swept, root.resolve() / f".sweep-{uuid.uuid4().hex[:8]}")
+    require(
+        "hydra.sweep.dir" not in overrides or "run_dir" in overrides or "hydra/sweeper" in overrides,
+        "hydra.sweep.dir holds only a launcher's logs. Set run_dir for the folder of the runs.",
+    )
     hydra_folder = [] if "hydra.sweep.dir" in overrides else [f"hydra.sweep.dir={quoted(str(root))}"]
     sweeper.register()
     try:
@@ -83,7 +87,7 @@ class _Job:
             with suppress(OSError):  # the working folder may be read-only, and this is only for the closing line
                 self._note("finished", "job", os.path.abspath(given.folder))
         is_needed = given.sweeper == "optuna" or "objective" in given
-        return objective_of(Path(given.folder), str(config["objective"]), is_needed=is_needed)
+        return objective_of(Path(given.folder), objective_column(config), is_needed=is_needed)
 
     def fail(self, error: Exception, given: Given) -> Failure:
         if started_ranks() is not None:  # the other ranks would go on to the next job alone

@@ -11,6 +11,7 @@ from voltrl.cli.config.compose import Config
 from voltrl.cli.config.overrides import typed_values
 from voltrl.errors import UserError
 from voltrl.limits import MAX_STORED_NESTING, parse_json, parse_yaml
+from voltrl.system.variables import from_file
 
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError, UserError)
 _CONFIG_KEYS = {"experiment", "run_id", "ckpt_path", "model", "data", "env", "trainer", "callbacks", "logger"}
@@ -22,7 +23,7 @@ def stored_config(folder: Path) -> Config:
     with suppress(*_UNREADABLE):
         config = parse_yaml((folder / "config.yaml").read_bytes(), folder, MAX_STORED_NESTING)
         if config.keys() >= _CONFIG_KEYS:
-            return config
+            return from_file(config, folder / "config.yaml")
     return {}
 
 

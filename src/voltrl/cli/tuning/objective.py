@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from voltrl.errors import DivergedError, UserError, did_you_mean
 from voltrl.system.metrics_file import read_metrics
@@ -30,6 +30,12 @@ class Failure(float):
         failure.reason, failure.diverged = reason, isinstance(error, DivergedError)
         failure.lacks_objective = isinstance(error, NoObjectiveError)
         return failure
+
+
+def objective_column(config: dict[str, Any]) -> str:
+    """By default a study does not look at Procgen's unseen levels, since they are its test set."""
+    has_test_levels = str(config["env"]["id"]).startswith("procgen/") and config["env"].get("num_levels") != 0
+    return str(config["objective"] or ("eval/training_levels/return_mean" if has_test_levels else "eval/return_mean"))
 
 
 def objective_of(folder: Path, column: str, *, is_needed: bool) -> float | None:

@@ -14,7 +14,10 @@ from voltrl.cli.config.compose import Config, flatten
 from voltrl.cli.config.overrides import quoted
 from voltrl.cli.config.rules import follows_the_command
 from voltrl.errors import UserError, require
+from voltrl.identity import Identity
 from voltrl.limits import MAX_JOBS
+from voltrl.system.source import modules_named
+from voltrl.system.tree import texts_in
 
 
 class Space:
@@ -54,6 +57,17 @@ class Space:
         }
         parts = [kept, {key: repr(each) for key, each in self.distributions.items()}, sorted(self.seeds), direction]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:6]
+
+    def code(self, config: Config) -> Identity:
+        """Return the code that the trials run. The user's own callbacks count as a part of it."""
+        own = {
+            f"callbacks.{name}": node
+            for name, node in (config["callbacks"] or {}).items()
+            if isinstance(node, dict) and not str(node.get("_target_")).startswith("voltrl.")
+        }
+        choices = {key.rpartition(".")[2]: getattr(each, "choices", ()) for key, each in self.distributions.items()}
+        named = [own, choices, *(config.get(key) for key in ("model", "data", "env", "optimizers"))]
+        return Identity.of(modules_named(texts_in(named)), (), own)
 
 
 def _listed(override: Override) -> list[str]:

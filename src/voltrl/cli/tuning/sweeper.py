@@ -14,8 +14,9 @@ from hydra.plugins.sweeper import Sweeper
 from omegaconf import OmegaConf
 
 from voltrl.cli.config.overrides import quoted, split_arguments
-from voltrl.cli.tuning.objective import Failure
+from voltrl.cli.tuning.objective import Failure, objective_column
 from voltrl.errors import UserError, require
+from voltrl.identity import Identity, next_version, versions_of
 from voltrl.limits import MAX_JOBS
 from voltrl.paths import user_path
 
@@ -67,9 +68,14 @@ class OptunaSweeper(Sweeper):
         space = Space(parser.parse_overrides(overrides), self.config.seed)
         config: Any = OmegaConf.to_container(self.config)
         root = user_path(str(self.config.get("run_dir") or config["hydra"]["sweep"]["dir"]))
-        objective = config.get("objective", "eval/return_mean")
-        path = root / f"study-{space.identity(config | {'hydra': None}, self.direction)}" / "study.log"
+        config["objective"] = objective = objective_column(config)
+        accepts_changes, _ = config.pop("accept_changes"), config.pop("trust")
+        named, code = root / f"study-{space.identity(config | {'hydra': None}, self.direction)}", space.code(config)
+        versions = versions_of(named)
+        same = [each for each in versions if not code.changes_since(Identity.read(each) or code)]
+        path = (same or (accepts_changes and versions) or [next_version(named)])[-1] / "study.log"
         with Study.opened(path, space, self.direction, self.random_trials, self.seed) as study:
+            code.write(path.parent)
             print(f"Study {path}: {study.spent} of {self.n_trials} trials are done.", flush=True)
             while (left := self.n_trials - study.spent) > 0:
                 if not (trials := study.propose(min(left, self._trials_at_once(len(space.seeds))))):
@@ -113,7 +119,7 @@ class OptunaSweeper(Sweeper):
         flags = [flag for flag in split_arguments("train", sys.argv[1:])[0] if flag not in ("-m", "--multirun")]
         hydra = list(self.config.hydra.overrides.hydra)
         launcher = [word for word in hydra if word.lstrip("+").startswith(("hydra/launcher", "hydra.launcher"))]
-        fixed = [word for key, word in space.fixed.items() if key != "objective"]
+        fixed = [word for key, word in space.fixed.items() if key not in ("objective", "accept_changes")]
         command, folder = ["voltrl", "train", *flags, *fixed, *space.settings(best.params)], f"{root}-best"
         seeds = [str(max(space.seeds) + 1 + number) for number in range(_FRESH_SEEDS)]
         if "hydra/sweeper=optuna" in hydra and not self.params:

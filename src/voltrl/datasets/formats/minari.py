@@ -24,6 +24,7 @@ from voltrl.errors import UserError, require
 from voltrl.limits import MAX_STORED_NESTING, parse_json
 from voltrl.system.files import replacing_folder
 from voltrl.system.tree import Tree, map_tree
+from voltrl.system.variables import concealed, from_file
 
 _METADATA = "metadata.json"
 
@@ -137,17 +138,20 @@ def write(
             )
 
         spaces = space, env.action_space
-        storage = MinariStorage.new(
-            partial / "data", *spaces, env_spec=_with_named_entry_point(env.spec), jpeg_encoding=False
-        )
+        storage = MinariStorage.new(partial / "data", *spaces, env_spec=_storable(env.spec), jpeg_encoding=False)
         storage.update_metadata(facts)
         storage.update_episodes(map(buffer, _episodes(chunks)))
 
 
-def _with_named_entry_point(spec: Any) -> Any:
-    """Replace an entry point that is a class with its name, because Minari stores the spec as JSON."""
+def _storable(spec: Any) -> Any:
+    """Minari stores the spec as JSON. So an entry point that is a class becomes its name, and secrets are left out."""
     creator = spec.entry_point
-    return replace(spec, entry_point=f"{creator.__module__}:{creator.__name__}") if callable(creator) else spec
+    return replace(
+        spec,
+        entry_point=f"{creator.__module__}:{creator.__name__}" if callable(creator) else creator,
+        kwargs=concealed(spec.kwargs),
+        additional_wrappers=tuple(replace(each, kwargs=concealed(each.kwargs)) for each in spec.additional_wrappers),
+    )
 
 
 def _episodes(chunks: Iterator[Tree]) -> Iterator[Tree]:
@@ -179,7 +183,10 @@ def _metadata(folder: Path) -> dict[str, Any]:
 
 def _env_of(env_spec: str, facts: dict[str, Any], folder: Path) -> EnvConfig:
     with reporting_damage(folder / _METADATA, ValueError, TypeError, KeyError, AttributeError):
-        saved, scores = json.loads(env_spec), (facts.get("ref_min_score"), facts.get("ref_max_score"))
+        saved, scores = (
+            from_file(json.loads(env_spec), folder),
+            (facts.get("ref_min_score"), facts.get("ref_max_score")),
+        )
         wrappers = [{key: w[key] for key in ("entry_point", "kwargs")} for w in saved.get("additional_wrappers") or []]
         return EnvConfig(
             saved["id"],
