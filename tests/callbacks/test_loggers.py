@@ -119,3 +119,12 @@ def test_tensorboard_shows_each_evaluation_once():
     events = EventAccumulator("run/tensorboard").Reload().Scalars("eval/return_mean")
     assert [event.step for event in events] == [10, 20, 30]
     assert events[-1].value == pytest.approx(float(metrics("run")[-1]["eval/return_mean"]))
+
+
+def test_csv_keeps_the_rows_of_an_earlier_run():
+    for value in (1, 2):
+        MetricsCSV(".").log_metrics({"x": value}, 1)
+    assert [Path(name).read_text() for name in ("metrics.csv.earlier", "metrics.csv")] == [
+        "step,x\n1,1\n",
+        "step,x\n1,2\n",
+    ]

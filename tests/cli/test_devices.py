@@ -172,6 +172,19 @@ def test_tasks_started_as_srun_starts_them_give_the_same_bits(straight, allocati
     assert_same_run(straight, folder)
 
 
+def test_tasks_with_different_settings_do_not_become_one_run(capfd):
+    job = {"SLURM_JOB_ID": "5", "SLURM_NODEID": "0", "SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2"}
+    job |= {"SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_JOB_NAME": "job", "MASTER_PORT": str(free_port())}
+    tasks = [(command(*tiny(*TWO, f"seed={n}")), {**job, "SLURM_PROCID": n, "SLURM_LOCALID": n}) for n in "01"]
+    assert run_together(*tasks) == [2, 2]
+    assert "different values of seed.\nFor a run in each process" in capfd.readouterr().err
+    assert not Path("runs").exists()
+
+
+def test_ranks_outlive_the_signal_that_slurm_sends_for_submitit(straight):
+    assert_same_run(straight, train("run", *TWO, *callback("SignalAt", update=3, name="SIGUSR2", ranks="all")))
+
+
 def test_a_sweep_on_two_devices_gives_one_complete_folder_a_job():
     run([*tiny(*TWO, "seed=0,1"), "-m"])
     assert sorted(result(folder)["seed"] for folder in Path("runs").iterdir() if folder.is_dir()) == [0, 1]

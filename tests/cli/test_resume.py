@@ -233,12 +233,21 @@ def test_any_other_change_is_refused_by_name(straight, change, message):
     assert snapshot("run") == before
 
 
-def test_files_that_are_not_a_run_s_are_never_written_over():
-    Path("run").mkdir()
-    Path("run/metrics.csv").write_text("mine")
-    with pytest.raises(UserError, match=r"has metrics\.csv"):
-        train("run", *ONLINE)
-    assert Path("run/metrics.csv").read_text() == "mine"
+@pytest.mark.parametrize("name", ["metrics.csv", "provenance.json", "checkpoints/replay/demos.npz", "media/a.png"])
+def test_files_that_are_not_a_run_s_are_never_written_over(name):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text("mine")
+    with pytest.raises(UserError, match=f"has {name.partition('/')[0]}"):
+        train(".", *ONLINE)
+    assert Path(name).read_text() == "mine"
+
+
+def test_a_run_keeps_the_rule_for_its_checkpoints_although_it_is_not_typed_again():
+    rule = ("callbacks.checkpoints.mode=min", "callbacks.checkpoints.keep=all")
+    train(train("run", *ONLINE, *rule, "trainer.max_steps=20"), *ONLINE)
+    returns = [float(row["eval/return_mean"]) for row in metrics("run") if "eval/return_mean" in row]
+    assert read_checkpoint("run/checkpoints/best.ckpt")["run"]["best"]["score"] == pytest.approx(min(returns))
+    assert len(list(Path("run/checkpoints/weights").iterdir())) == len(set(returns)) == 3
 
 
 def test_a_dataset_may_move_but_not_change():

@@ -64,3 +64,22 @@ def test_an_unused_key_is_pointed_out_and_the_user_s_experiments_are_listed(caps
     assert "nothing uses the setting remark" in capsys.readouterr().err
     with pytest.raises(UserError, match=r"(?s)Did you mean mine.*Une expérience à moi"):
         run(["train", "--config-dir=mes réglages", "experiment=mien"])
+
+
+def test_a_section_with_nothing_under_it_changes_nothing():
+    empty = "data:\ntrainer:\n  # devices: 2\ncallbacks:\n  evaluation:\n"
+    train_on(RECIPE.partition("data:")[0] + empty, "experiment=mine", "data.warmup_steps=20")
+    assert (result("un résultat")["updates"], result("un résultat")["episodes"]) == (4, 10)
+
+
+@pytest.mark.parametrize(
+    ("line", "words", "message"),
+    [
+        ("trainer: null", [], "trainer is a group of settings"),
+        ("", ["hydra.run.dir=chosen"], "hydra.run.dir does not apply here. Set run_dir"),
+        ("hydra: {run: {dir: chosen}}", [], "hydra.run.dir=chosen does not apply here. Set run_dir"),
+    ],
+)
+def test_a_setting_that_would_have_no_effect_is_refused(line, words, message):
+    with pytest.raises(UserError, match=message):
+        train_on(RECIPE + line, "experiment=mine", *words)

@@ -16,7 +16,7 @@ from pytorch_lightning.utilities import rank_zero_only
 from voltrl.errors import UserError
 from voltrl.system.console import say
 from voltrl.system.extras import install_extra
-from voltrl.system.files import sync, write_error, write_file
+from voltrl.system.files import set_aside, sync, write_error, write_file
 from voltrl.system.metrics_file import read_metrics
 
 
@@ -75,6 +75,8 @@ class MetricsCSV(Logger):
         """Write the file anew, for a first row, a new column, or a step before the latest."""
         rows = {int(kept["step"]): kept for kept in read_metrics(self.path)}
         if self._last_step is None:
+            if rows and not self.resume_after:
+                say(f"This run starts anew, so the rows in {self.path} move to {set_aside(self.path, 'earlier').name}.")
             rows = {step: kept for step, kept in rows.items() if step <= self.resume_after}
         rows.setdefault(int(row["step"]), {}).update(row)
         names = {name for kept in rows.values() for name in kept}

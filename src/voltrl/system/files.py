@@ -56,9 +56,9 @@ def write_file(path: Path, content: bytes | memoryview) -> None:
         partial.write_bytes(content)
 
 
-def set_aside(path: Path) -> Path:
+def set_aside(path: Path, why: str = "damaged") -> Path:
     """Rename a file that cannot be used, so that it is neither in the way nor lost."""
-    names = (f"{path.name}.damaged{f'-{number}' * (number > 1)}" for number in itertools.count(1))
+    names = (f"{path.name}.{why}{f'-{number}' * (number > 1)}" for number in itertools.count(1))
     kept = next(path.with_name(name) for name in names if not path.with_name(name).exists())
     try:
         return path.rename(kept)

@@ -183,10 +183,8 @@ def _metadata(folder: Path) -> dict[str, Any]:
 
 def _env_of(env_spec: str, facts: dict[str, Any], folder: Path) -> EnvConfig:
     with reporting_damage(folder / _METADATA, ValueError, TypeError, KeyError, AttributeError):
-        saved, scores = (
-            from_file(json.loads(env_spec), folder),
-            (facts.get("ref_min_score"), facts.get("ref_max_score")),
-        )
+        saved = from_file(json.loads(env_spec), folder)
+        scores = facts.get("ref_min_score"), facts.get("ref_max_score")
         wrappers = [{key: w[key] for key in ("entry_point", "kwargs")} for w in saved.get("additional_wrappers") or []]
         return EnvConfig(
             saved["id"],
