@@ -18,7 +18,9 @@ from support import (
     ROOT,
     assert_same_run,
     command,
+    differences,
     last_checkpoint,
+    learned_state,
     report_table,
     result,
     shell,
@@ -42,7 +44,7 @@ class OwnFlow(FQL):
         super().__init__(spec, **settings)
 
 class Reset(pytorch_lightning.Callback):
-    def __init__(self, every=2):
+    def __init__(self, every=2, note=""):
         self.every = every
 
     def on_train_batch_end(self, trainer, module, *_):
@@ -169,9 +171,9 @@ def test_a_sweep_that_accepts_changes_goes_on_in_its_folder():
 
 def test_a_run_keeps_a_callback_that_acts_and_takes_no_new_one():
     train("run", *SHORT, RESET, "trainer.max_steps=10")
-    assert_same_run(
-        train("run", *SHORT, "trainer.max_steps=20"), train("straight", *SHORT, RESET, "trainer.max_steps=20")
-    )
+    train("run", *SHORT, "trainer.max_steps=14")
+    train("straight", *SHORT, RESET, "trainer.max_steps=14")
+    assert differences(learned_state("run"), learned_state("straight")) == []
     for words in (["+callbacks.reset=null"], [RESET, "+callbacks.reset.every=3"]):
         with pytest.raises(UserError, match=r"\n  callbacks.reset\n"):
             train("run", *SHORT, *words)
@@ -201,7 +203,7 @@ def test_a_study_starts_anew_after_an_edit():
 
 
 def test_a_run_is_repeated_from_its_folder_after_the_code_has_moved_on():
-    train("run", *MINE, RESET, "+notes='\\${literal}'")
+    train("run", *MINE, RESET, "+width=8", "model.width=${width}", "+callbacks.reset.note='\\${literal}'")
     set_weight(50)
     words = ("--config-dir", "run/source/configs", "experiment=sac", "run_dir=again")
     done = shell(
@@ -210,7 +212,7 @@ def test_a_run_is_repeated_from_its_folder_after_the_code_has_moved_on():
     assert done.returncode == 0, done.stderr
     assert_same_run("run", "again")
     assert Identity.read(Path("run")).parts == Identity.read(Path("again")).parts
-    assert last_checkpoint("again")["run"]["config"]["notes"] == "${literal}"
+    assert last_checkpoint("again")["run"]["config"]["callbacks"]["reset"]["note"] == "${literal}"
 
 
 def test_fine_tuning_goes_on_with_the_user_s_subclass_and_its_arguments():

@@ -151,7 +151,7 @@ def test_the_same_for_every_field(source, capsys, payload, use):
 def test_a_planted_setting_is_refused_by_name(source, use, path, payload, message):
     plant(source, {("run", "config", "inherited"): ["model.discount"], path: PAYLOADS[payload]})
     with pytest.raises(UserError, match=message):
-        run(COMMANDS[use])
+        run([*COMMANDS[use], "accept_changes=true"])
 
 
 def test_a_stored_class_must_be_of_its_kind(source):

@@ -75,11 +75,13 @@ def test_a_section_with_nothing_under_it_changes_nothing():
 @pytest.mark.parametrize(
     ("line", "words", "message"),
     [
-        ("trainer: null", [], "trainer is a group of settings"),
+        ("data: null", [], "data is a group of settings"),
+        ("lr: 0.1", [], "no setting lr. Did you mean model.lr"),
+        ("", ["+max_steps=5"], "Did you mean trainer.max_steps"),
         ("", ["hydra.run.dir=chosen"], "hydra.run.dir does not apply here. Set run_dir"),
         ("hydra: {run: {dir: chosen}}", [], "hydra.run.dir=chosen does not apply here. Set run_dir"),
     ],
 )
 def test_a_setting_that_would_have_no_effect_is_refused(line, words, message):
     with pytest.raises(UserError, match=message):
-        train_on(RECIPE + line, "experiment=mine", *words)
+        train_on(RECIPE.partition("data:")[0] + line, "experiment=mine", *words)

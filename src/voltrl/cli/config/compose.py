@@ -19,6 +19,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from voltrl.cli.config import families  # noqa: F401  it registers ${for_data:…}
 from voltrl.cli.config.overrides import split_arguments, typed_values
 from voltrl.cli.config.search_path import config_dirs, replacements, user_folders_first
 from voltrl.cli.config.secrets import references_in
@@ -41,12 +42,6 @@ _NEEDED = ("env.id", *(f"trainer.{key}" for key in ("accelerator", "devices", "n
 # `${for_env:ID,VALUE}` is a recipe's value for its own task, and null if the user chooses another. ID may hold a `*`.
 OmegaConf.register_new_resolver(
     "for_env", lambda id, value, _root_: value if fnmatchcase(str(_root_.env.id), id) else None, replace=True
-)
-# `${for_data:NAME,VALUE,OTHER}` is a recipe's value for its own dataset, and OTHER if the user chooses another.
-OmegaConf.register_new_resolver(
-    "for_data",
-    lambda name, value, other, _root_: value if OmegaConf.select(_root_, "data.dataset") == name else other,
-    replace=True,
 )
 # `${for_pixels:VALUE}` is a recipe's value if the user observes rendered images, and otherwise null.
 OmegaConf.register_new_resolver(
@@ -131,7 +126,7 @@ def run_with_config(
             print(f"Using {path}, in place of voltrl's own file of that name.")
         own = yaml.safe_load(read_text(CONFIGS / f"{command}.yaml"))
         del own["defaults"]
-        known = [*own, *_groups(), *given, "mpc"]
+        known = [*own, *_groups(), "mpc"]
         try:
             needed = [key for key in (*own, *_NEEDED) if key in given and not found_at(unresolved, key.split("."))]
             require(not needed, f"{', '.join(needed)} cannot be deleted. Leave it out, or give it a value.")
@@ -139,7 +134,7 @@ def run_with_config(
                 require(isinstance(unresolved.get(key, {}), dict), f"{key} is a group of settings, not one value.")
             with open_dict(composed):  # a user's copy of configs/ may be older than some of these keys
                 composed.update({key: value for key, value in own.items() if key not in unresolved})
-            check_top_level(map(str, composed), known, str(unresolved))
+            check_top_level(unresolved, known, given)
             _require_our_folder()
             config = _resolve(composed, given)
             # A checkpoint could name its module after a path that the user must type, such as model.ckpt.

@@ -13,7 +13,7 @@ _FOLLOW_THE_COMMAND = ("trainer.", "logger", "video", "callbacks", "data.storage
 _CHANGE_THE_RUN = ("trainer.gradient_clip_", "trainer.accumulate_grad_batches", "trainer.overfit_batches")
 STAY_AS_TYPED = (
     *("callbacks.checkpoints.monitor", "callbacks.checkpoints.mode", "callbacks.checkpoints.keep"),
-    *("env.autoreset_mode", "env.final_obs"),
+    *("env.autoreset_mode", "env.final_obs", "data.strict"),
 )
 """These may be typed anew. Leaving one out keeps it, since the recipe's value would lose a file or misread a step."""
 _CHANGE_IF_TYPED = (

@@ -4,7 +4,6 @@ import functools
 import io
 import re
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +31,16 @@ def read_text(path: Path) -> str:
     return "\n".join(text.splitlines()) + "\n"
 
 
-def check_top_level(keys: Iterable[str], known: Iterable[str], unresolved: str) -> None:
-    """Accept an unknown key if a `${…}` refers to it. Otherwise warn, or refuse it if it resembles a known key."""
-    for key in sorted(set(keys) - set(known)):
-        if not re.search(rf"\$\{{([^}}]*\W)?{re.escape(key)}\b", unresolved):
-            hint = did_you_mean(key, known, cutoff=0.75)
-            require(not hint, f"There is no setting {key}.{hint}")
-            print(f"Warning: nothing uses the setting {key}.", file=sys.stderr)
+def check_top_level(config: dict[str, Any], known: list[str], typed: set[str]) -> None:
+    """Accept an unknown key if a `${…}` refers to it. Otherwise refuse it if it was meant to be one of ours."""
+    for key in sorted(set(map(str, config)) - set(known)):
+        if not re.search(rf"\$\{{([^}}]*\W)?{re.escape(key)}\b", str(config)):
+            inner = [f"{name}.{key}" for name in known if isinstance(config.get(name), dict) and key in config[name]]
+            require(not inner, f"There is no setting {key}. Did you mean {' or '.join(inner)}?")
+            if key not in typed:
+                hint = did_you_mean(key, known, cutoff=0.75)
+                require(not hint, f"There is no setting {key}.{hint}")
+                print(f"Warning: nothing uses the setting {key}.", file=sys.stderr)
 
 
 @functools.lru_cache(maxsize=256)

@@ -25,6 +25,7 @@ from voltrl.cli.run.provenance import record_start
 from voltrl.cli.run.text_files import stored_result
 from voltrl.core import Algorithm, DataModule, Spec
 from voltrl.core.seeding import seed_generators
+from voltrl.data import OfflineDataModule
 from voltrl.envs.factory import env_for_spec
 from voltrl.errors import Interrupted, OutOfTime, UserError, require
 from voltrl.loading import load_weights
@@ -67,6 +68,8 @@ def build_experiment(
     if env is not None and header is not None:
         env = env_for_spec(env, Spec.from_dict(header["spec"]))
     data = build("data", config["data"], env=env, seed=config["seed"])
+    if env is None and header is not None and isinstance(data, OfflineDataModule):  # weights keep their spaces
+        data.read_for(Spec.from_dict(header["spec"]))
     spec = data.spec
     seed_generators(config["seed"], "model")
     with weights_within_memory(config["model"], copies_of_weights), building_for(header):

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from voltrl.cli.config.compose import Config
+from voltrl.cli.config.compose import CONFIGS, Config
 from voltrl.cli.config.rules import BOOKKEEPING
 from voltrl.cli.run.provenance import committed_files
 from voltrl.identity import Identity
@@ -14,6 +14,8 @@ from voltrl.system.files import write_file
 from voltrl.system.imports import is_library
 from voltrl.system.source import relative_path, source_of
 from voltrl.system.variables import concealed
+
+_GROUPS = ("model", "data", "env", "trainer", "callbacks", "logger")
 
 
 def copy_source(folder: Path, identity: Identity, config: Config) -> None:
@@ -23,7 +25,8 @@ def copy_source(folder: Path, identity: Identity, config: Config) -> None:
     for module, path in source_of(identity.modules).items():
         if not is_library(path) and path.resolve() not in committed:
             write_file(code / relative_path(module, path), path.read_bytes())
-    settings = {key: value for key, value in config.items() if key not in (*BOOKKEEPING, "experiment")}
+    ours = {*yaml.safe_load((CONFIGS / "train.yaml").read_bytes()), *_GROUPS} - {*BOOKKEEPING, "experiment"}
+    settings = {key: value for key, value in config.items() if key in ours}  # the user's keys are filled in by now
     recipe = yaml.safe_dump(_escaped(settings, concealed(settings)), sort_keys=False, allow_unicode=True)
     header = "# @package _global_\n# The settings of the run that this folder belongs to\n"
     write_file(source / "configs" / "experiment" / f"{config['experiment']}.yaml", (header + recipe).encode())
