@@ -150,14 +150,13 @@ def write_episodes(count, steps=6):
     return "episodes"
 
 
-def test_the_replay_starts_from_a_dataset_with_no_warm_up(capsys):
+def test_the_replay_starts_from_a_dataset_with_no_warm_up():
     _, data, seen = fit("toy_envs:Point-v0", 2, dataset=write_episodes(3), length=10, train_ratio=20)
     assert seen.steps == [2, 4]
     observation = seen.batches[0]["next", "observation"]
     assert torch.equal(seen.batches[0]["next", "reward"][..., 0], observation[..., 1])
     assert (observation[:, -1, 0] > observation[:, 0, 0]).all()  # the episodes are one stream
     assert len(data.replay) == 3 * 7 + 2 + 4
-    assert "end after 6 actions, and the environment's after 15" in " ".join(capsys.readouterr().out.split())
 
 
 def test_ranks_share_a_dataset_and_a_resumed_run_does_not_read_it_again():

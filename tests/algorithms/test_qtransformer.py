@@ -229,7 +229,9 @@ def test_cloning_learns_a_dimension_that_depends_on_the_one_before():
     first = np.where(np.arange(20) < 14, state, 1 - state)
     actions = np.stack([first, 1 - first], 1) - 0.5
     data = QTransformerDataModule(
-        write_hdf5("data.hdf5", 20, observations=state[:, None], actions=actions, terminals=np.ones(20)), None
+        write_hdf5("data.hdf5", 20, observations=state[:, None], actions=actions, terminals=np.ones(20)),
+        None,
+        action_bounds=[-1, 1],
     )
     torch.manual_seed(0)
     model = QTransformerBC(data.spec, bins=2, width=16, heads=1, layers=1, lr=1e-2)

@@ -24,7 +24,8 @@ def test_json_has_the_counts_shapes_ranges_and_returns(path, capsys):
         "observation_shape": [3],
         "action_shape": [1],
     }
-    assert facts.items() >= {**expected, "env": None, "assumed": [], "open": []}.items()
+    assert facts.items() >= {**expected, "env": None, "open": []}.items()
+    assert (facts["action_bounds"], len(facts["assumed"])) == ([[0], [3.5]], 1)
     assert facts["return_mean"] == pytest.approx(28 / 3)
     assert [facts["returns"][key] for key in ("min", "median", "max")] == [3, 12, 13]
     assert facts["return_histogram"]["counts"] == [1, 0, 2]

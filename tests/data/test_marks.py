@@ -4,6 +4,7 @@ import h5py
 import numpy as np
 import pytest
 
+from voltrl.checkpoint.from_1_data import upgrade
 from voltrl.errors import UserError
 
 from layouts import npz
@@ -11,7 +12,7 @@ from support import read
 
 ROWS = np.arange(12)
 ENDS = ROWS % 4 == 3
-STEPS = {"observations": ROWS[:, None] + 0.5, "actions": ROWS[:, None] / 20, "rewards": ROWS * 1.0}
+STEPS = {"observations": ROWS[:, None] + 0.5, "actions": (ROWS[:, None] + 1) / 20, "rewards": ROWS * 1.0}
 NEVER = np.zeros(12, bool)
 
 
@@ -88,6 +89,25 @@ def test_time_limits_as_terminals_are_a_question_in_any_hdf5_but_d4rl_s_own():
     with pytest.raises(UserError, match="may be a time limit"):
         read(hdf5("mine.hdf5", STEPS | {"terminals": ENDS}))
     assert read(hdf5("kitchen_microwave_kettle_light_slider-v0.hdf5", STEPS | {"terminals": ENDS})).terminated.all()
+
+
+@pytest.mark.parametrize(
+    ("key", "blank"), [("is_first", ROWS % 4 == 0), ("is_last", ENDS), ("discount", ROWS % 4 == 0)]
+)
+def test_no_role_is_offered_for_rows_that_are_not_whole_steps(key, blank):
+    arrays = STEPS | {"actions": 0.5 * ~blank, key: np.ones(12) if key == "discount" else blank}
+    for columns in ({}, {"dones": key}):
+        with pytest.raises(UserError, match=f"has {key}, and a blank action"):
+            read(arrays, columns=columns)
+
+
+def test_a_run_of_format_1_goes_on_reading_its_file_as_it_did():
+    path = npz("data.npz", STEPS | {"timeouts": ENDS, "masks": ROWS != 5, "valids": ROWS != 6})
+    runs = [{"config": {"data": {"dataset": name, "columns": {}}}} for name in (str(path), "hopper-medium-v2")]
+    for run in runs:
+        upgrade({"run": run})
+    assert not read(path, columns=runs[0]["config"]["data"]["columns"]).flags()[0].any()
+    assert runs[1]["config"]["data"]["columns"] == {}
 
 
 def time_steps(**changes):

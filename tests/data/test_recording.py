@@ -1,5 +1,7 @@
 """A dataset must have its environment's action repeat and its kind of rewards."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -9,7 +11,7 @@ from voltrl.datasets.recording import check_action_repeat
 from voltrl.datasets.settings import Reading
 from voltrl.errors import UserError
 
-from support import read
+from support import read, train
 
 RANDOM = np.random.default_rng(0).normal(size=400)
 
@@ -25,6 +27,9 @@ def test_a_declared_action_repeat_must_be_the_environment_s():
     with pytest.raises(UserError, match=r"action repeat of 1, and Pendulum-v1 has 2. Set env\.action_repeat=1"):
         read(name, env, generated_steps=50)
     assert "action repeat of 1" in read(name, env, generated_steps=50, strict=False).notes[-1]
+    resumed = OfflineDataModule(name, env, generated_steps=50)
+    resumed.trainer = SimpleNamespace(ckpt_path="last.ckpt")
+    assert resumed.episodes.steps == 50
 
 
 @pytest.mark.parametrize(
@@ -65,3 +70,9 @@ def test_rewards_of_another_kind_are_refused(recorded, given, message):
     if message:
         with pytest.raises(UserError, match=message):
             play()
+
+
+def test_fine_tuning_stops_before_it_mixes_two_kinds_of_rewards():
+    np.savez("log.npz", **log(200, 1.0 * (RANDOM > 1)))
+    with pytest.raises(UserError, match=r"rewards of another kind than Pendulum-v1.*\n.*data\.strict=false"):
+        train("run", "experiment=td3bc_finetune", "data.dataset=log.npz", "env.id=Pendulum-v1")

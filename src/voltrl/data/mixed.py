@@ -68,16 +68,14 @@ class MixedDataModule(ReplayDataModule):
 
     def prepare_data(self) -> None:
         if self.offline and self.needs_dataset():
-            self.offline.read_for(self.spec)
-            self.offline.prepare_data()
+            self._open(self.offline).prepare_data()
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
         require(self.offline or not self.needs_dataset(), "This run learns from a dataset too. Set data.dataset.")
         self.offline = self.offline if self.needs_dataset() else None
         if self.offline:
-            self.offline.read_for(self.spec)
-            self.sampler = self.dataset_sampler(self.offline)
+            self.sampler = self.dataset_sampler(self._open(self.offline))
             self._model.measure_dataset(self.offline)
 
     def state_dict(self) -> dict[str, Any]:
@@ -87,6 +85,12 @@ class MixedDataModule(ReplayDataModule):
         super().load_state_dict(state_dict)
         if self.offline and state_dict["dataset"]:
             self.offline.require_checksum(state_dict["dataset"]["checksum"])
+
+    def _open(self, dataset: OfflineDataModule) -> OfflineDataModule:
+        """A resumed run has passed its checks, and the checksum shows that its data is the same."""
+        dataset.strict &= getattr(self.trainer, "ckpt_path", None) is None
+        dataset.read_for(self.spec)
+        return dataset
 
 
 def _tensors(batch: TensorDict) -> Tree:

@@ -113,29 +113,28 @@ class OfflineDataModule(WindowedDataModule):
 
     @cached_property
     def spec(self) -> Spec:
-        if self._task[0] is None and self.episodes is not self._fitted[0]:  # a subclass has changed the data
+        if self._task[0] is None and type(self).episodes is not OfflineDataModule.episodes:  # a subclass edits them
             return infer_spec(self.episodes, self._reading)[0]
         return self._task[0] or self._fitted[1]
 
     @cached_property
     def episodes(self) -> Episodes:
         """The dataset, checked against the environment. The first use may download, generate or convert it."""
-        return self._fitted[0]
+        episodes, is_resumed = self._fitted[0], getattr(self.trainer, "ckpt_path", None) is not None
+        require(
+            not episodes.questions or not self.strict or is_resumed,  # its checksum shows that the data is the same
+            "\n".join([f"{self.dataset} may not be read as it was meant.", *episodes.questions]),
+        )
+        return episodes.noting(*episodes.questions)
 
     @cached_property
     def _fitted(self) -> tuple[Episodes, Spec]:
         spec, time_limit = self._task
         loaded = load(self._members, self._reading, find_or_generate, spec, time_limit, self.seed)
-        self._require_no_questions(loaded.episodes)
         episodes, spec = loaded.fitted(self.dataset, spec, self._owner, self.env)
-        self._require_no_questions(episodes)
         if episodes.store.entry is not None:  # fill the shared cache before a subclass can change its own view
             _ = episodes.returns, episodes.checksum()
-        return episodes.noting(*episodes.questions), spec
-
-    def _require_no_questions(self, episodes: Episodes) -> None:
-        lines = [f"{self.dataset} may not be read as it was meant.", *episodes.questions]
-        require(not (self.strict and episodes.questions), "\n".join(lines))
+        return episodes, spec
 
     def features(self) -> Iterator[Tensor]:
         """Yield `spec.features` of every step's observation, a few thousand at a time."""
@@ -208,9 +207,6 @@ class OfflineDataModule(WindowedDataModule):
                 "mix them all the same, set data.strict=false.",
             )
             say(problem)
-
-    def note_episode_length(self) -> None:
-        """`prepare_data` prints this now."""
 
     def setup(self, stage: str) -> None:
         super().setup(stage)

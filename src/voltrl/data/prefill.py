@@ -25,4 +25,3 @@ def prefill(replay: Replay, dataset: OfflineDataModule) -> None:
         rows.pop("task", None)
         replay.append_episodes(rows)
     say(f"The replay starts with {dataset.summary()}.")
-    dataset.note_episode_length()

@@ -22,6 +22,7 @@ def read(
     marks.read_masks(arrays, file, choice)
     columns = choice.open(arrays, file)
     _check(columns, file)
+    marks.require_whole_steps(arrays, file, choice, columns["actions"])
     has, notes = columns.keys(), list(choice.notes)
     is_mask = "terminals" in has and is_inverted(key := columns["terminals"].key) and not key.startswith("not_")
     if is_mask:

@@ -33,7 +33,7 @@ def read(root: Path, reading: Reading, spec: Spec | None) -> Source:
         feature = meta.features[key]
         if spec is not None and name in spec.parts and spec.parts[name].dtype == "uint8":
             meta.features[key] = feature._replace(bits=8, depths=None)
-            notes.append(f"{key} is cut to 8 bits, because the observation {name} is bytes.")
+            notes.append(f"{key} is cut to 8 bits, because the model or the environment has bytes for it.")
         else:
             notes.append(f"{key} is read as {'millimetres' if feature.depths else f'its {feature.bits}-bit codes'}.")
     reader = _Reader(meta, chosen, terminals_continue=reading.terminals == "continue")
@@ -81,12 +81,10 @@ class _Reader:
 
     def blocks(self) -> Iterator[Block]:
         with ExitStack() as stack:
-            videos = {
-                key: stack.enter_context(
-                    closing(Video(self.meta.rate, *self.features[key].shape[:2], self.features[key].bits))
-                )
-                for key in self.cameras
-            }
+            videos = {}
+            for key in self.cameras:
+                _, (height, width, _), bits, _ = self.features[key]
+                videos[key] = stack.enter_context(closing(Video(self.meta.rate, height, width, bits)))
             for path, episodes in itertools.groupby(self.episodes, lambda episode: episode.rows):
                 for episode, rows, is_last in self._pieces(path, list(episodes)):
                     yield self._block(episode, rows, is_last, videos)

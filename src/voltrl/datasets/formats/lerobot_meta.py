@@ -171,7 +171,7 @@ def _feature(entry: dict[str, Any]) -> Feature:
     deep = re.search(r"(1[0246])[lb]e$", info.get("video.pix_fmt") or ("gray12le" if is_depth else ""))
     if feature.dtype != "video" or not deep or not (is_depth or channels == 1):
         return feature._replace(shape=(height, width, 1 if channels == 1 else 3))
-    scale = [info.get(f"video.{key}") for key in ("depth_min", "depth_max", "shift", "use_log")]
+    scale: list[Any] = [info.get(f"video.{key}") for key in ("depth_min", "depth_max", "shift", "use_log")]
     depths = None if None in scale else DepthScale(float(scale[0]), float(scale[1]), float(scale[2]), bool(scale[3]))
     return Feature("video", (height, width, 1), int(deep[1]), depths)
 

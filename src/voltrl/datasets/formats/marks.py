@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from voltrl.datasets.formats.columns import Choice, find, open_column
-from voltrl.datasets.formats.source import as_array, is_inverted
+from voltrl.datasets.formats.source import Column, as_array, is_inverted
 from voltrl.errors import UserError
 
 _EPISODE = "(episode|eps?|traj|trajectory|demo|rollout|path)"
@@ -30,7 +30,7 @@ def unread_marks(arrays: Mapping[str, Any], choice: Choice) -> dict[str, np.ndar
     marks = {}
     for key in _neighbours(arrays, choice):
         name = key.rpartition("/")[2].lower()
-        is_skipped = any(fnmatchcase(key, pattern) for pattern in choice.ignored) or key in choice.keys.values()
+        is_skipped = _is_ignored(key, choice) or key in choice.keys.values()
         is_named = _is_structure(name) or (_FLAG.search(name) and not _OF_SOMETHING_ELSE.search(name))
         if is_skipped or not is_named or isinstance(node := find(arrays, key), Mapping):
             continue
@@ -54,6 +54,23 @@ def read_masks(arrays: Mapping[str, Any], file: object, choice: Choice) -> None:
     if not is_inverted(str(choice.keys[role])) and len(masks) == len(ends) and not is_the_same:
         choice.keys["timeouts" if role == "timeouts" else "dones"] = choice.keys.pop(role)
         choice.keys["terminals"] = "masks"
+
+
+def require_whole_steps(arrays: Mapping[str, Any], file: object, choice: Choice, actions: Column) -> None:
+    """Refuse the layouts of Dreamer and RLDS, in which each episode's first or last row has a blank action.
+
+    No naming of their arrays would read them rightly.
+    """
+    for key, row in (("is_first", "first"), ("is_last", "last"), ("discount", "first")):
+        if key not in arrays or _is_ignored(key, choice) or as_array(arrays[key]).shape[:1] != (actions.rows,):
+            continue
+        rows = [0] if key == "discount" else np.flatnonzero(open_column(arrays, key, file).flags()).tolist()
+        if rows and actions.empty.dtype.kind == "f" and not any(actions.read(at, at + 1).any() for at in rows):
+            raise UserError(
+                f"{file} has {key}, and a blank action in an episode's {row} row. So its rows seem to be time steps, "
+                f"of which the {row} is only an observation.\nSave it with a row for each step, as "
+                f"docs/how-to/own-dataset.md shows. If that action is real, add '+data.columns.ignore=[{key}]'."
+            )
 
 
 def require_repeated(marks: dict[str, np.ndarray], file: object, terminals: np.ndarray, ends: np.ndarray) -> None:
@@ -82,6 +99,10 @@ def _neighbours(arrays: Mapping[str, Any], choice: Choice) -> Iterator[str]:
         for key in node if isinstance(node, Mapping) else ():
             if inner or find(arrays, f"{prefix}next/{key}") is None:  # TorchRL's own flags are the ones in `next`
                 yield f"{path}{key}"
+
+
+def _is_ignored(key: str, choice: Choice) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in choice.ignored)
 
 
 def _is_structure(name: str) -> bool:
