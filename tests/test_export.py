@@ -20,7 +20,7 @@ from voltrl.errors import UserError
 from voltrl.export import export_policy
 from voltrl.system.tree import leaves, map_tree
 
-from support import POINT, shell, train
+from support import POINT, ROOT, shell, train
 
 BOUNDED = Box((2,), low=(0.0, -4.0), high=(10.0, 4.0))
 NESTED = {"arm": {"count": Discrete(4, start=3)}, "image": Box((16, 16, 3), "uint8"), "pair": Box((2,))}
@@ -118,6 +118,7 @@ def test_exported_policies_act_as_ours_without_voltrl(cases):
         policy = scrambled_policy(name)
         steps[f"{name}.{suffix}"], expected[name], task = episodes(name, policy)
         export_policy(policy, f"{name}.{suffix}", task=task)
+        assert str(ROOT).encode() not in Path(f"{name}.{suffix}").read_bytes(), (name, suffix)
     Path("steps.pkl").write_bytes(pickle.dumps(steps))
     done = shell([sys.executable, "-c", RUNNER])
     assert done.returncode == 0, done.stderr

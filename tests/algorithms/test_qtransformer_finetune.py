@@ -65,7 +65,8 @@ def test_it_keeps_its_scales_on_other_data(offline):
     run(["collect", "policy=random", "env.id=toy_envs:Point-v0", "steps=50", "out=other.hdf5", "seed=1"])
     folder = train("run", FINETUNE, f"init_from={offline}", "data.dataset=other.hdf5", "trainer.max_steps=1")
     before, after = (last_checkpoint(run)["state_dict"] for run in ("offline", folder))
-    assert not [name for name in differences(dict(before), dict(after)) if "_scale" in name]
+    assert not [name for name in differences(dict(before), dict(after)) if "state_scale" in name]
+    assert after["value_scale.span"] > before["value_scale.span"]  # this data has better returns than the weights
     assert yaml.safe_load((folder / "config.yaml").read_text())["data"]["num_episodes"] is None
     with pytest.raises(UserError, match="model=qtransformer"):
         train("cloning", FINETUNE, "model=qtransformer_bc", "data.dataset=other.hdf5")

@@ -58,9 +58,17 @@ def export_policy(
     shapes = None if batch_size else (({0: Dim.DYNAMIC},) * len(inputs),)
     with _explained(path):
         program = torch.export.export(module, tuple(inputs.values()), dynamic_shapes=shapes, strict=False)
+        _drop_source(program)
         content = _pt2(program, signature) if path.suffix == ".pt2" else _onnx(program, signature, batch_size)
     write_file(path, content)
     return signature
+
+
+def _drop_source(program: ExportedProgram) -> None:
+    """Each operation notes the path and the line of code that made it, which the file would take to its readers."""
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)
 
 
 def _pt2(program: ExportedProgram, signature: dict[str, Any]) -> bytes:
