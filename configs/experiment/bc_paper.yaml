@@ -3,9 +3,8 @@
 defaults:
   - override /model: bc
   - override /data: bc
+  - override /env: d4rl
 
-env:
-  id: Hopper-v4
 trainer:
   max_steps: 1000000
 data:

@@ -3,15 +3,15 @@
 defaults:
   - override /model: fql
   - override /data: offline
+  - override /env: d4rl
 
-env:
-  id: AdroitHandPen-v1
-  max_episode_steps: ${for_data:pen-cloned-v1,100,null}  # D4RL's limit, which the reference returns are for
+# The values for each dataset are those in the README of seohongpark/fql.
 trainer:
   max_steps: 500000
 model:
-  alpha: ${for_data:pen-cloned-v1,10000.0,10.0}
-  target_value: ${for_data:pen-cloned-v1,min,mean}
+  alpha: ${for_data:pen-expert-v?,3000.0,[pen-*-v?,hammer-cloned-v?,relocate-human-v?],10000.0,[door-*-v?,hammer-*-v?,relocate-*-v?],30000.0,antmaze-large-*-v?,3.0,10.0}
+  target_value: ${for_data:[pen-*-v?,door-*-v?,hammer-*-v?,relocate-*-v?],min,mean}
+  reward_shift: ${for_data:antmaze-*-v?,-1.0,0.0}
 data:
   dataset: pen-cloned-v1
   batch_size: 256

@@ -3,9 +3,8 @@
 defaults:
   - override /model: td3bc
   - override /data: offline
+  - override /env: d4rl
 
-env:
-  id: Hopper-v4
 trainer:
   max_steps: 1000000
 data:
