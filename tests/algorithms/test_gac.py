@@ -32,6 +32,7 @@ from support import (
 )
 
 POINT = ("experiment=gac", "env.id=toy_envs:Point-v0", "data.dataset=point.hdf5", "callbacks.imitation=null")
+POINT += ("data.allow_terminations=true",)
 
 
 def spec_of(state_size, action_size):
@@ -186,7 +187,7 @@ def test_the_expert_s_q_gradient_approaches_that_of_its_discounted_reward():
     demonstration = {"observations": states.numpy(), "actions": actions.numpy(), "rewards": np.zeros(6)}
     demonstration |= {"terminals": np.arange(6) == 5, "timeouts": np.zeros(6, bool)}
     settings = {"warmup_steps": 20, "updates_per_step": 100, "batch_size": 32, "dataset_fraction": 0.9}
-    data = GACDataModule("toy_envs:Point-v0", dataset=demonstration, **settings)
+    data = GACDataModule("toy_envs:Point-v0", dataset=demonstration, allow_terminations=True, **settings)
     model = GAC(data.spec, width=64, lr=3e-3, discount=0.8, target_rate=0.2, head_start=10**6, reward_width=4)
     total = (0.8 ** torch.arange(6) * model.reward(states, actions)[:, 0]).sum()
     expected = torch.cat([part.flatten() for part in torch.autograd.grad(total, list(model.reward.parameters()))])
@@ -237,7 +238,7 @@ def test_the_true_reward_changes_no_bit(point):
 def test_batches_hold_the_next_action_taken_and_starts_outlive_the_replay():
     run(["collect", "policy=random", "env.id=toy_envs:Counting-v0", "steps=60", "out=counting.hdf5"])
     settings = {"warmup_steps": 100, "capacity": 6, "batch_size": 2000, "dataset_fraction": 0.75}
-    data = GACDataModule("toy_envs:Counting-v0", dataset="counting.hdf5", **settings)
+    data = GACDataModule("toy_envs:Counting-v0", dataset="counting.hdf5", allow_terminations=True, **settings)
     quiet_trainer(max_steps=1).fit(GAC(data.spec, width=4, head_start=0, reward_every=1), data)
     batch, episodes = data.next_batch(), data.offline.episodes
     taken = dict(zip(map(tuple, episodes.observations), data.spec.action.encode(episodes.actions), strict=True))
@@ -254,11 +255,9 @@ def test_batches_hold_the_next_action_taken_and_starts_outlive_the_replay():
     assert np.array_equal(starts["expert_action"], [taken[tag, 0] for tag in starts["expert_state"][:, 0].tolist()])
 
 
-def test_termination_is_warned_of_once_and_a_fixed_horizon_is_not(point, capsys):
-    train("point", *point, "trainer.max_steps=2")
-    assert capsys.readouterr().out.count("survival bias") == 1
-    train("pendulum", "experiment=gac", "trainer.max_steps=2", "data.warmup_steps=250", "callbacks.imitation=null")
-    assert "survival bias" not in capsys.readouterr().out
+def test_a_task_that_terminates_is_refused(point):
+    with pytest.raises(UserError, match="allow_terminations=true"):
+        train("point", *point[:-1], "trainer.max_steps=2")
 
 
 def test_demonstrations_of_another_task_are_refused_with_both_shapes():
@@ -368,12 +367,11 @@ def test_a_new_policy_trains_on_the_saved_reward_in_other_dynamics(pendulum):
 
 def test_a_user_s_network_is_saved_and_brings_its_task_along(point, capsys):
     own = [f"model.reward_network={__name__}:StateOnly", "+model.reward_kwargs.hidden=5", "env.action_repeat=2"]
-    train("first", *point, *own, "model.reward_stop=3", "trainer.max_steps=5")
+    train("first", *point, *own, "++data.strict=false", "model.reward_stop=3", "trainer.max_steps=5")
     assert "still random" in capsys.readouterr().out
     assert voltrl.load_reward("first/reward.pt").gradients(torch.ones(3, 2), torch.ones(3, 1)).shape == (3, 11)
-    folder = train(
-        "second", "experiment=gac", "init_from=first/reward.pt", "model.reward_stop=0", "trainer.max_steps=1"
-    )
+    transfer = ("init_from=first/reward.pt", "model.reward_stop=0", "data.allow_terminations=true")
+    folder = train("second", "experiment=gac", *transfer, "trainer.max_steps=1")
     assert "still random" in capsys.readouterr().out
     assert (result(folder)["env"], result(folder)["env_steps"]) == ("toy_envs:Point-v0", pytest.approx(42, abs=1))
 

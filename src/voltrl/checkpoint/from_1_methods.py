@@ -8,7 +8,10 @@ import torch
 def upgrade(checkpoint: dict[str, Any]) -> None:
     header, weights = checkpoint["voltrl"], checkpoint.get("state_dict", {})
     upgrade_encoders(header.get("networks") or {}, weights, header["policy"])
+    is_gac = any(isinstance(state, dict) and {"starts", "ranks"} <= state.keys() for state in checkpoint.values())
     match checkpoint:
+        case {"run": {"config": {"data": dict(data)}}} if is_gac:
+            data["allow_terminations"] = True
         case {"run": {"config": {"data": {"her": True} as data}}}:
             data["her_keeps_ends"] = True
     match header["spec"]:

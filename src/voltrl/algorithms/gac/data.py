@@ -9,6 +9,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from voltrl.algorithms.gac.module import GAC
+from voltrl.core.env_config import AnyEnv
 from voltrl.data import MixedDataModule, OfflineDataModule
 from voltrl.data.buffers.episode_sampler import EpisodeSampler
 from voltrl.data.buffers.replay import Rows
@@ -30,10 +31,17 @@ class GACDataModule(MixedDataModule):
         0, 1, …         for each step of G, steps of both kinds, with `from_dataset` and the expert's `next_action`
     starts              `learner_state`, `expert_state` and `expert_action` at the starts of episodes
     ```
+
+    Args:
+        allow_terminations: Accepts a task that can terminate, although a positive reward then pays for survival alone.
     """
 
     learns_from_rewards = False
     _starts: Tensor
+
+    def __init__(self, env: AnyEnv, *, allow_terminations: bool = False, **settings: Any) -> None:
+        super().__init__(env, **settings)
+        self.allow_terminations = allow_terminations
 
     @property
     def model(self) -> GAC:
@@ -72,11 +80,11 @@ class GACDataModule(MixedDataModule):
         """The learner's starts are kept apart from the replay, which may overwrite every one of them."""
         if rows["step_count"][0] == 0 and len(self._starts) < _MOST_STARTS:
             self._starts = torch.cat([self._starts, self._features(rows["observation"])])
-        self._warn_of_survival_bias(rows["terminated"])
+        self._require_no_termination(rows["terminated"])
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        self._starts, self._has_warned = getattr(self, "_starts", torch.empty(0)), False
+        self._starts = getattr(self, "_starts", torch.empty(0))
         if self.offline is None:
             return
         require(
@@ -84,7 +92,7 @@ class GACDataModule(MixedDataModule):
             "GAC needs both its own steps and the expert's in each batch. Give both a share with "
             "data.dataset_fraction, and each device a data.batch_size of 2 or more.",
         )
-        self._warn_of_survival_bias(self.offline.episodes.terminated)
+        self._require_no_termination(self.offline.episodes.terminated)
 
     def train_dataloader(self) -> Any:
         model = self.model
@@ -116,12 +124,12 @@ class GACDataModule(MixedDataModule):
             map_tree(lambda part: torch.as_tensor(part).to(model.device, copy=True), observation)
         ).cpu()
 
-    def _warn_of_survival_bias(self, terminated: np.ndarray) -> None:
+    def _require_no_termination(self, terminated: np.ndarray) -> None:
         """Gymnasium does not say which of its tasks can terminate, so this waits for an episode that does."""
-        if not self._has_warned and terminated.any():
-            self._has_warned = True
-            say(
-                f"Warning: episodes of {self.env.id} can terminate, which brings survival bias. A positive reward pays "
-                "for staying alive, so a good return does not show that the reward was learned, and a task whose goal "
-                "ends the episode will be avoided. Prefer a fixed horizon: see docs/algorithms/gac.md."
-            )
+        require(
+            self.allow_terminations or not terminated.any(),
+            f"Episodes of {self.env.id} can terminate, so GAC's reward would pay for staying alive, whatever the "
+            "demonstrations show.\nGive the task and the demonstrations a fixed horizon, as "
+            "+env.kwargs.terminate_when_unhealthy=false does in MuJoCo. Or accept that bias with "
+            "data.allow_terminations=true.",
+        )
