@@ -72,6 +72,13 @@ def test_rewards_of_another_kind_are_refused(recorded, given, message):
             play()
 
 
+def test_a_wrapper_must_not_change_only_the_environment_s_rewards():
+    clip = {"entry_point": "gymnasium.wrappers:ClipReward", "kwargs": {"min_reward": -1, "max_reward": 1}}
+    data = OfflineDataModule(log(200), EnvConfig("Pendulum-v1", wrappers=[clip]))
+    with pytest.raises(UserError, match="ClipReward changes the environment's rewards"):
+        data.compare_rewards(RANDOM[:1])
+
+
 def test_fine_tuning_stops_before_it_mixes_two_kinds_of_rewards():
     np.savez("log.npz", **log(200, 1.0 * (RANDOM > 1)))
     with pytest.raises(UserError, match=r"rewards of another kind than Pendulum-v1.*\n.*data\.strict=false"):

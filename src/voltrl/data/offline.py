@@ -276,7 +276,7 @@ class OfflineDataModule(WindowedDataModule):
 
     @cached_property
     def _rewards(self) -> RewardComparison:
-        return RewardComparison(self.episodes)
+        return RewardComparison(self.episodes, self.env)
 
     @cached_property
     def _checksum(self) -> int:

@@ -46,8 +46,10 @@ def check_action_repeat(
 class RewardComparison:
     """Compares a dataset's rewards with the first ones that its environment gives in training."""
 
-    def __init__(self, episodes: Episodes) -> None:
+    def __init__(self, episodes: Episodes, env: EnvConfig | None) -> None:
         self._data, self._seen = episodes.rewards, np.empty(0, np.float32)
+        wrappers = [str(each["entry_point"]).rpartition(":")[2] for each in (env and env.wrappers) or ()]
+        self._shapers = [name for name in wrappers if "Reward" in name]
 
     @property
     def is_over(self) -> bool:
@@ -58,6 +60,8 @@ class RewardComparison:
         was_dense = len(np.unique(self._seen)) >= _MANY_REWARDS
         self._seen = np.append(self._seen, rewards.astype(np.float32))
         given = np.unique(self._seen)
+        if self._shapers and len(self._seen) == len(rewards):
+            return f"{self._shapers[0]} changes the environment's rewards, and not the data's."
         if len(given) >= _MANY_REWARDS and not was_dense and (few := self._few_values()):
             return f"Its rewards are only {few}, and the environment's vary from {given[0]:.3g} to {given[-1]:.3g}."
         if self.is_over and len(given) <= _FEW_REWARDS and not self._has_any(given):
