@@ -2,6 +2,8 @@
 
 import pickle
 import sys
+from collections import Counter
+from itertools import permutations
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +43,7 @@ MODELS = {
 }
 RANDOM = ("dreamer", "planner", "sampling_ppo", "dreamer_v1")
 CASES = [(name, suffix) for name in MODELS for suffix in ("pt2", "onnx") if (name, suffix) != ("planner", "onnx")]
+"""The planner's rows share their draw of Q networks, so its two generators cannot be compared on one batch."""
 SLOW = [("prior", "onnx"), *((name, suffix) for name, suffix in CASES if name in ("sampling_ppo", "dreamer_v1"))]
 
 RUNNER = """
@@ -150,17 +153,18 @@ def test_the_command_and_its_refusals(capsys):
             run(["export", checkpoint, *words])
 
 
-@pytest.mark.slow
-def test_a_planner_that_onnx_cannot_hold_is_named_with_its_prior():
-    tiny = ["model.num_q=3", "model.iterations=1", "model.horizon=1", "trainer.max_steps=1"]
-    checkpoint = (
-        f"ckpt_path={train('run', 'experiment=tdmpc2', 'env.id=toy_envs:Point-v0', *tiny)}/checkpoints/last.ckpt"
-    )
-    with pytest.raises(UserError, match=r"(?s)planner cannot be exported to \.onnx.*mpc=false"):
-        run(["export", checkpoint, "out=policy.onnx"])
-    assert not Path("policy.onnx").exists()
-    run(["export", checkpoint, "out=policy.onnx", "mpc=false"])
-    assert Path("policy.onnx").stat().st_size > 1000
+def test_onnx_draws_each_permutation_alike():
+    onnxruntime = pytest.importorskip("onnxruntime")
+
+    class Shuffles(Policy):
+        def forward(self, step, state, *, explore):
+            return TensorDict(action=step["observation"][:, torch.randperm(3)[:2]], batch_size=step.batch_size), state
+
+    export_policy(Shuffles(Spec(Box((3,)), Box.unit(2))), "policy.onnx")
+    session, given = onnxruntime.InferenceSession("policy.onnx"), {"observation": np.float32([[-1, 0, 1]])}
+    counts = Counter(tuple(session.run(None, given)[0][0].tolist()) for _ in range(1200))
+    assert set(counts) == set(permutations([-1, 0, 1], 2))
+    assert min(counts.values()) > 120  # six standard deviations below the mean of 200
 
 
 def test_a_compiled_model_exports_without_its_dropout():

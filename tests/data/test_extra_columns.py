@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import shutil
 
 import pytest
 import torch
@@ -38,6 +39,8 @@ def batches_of(
     watch = LambdaCallback(
         on_train_batch_start=lambda trainer, module, batch, index: batches.append(batch.exclude("phase"))
     )
+    if ckpt_path is None:
+        shutil.rmtree("checkpoints", ignore_errors=True)
     trainer = quiet_trainer(max_steps=updates, callbacks=[watch, Checkpoints()], enable_checkpointing=True)
     trainer.fit(model, data, ckpt_path=ckpt_path)
     return batches

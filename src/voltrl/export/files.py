@@ -29,8 +29,6 @@ FORMAT_VERSION = 1
 class NotExportable(UserError):
     """The policy does something that the format cannot express."""
 
-    reason = ""
-
 
 def export_policy(
     policy: Policy, path: PathLike, *, task: int | str | None = None, batch_size: int | None = None
@@ -79,6 +77,7 @@ def _pt2(program: ExportedProgram, signature: dict[str, Any]) -> bytes:
 
 def _onnx(program: ExportedProgram, signature: dict[str, Any], batch_size: int | None) -> bytes:
     names: dict[str, Any] = {"input_names": list(signature["inputs"]), "output_names": list(signature["outputs"])}
+    program = program.run_decompositions({torch.ops.aten.randperm.default: _permutation})
     converted = torch.onnx.export(program, **names, verbose=False)
     assert converted is not None
     model = converted.model_proto
@@ -86,6 +85,11 @@ def _onnx(program: ExportedProgram, signature: dict[str, Any], batch_size: int |
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
     model.metadata_props.add(key="voltrl.json", value=json.dumps(signature))
     return model.SerializeToString()
+
+
+def _permutation(count: int, **_: Any) -> Tensor:
+    """ONNX lacks `randperm`."""
+    return torch.rand(count).topk(count).indices
 
 
 def _describe(tensors: dict[str, Tensor], batch_size: int | None) -> dict[str, Any]:
@@ -108,11 +112,9 @@ def _explained(path: Path) -> Iterator[None]:
         while cause.__cause__ is not None:
             cause = cause.__cause__
         reason = (str(cause).strip() or repr(cause)).splitlines()[0][:300]
-        failure = NotExportable(
+        raise NotExportable(
             f"This policy cannot be exported to {path.suffix}: {reason}\n"
             "Its forward must not branch on a tensor's value. If it calls len() on a batch, add batch_size=1."
-        )
-        failure.reason = reason
-        raise failure from error
+        ) from error
     finally:
         logging.disable(earlier)

@@ -8,7 +8,7 @@ from voltrl.cli.config.calling import call
 from voltrl.cli.config.compose import Config, Given
 from voltrl.envs import env_spec
 from voltrl.errors import require
-from voltrl.export import NotExportable, export_policy
+from voltrl.export import export_policy
 from voltrl.loading import policy_of, read_weights
 from voltrl.paths import user_path
 from voltrl.system.console import say
@@ -36,15 +36,7 @@ def _export(
     out = user_path(out)
     require(overwrite or not out.exists(), f"{out} exists. Choose another name, or add overwrite=true.")
     policy = policy_of(read_weights(ckpt_path, lambda: env_spec(choose_env(env, {})), **model_settings(model, mpc)))
-    try:
-        signature = export_policy(policy, out, task=task, batch_size=batch_size)
-    except NotExportable as error:
-        if getattr(policy, "planner", None) is None:
-            raise
-        raise NotExportable(
-            f"This policy's planner cannot be exported to {out.suffix}: {error.reason}\n"
-            "Add mpc=false to export its prior, which acts without planning and usually less well."
-        ) from None
+    signature = export_policy(policy, out, task=task, batch_size=batch_size)
     say(f"Wrote {out}.")
     for role in ("inputs", "outputs"):
         for index, (name, array) in enumerate(signature[role].items()):
