@@ -18,7 +18,6 @@ import pytest
 import voltrl
 from scripts.site_links import line_of
 from voltrl.cli.main import run
-from voltrl.compat.aliases import NAMES
 
 from support import ROOT, read, train
 
@@ -129,6 +128,5 @@ def test_the_public_api_is_what_the_packages_export():
     assert len(rows) > 20
     for module, names in rows:
         package, listed = importlib.import_module(module), re.findall(r"`([\w.]+)`", names)
-        old = [name.rpartition(".")[2] for name in NAMES if name.rpartition(".")[0] == module]
         assert all(operator.attrgetter(name)(package) for name in listed)
-        assert set(getattr(package, "__all__", ())) <= {*(name.partition(".")[0] for name in listed), *old}, module
+        assert set(getattr(package, "__all__", ())) <= {name.partition(".")[0] for name in listed}, module

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import voltrl
-from voltrl.checkpoint.format import FORMAT_VERSION, save_policy
+from voltrl.checkpoint import save_policy
+from voltrl.checkpoint.migrations import FORMAT_VERSION
 from voltrl.core.seeding import episode_seed
 from voltrl.errors import UserError
 

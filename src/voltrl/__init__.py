@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
-from voltrl.compat.import_hook import install_aliases
 from voltrl.system.trust import trusting
 
 if TYPE_CHECKING:
@@ -13,8 +12,6 @@ if TYPE_CHECKING:
     from voltrl.core import Algorithm, EnvConfig, Policy
 
 __all__ = ["load_model", "load_policy", "load_reward"]
-
-install_aliases()
 
 
 def load_policy(path: str | os.PathLike[str], *, trust: bool = False, **settings: Any) -> Policy:

@@ -8,7 +8,6 @@ import torch
 from voltrl.checkpoint.format import Checkpoint, PathLike, as_checkpoint, read_content
 from voltrl.checkpoint.networks import building_for
 from voltrl.checkpoint.references import importer_for
-from voltrl.compat.old_arguments import spelled_for, spelled_like
 from voltrl.core.algorithm import Algorithm
 from voltrl.core.policy import Policy
 from voltrl.core.spec import Spec
@@ -41,10 +40,7 @@ def _as_weights(content: Any, path: PathLike, spec: Callable[[], Spec] | None, s
         if settings:
             kind = _algorithm_class(header["algorithm"])
             settings = _checked(settings, [kind], kind.arguments_from(header["arguments"]))
-        return {
-            **content,
-            "voltrl": {**header, "arguments": {**spelled_like(settings, header["arguments"]), **settings}},
-        }
+        return {**content, "voltrl": {**header, "arguments": header["arguments"] | settings}}
     settings = _checked(settings, [importer.ALGORITHM, importer.convert])
     algorithm = importer.convert(content, path, spec and spec(), **settings)
     checkpoint: Checkpoint = {"state_dict": algorithm.state_dict()}
@@ -80,6 +76,11 @@ def load_weights(model: Algorithm, path: PathLike) -> None:
     checkpoint = _as_weights(content, path, lambda: model.spec, {})
     require("state_dict" in checkpoint, f"{path} holds only a policy. init_from needs one of a run's checkpoints.")
     spec = model.spec_from(checkpoint["voltrl"])
+    require(
+        spec == model.spec or str(spec) != str(model.spec),
+        f"{path} is for other action bounds or types than this task's.\n"
+        "If it was trained without an environment, train it with this env.id, or with data.action_bounds=[LOW,HIGH].",
+    )
     require(spec == model.spec, f"{path} is for other spaces or action bounds: {spec}. This task has {model.spec}.")
     model.take_spaces_from(checkpoint["voltrl"])
     saved, wanted = checkpoint["state_dict"], model.state_dict()
@@ -95,7 +96,7 @@ def load_weights(model: Algorithm, path: PathLike) -> None:
     say(f"Starting from the weights of {path}.")
     if (trained := checkpoint["voltrl"]["algorithm"]) != f"{type(model).__module__}.{type(model).__qualname__}":
         say(f"They were trained by {trained}, and {type(model).__name__} goes on with them.")
-    trained_with = spelled_like(model.hparams, checkpoint["voltrl"]["arguments"]) if "global_step" in checkpoint else {}
+    trained_with = checkpoint["voltrl"]["arguments"] if "global_step" in checkpoint else {}
     for key, value in trained_with.items():
         if model.hparams.get(key, value) != value:
             say(f"They were trained with model.{key}={value}, which is now {model.hparams[key]}.")
@@ -117,7 +118,6 @@ def _new_model(header: dict[str, Any]) -> Algorithm:
 def _checked(settings: dict[str, Any], takers: list[Any], saved: Iterable[str] = ()) -> dict[str, Any]:
     """The settings as the types that `takers` annotate. Refuses a name that they and the saved arguments lack."""
     known = {name: kind for taker in takers for name, kind in parameters_of(taker)[0].items()}
-    settings = spelled_for(takers[0], known, settings) if takers else settings
     known = {name: kind for name, kind in known.items() if name not in ("content", "path", "spec")}  # ours to pass
     return checked(settings, dict.fromkeys(saved, Any) | known, "This checkpoint's model")
 

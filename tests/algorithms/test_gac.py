@@ -11,7 +11,8 @@ import voltrl
 from voltrl.algorithms.gac import GAC, GACDataModule, Reward
 from voltrl.algorithms.gac.measures import Steps, action_error, summary
 from voltrl.algorithms.sac import SAC
-from voltrl.checkpoint.format import read_tensors, save_policy
+from voltrl.checkpoint import save_policy
+from voltrl.checkpoint.format import read_tensors
 from voltrl.cli.main import run
 from voltrl.core import Box, Policy, Spec
 from voltrl.core.record import step_record

@@ -8,8 +8,8 @@ import pytest
 
 from voltrl.algorithms.sac import SAC, SACDataModule
 from voltrl.callbacks import Checkpoints, Evaluation
-from voltrl.checkpoint import from_1_envs
 from voltrl.checkpoint.format import read_checkpoint
+from voltrl.checkpoint.migrations import upgrade_config
 from voltrl.cli.main import run
 from voltrl.core import EnvConfig
 from voltrl.envs.batched.pools import PoolEnvs
@@ -91,12 +91,13 @@ def test_the_levels_to_test_on(trained, start, size, expected):
 
 @pytest.mark.parametrize(("stored", "expected"), [("eval/return_mean", None), ("eval/score", "eval/score")])
 def test_an_old_run_gets_today_s_choice_and_loses_the_keys_that_had_no_effect(stored, expected):
-    config = {"callbacks": {"checkpoints": {"monitor": stored}}, "env": {"wrappers": [{"entry_point": "a:B", "c": 1}]}}
-    from_1_envs.upgrade({"run": {"config": config, "env": None}})
-    assert config == {
-        "callbacks": {"checkpoints": {"monitor": expected}},
-        "env": {"wrappers": [{"entry_point": "a:B"}]},
+    config = {
+        "callbacks": {"checkpoints": {"monitor": stored}},
+        "env": {"id": "A", "wrappers": [{"entry_point": "a:B", "c": 1}]},
     }
+    upgrade_config(config)
+    assert config["callbacks"] == {"checkpoints": {"monitor": expected}}
+    assert config["env"]["wrappers"] == [{"entry_point": "a:B"}]
 
 
 def test_a_policy_that_was_trained_without_an_environment_is_evaluated_in_wider_bounds():

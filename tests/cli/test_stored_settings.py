@@ -98,9 +98,14 @@ def test_a_class_that_has_moved_is_the_same_class(capsys):
     write_recipe()
     run(["train", *MINE, "run_dir=run", "env_steps=25"])
     write_recipe(model={"width": 8, "_target_": "voltrl.algorithms.sac.module.SAC"})
-    run(["train", *MINE, "run_dir=run"])
+    run(["train", *MINE, "run_dir=run", "env_steps=50"])
     assert "stays" not in capsys.readouterr().out
     assert result("run")["env_steps"] == 50
+
+
+def test_a_budget_stays_until_another_is_typed(capsys):
+    assert result(train(train("run", *POINT, "trainer.max_steps=5"), *POINT))["updates"] == 5
+    assert "trainer.max_steps stays 5, not 30" in capsys.readouterr().out
 
 
 def test_a_released_run_continues_although_a_new_recipe_has_its_name(capsys):

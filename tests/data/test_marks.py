@@ -4,7 +4,7 @@ import h5py
 import numpy as np
 import pytest
 
-from voltrl.checkpoint.from_1_data import upgrade
+from voltrl.checkpoint.migrations import upgrade_config
 from voltrl.errors import UserError
 
 from layouts import npz
@@ -105,7 +105,7 @@ def test_a_run_of_format_1_goes_on_reading_its_file_as_it_did():
     path = npz("data.npz", STEPS | {"timeouts": ENDS, "masks": ROWS != 5, "valids": ROWS != 6})
     runs = [{"config": {"data": {"dataset": name, "columns": {}}}} for name in (str(path), "hopper-medium-v2")]
     for run in runs:
-        upgrade({"run": run})
+        upgrade_config(run["config"])
     assert not read(path, columns=runs[0]["config"]["data"]["columns"]).flags()[0].any()
     assert runs[1]["config"]["data"]["columns"] == {}
 

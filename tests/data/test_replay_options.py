@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from voltrl.algorithms.sac import SAC
-from voltrl.checkpoint import from_1_methods
 from voltrl.core import Box, Discrete, EnvConfig, Spec, td_errors, td_mean, td_target
 from voltrl.data.buffers.hindsight import Hindsight
 from voltrl.data.buffers.priorities import Priorities, SumTree
@@ -131,12 +130,6 @@ def test_without_compute_terminated_an_end_is_refused_unless_it_is_said_to_stay(
         StepSampler(replay, 1, None, Hindsight(replay, SPEC, goals, 1)).sample(50)
     outcome = StepSampler(replay, 1, None, Hindsight(replay, SPEC, goals, 1, keeps_ends=True)).sample(50)["next"]
     assert outcome["terminated"].equal(outcome["reward"] == 2)
-
-
-def test_a_run_of_format_1_keeps_its_ends():
-    old = {"voltrl": {"format": 1, "spec": {}, "policy": {}}, "run": {"config": {"data": {"her": True}}}}
-    from_1_methods.upgrade(old)
-    assert old["run"]["config"]["data"] == {"her": True, "her_keeps_ends": True}
 
 
 def test_reaching_the_real_goal_does_not_end_an_episode_under_another():

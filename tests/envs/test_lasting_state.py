@@ -11,7 +11,8 @@ import torch
 
 import voltrl
 from voltrl.algorithms.sac import SAC
-from voltrl.checkpoint.format import read_tensors, save_policy, write_tensors
+from voltrl.checkpoint import save_policy
+from voltrl.checkpoint.format import read_tensors, write_tensors
 from voltrl.cli.main import run
 from voltrl.core import EnvConfig
 from voltrl.core.policy import RandomPolicy

@@ -12,12 +12,11 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from tensordict import TensorDict
 from torchrl.envs import GymEnv, SerialEnv
 
-from voltrl.compat import vector_env
 from voltrl.core import Box, EnvConfig, Policy
 from voltrl.core.policy import RandomPolicy
 from voltrl.core.spaces import Mask
 from voltrl.data.collector import Collector
-from voltrl.envs import VectorEnv, env_for_spec, env_spec, make_envs
+from voltrl.envs import env_for_spec, env_spec, make_envs
 from voltrl.envs.actions import Actions
 from voltrl.envs.mask_values import MaskValues
 from voltrl.errors import UserError
@@ -92,16 +91,10 @@ def test_torchrl_and_envpool_give_their_masks():
 
 def test_taxi_s_mask_is_gymnasium_s():
     name = next(name for name in gym.registry if name.startswith("Taxi"))
-    with VectorEnv(EnvConfig(name, action_masks=True)) as envs:
+    with make_envs(EnvConfig(name, action_masks=True)) as envs:
         state, info = gym.make(name).reset(seed=3)
-        first = envs.reset(np.array([0]), [3])
+        first = envs.reset(torch.ones(1, dtype=torch.bool), [3])
     assert (first["observation"], first["action_mask"].tolist()) == (state, [info["action_mask"].tolist()])
-
-
-def test_the_released_interface_has_masks_only_for_a_policy_that_needs_them():
-    with VectorEnv(doors()) as envs:
-        assert envs.reset(np.array([0]), [3]).shape == (1, 1)
-        assert vector_env.evaluate(RandomPolicy(env_spec(doors())), envs, 5)[-1].length == 6
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ import torch
 from gymnasium import spaces
 
 from voltrl.checkpoint.format import write_tensors
+from voltrl.checkpoint.migrations import upgrade_env
 from voltrl.cli.main import run
-from voltrl.compat.old_env import upgraded_env
 from voltrl.core import Box, EnvConfig
 from voltrl.envs import env_spec, make_envs
 from voltrl.envs.scores import normalized_score
@@ -117,17 +117,20 @@ def test_what_the_first_release_ignored_stays_ignored_in_what_it_stored():
     for env in (checkpoint["run"]["env"], checkpoint["run"]["config"]["env"]):
         del env["workers"]
         env["frame_stack"] = 3
+    checkpoint["voltrl"]["format"] = 1
+    del checkpoint["run"]["config"]["stored"]
     write_tensors(Path("run/checkpoints/last.ckpt"), checkpoint)
     run(["eval", "ckpt_path=run/checkpoints/last.ckpt", "run_dir=again", "seed=0"])
     assert result("again")["returns"] == result("run")["returns"]
     run(["collect", "ckpt_path=run/checkpoints/last.ckpt", "steps=10", "out=steps.hdf5"])
-    assert result(train("run", *settings, "trainer.max_steps=8", "env.frame_stack=3"))["updates"] == 8
-    assert result(train("run", *settings, "trainer.max_steps=9", "env.frame_stack=3"))["updates"] == 9
+    assert result(train("run", *settings, "trainer.max_steps=8"))["updates"] == 8
     with pytest.raises(UserError, match=r"env.frame_stack is 2, but was null"):
         train("run", *settings, "trainer.max_steps=10", "env.frame_stack=2")
-    assert upgraded_env({"id": "A-v0", "obs": "pixels", "frame_stack": 3})["frame_stack"] == 3
+    pixels = {"id": "A-v0", "obs": "pixels", "frame_stack": 3}
     old_set = {"id": "set", "tasks": [{"id": "A-v0", "frame_stack": 3}], "kwargs": {"g": 1}, "wrappers": [{}]}
-    assert tasks_of(EnvConfig(**upgraded_env(old_set))) == [EnvConfig("A-v0")]
+    for env in (pixels, old_set):
+        upgrade_env(env)
+    assert (pixels["frame_stack"], tasks_of(EnvConfig(**old_set))) == (3, [EnvConfig("A-v0")])
 
 
 @pytest.mark.parametrize("workers", [0, 2])

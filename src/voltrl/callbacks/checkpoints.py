@@ -26,7 +26,6 @@ from voltrl.callbacks.loggers import MetricsCSV
 from voltrl.callbacks.script_settings import script_identity, script_settings
 from voltrl.callbacks.signals import REQUEUE_SIGNAL, StopRequest, requeue_slurm_job
 from voltrl.checkpoint.format import Checkpoint, read_checkpoint, require_storable
-from voltrl.compat.aliases import ADDED_KEYS
 from voltrl.core import EnvConfig
 from voltrl.envs.suites.procgen_levels import unseen_levels
 from voltrl.errors import DivergedError, Interrupted, OutOfTime, require, require_positive
@@ -198,9 +197,8 @@ class Checkpoints(pl.callbacks.Checkpoint):
             if stored and (edited := self.identity.changes_since(stored)):
                 say(f"Changed: {', '.join(edited)}. A report keeps this run apart from those of either version.")
             self.identity = self.identity.continuing(stored)
-        best = run["best"] or {}  # earlier releases took an infinite score for the best
-        self.best = best if self._is_comparable(best) and math.isfinite(best["score"]) else None
-        old, now = {**ADDED_KEYS, **run["layout"]}, _layout(trainer)
+        self.best = run["best"] if self._is_comparable(run["best"] or {}) else None
+        old, now = run["layout"], _layout(trainer)
         if changes := [f"{name} {old[name]} → {new}" for name, new in now.items() if old.get(name, new) != new]:
             say(f"Changed: {', '.join(changes)}. The run is no longer bit-identical to an uninterrupted one.")
 

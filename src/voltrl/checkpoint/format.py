@@ -10,14 +10,12 @@ from typing import Any
 
 import torch
 
-from voltrl.checkpoint.migrations import upgrade
+from voltrl.checkpoint.migrations import FORMAT_VERSION, upgrade
 from voltrl.errors import UserError, is_out_of_memory, require
 from voltrl.limits import MAX_STORED_NESTING, require_shallow
 from voltrl.paths import user_path
 from voltrl.system.files import replacing
 from voltrl.system.variables import concealed, from_file
-
-FORMAT_VERSION = 2
 
 PathLike = str | os.PathLike[str]
 Checkpoint = dict[str, Any]
@@ -114,8 +112,3 @@ def as_checkpoint(checkpoint: Any, path: PathLike) -> Checkpoint:
         require(not wrong, f"{path} is damaged: its {part} entry has no usable {', '.join(wrong)}.")
     upgrade(checkpoint)
     return checkpoint
-
-
-def save_policy(checkpoint_path: PathLike, out: PathLike) -> None:
-    """Copy only the policy out of a checkpoint. `load_policy` opens the small file that results."""
-    write_tensors(Path(out), {"voltrl": read_checkpoint(checkpoint_path)["voltrl"]})

@@ -1,26 +1,131 @@
-"""Earlier releases stored less than this one reads. These functions derive the rest."""
+"""What an earlier release stored is upgraded here, in place, when it is read. The files themselves stay as they are.
+
+Format 1 grew without a new number, so its oldest files are recognised by the keys that they lack. This file imports no
+torch, because a report upgrades each `config.yaml`.
+"""
 
 import importlib
+import json
+import math
 import pkgutil
-from collections.abc import Callable
+import re
+import shlex
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+FORMAT_VERSION = 2
 
-def upgrade(checkpoint: dict[str, Any]) -> None:
-    """Bring a checkpoint, or a policy file, to the current format. This changes it in place."""
+Node = dict[str, Any]
+
+_MOVED = re.compile(r"voltrl\.algorithms\.dcpg\.(?:\w+\.)?(PPO|PolicyGradient|ValueStatistics)")
+_MOVED_DATA = re.compile(r"voltrl\.data\.(?:online|rollouts|rollouts\.module)\.(ReplayDataModule|RolloutDataModule)")
+_MOVED_DREAMER = re.compile(r"voltrl\.algorithms\.dreamer\.module\.(DreamerV\d)")
+_ADDED_SETTINGS = {
+    **dict.fromkeys(["env.autoreset_mode", "env.final_obs", "data.action_bounds"]),
+    **{"data.strict": True, "data.her_keeps_ends": False, "data.allow_terminations": False},
+    **{"model.reward_shift": 0, "model.actor_dropout": 0},
+}
+_IGNORED_BY_A_SET = (
+    *("reference_returns", "entry_point", "wrappers", "image_size", "frame_stack"),
+    *("num_levels", "start_level", "difficulty"),
+)
+_HAS_NO_OTHER_ARRAYS = re.compile(r"[\w-]+-local|mt[38]0|[\w/-]+-v\d+")
+
+
+def upgrade(checkpoint: Node) -> None:
+    """Upgrade a checkpoint, or a policy file."""
     header = checkpoint.get("voltrl", {})
-    if header.get("format") == 1:
-        for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-            if module.name.startswith("from_1_"):
-                importlib.import_module(f"{__package__}.{module.name}").upgrade(checkpoint)
-        if "run" in checkpoint:
-            checkpoint["run"]["identity"] = None
-        header["format"] = 2
+    if header.get("format") != 1:
+        return
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        if module.name.startswith("from_1_"):
+            importlib.import_module(f"{__package__}.{module.name}").upgrade(checkpoint)
+    header["format"], header["algorithm"] = 2, _class_path(header["algorithm"])
+    _rename_trace(header["arguments"])
+    header["arguments"] = _defaults_of(header["algorithm"]) | header["arguments"]
+    header.setdefault("optimizers", {})
+    header["spec"] = _with_reading(header["spec"], header["arguments"])
+    weights = checkpoint.get("state_dict", {})
+    _upgrade_encoders(header.get("networks") or {}, weights, header["policy"])
+    match header["spec"]:
+        case {"observation": {"spaces": {"action_mask": {"type": "Mask", "size": options}}}}:
+            if any(name.startswith("model.rssm.") for name in weights):
+                _add_mask_head(weights, checkpoint.get("optimizer_states", []), options)
+    if (run := checkpoint.get("run")) is not None:
+        run["identity"] = None
+        run["layout"].setdefault("matmul_precision", "highest")
+        if not math.isfinite((run["best"] or {}).get("score", 0)):
+            run["best"] = None
+        upgrade_env(run["env"])
+        if "experiment" in (run["config"] or {}):  # a script's config may hold anything
+            upgrade_config(run["config"])
+        _rename_trace(_part(_part(run, "script"), "model"))
 
 
-def with_episode_seeds(collector: dict[str, Any], seed_of: Callable[[int, int], int]) -> dict[str, Any]:
-    """Give each open episode of a saved collector its seed and its length. The first release kept only its number."""
+def upgrade_config(config: Node, folder: Path | None = None) -> None:
+    """Upgrade a run's settings. If they come from its `config.yaml`, the `folder` also has the command."""
+    if "stored" in config:
+        return
+    model, data, callbacks = (_part(config, key) for key in ("model", "data", "callbacks"))
+    config.setdefault("matmul_precision", "highest")
+    config.setdefault("optimizers", {})
+    for node in (model, data, *(_part(callbacks, name) for name in callbacks)):
+        if "_target_" in node:
+            node["_target_"] = _class_path(node["_target_"])
+    _rename_trace(model)
+    upgrade_env(config.get("env"))
+    if (saver := _part(callbacks, "checkpoints")).get("monitor") == "eval/return_mean":
+        saver["monitor"] = None  # it was the default in every task
+    if data.get("her") is True:
+        data["her_keeps_ends"] = True
+    if "reward_every" in model:  # GAC
+        data["allow_terminations"] = True
+    datasets = data["dataset"] if isinstance(data.get("dataset"), list) else [data.get("dataset")]
+    is_a_file = any(name and not _HAS_NO_OTHER_ARRAYS.fullmatch(str(name)) for name in datasets)
+    if is_a_file and isinstance(data.get("columns"), dict):  # arrays such as `masks` were passed over
+        data["columns"] = {**data["columns"], "ignore": "*"}
+    defaults = {
+        section: {name: value for name, value in _defaults_of(node.get("_target_")).items() if name not in node}
+        for section, node in (("model", model), ("data", data))
+    }
+    config["stored"] = {"format": 2, "typed": folder and _first_command(folder), "defaults": defaults}
+
+
+def upgrade_env(env: Any) -> None:
+    """Drop the settings of an environment that had no effect, and would have one now."""
+    if not isinstance(env, dict) or env.get("id") is None:
+        return
+    for wrapper in env["wrappers"] if isinstance(env.get("wrappers"), list) else ():
+        for key in wrapper.keys() - {"entry_point", "kwargs", "name"} if isinstance(wrapper, dict) else ():
+            del wrapper[key]
+    if "workers" in env:
+        return
+    tasks = env["tasks"] if isinstance(env.get("tasks"), list) else []
+    if tasks:
+        env.update(dict.fromkeys(env.keys() & _IGNORED_BY_A_SET), kwargs={})
+    for each in (env, *(task for task in tasks if isinstance(task, dict))):
+        if each.get("obs") not in ("pixels", "both") and not str(each.get("id")).startswith("procgen/"):
+            each.update(dict.fromkeys(each.keys() & {"image_size", "frame_stack"}))
+    env["workers"] = None
+
+
+def upgrade_reward(saved: Node) -> None:
+    """Upgrade what GAC's `reward.pt` holds."""
+    if saved["format"] == 1:
+        saved["format"], saved["spec"] = 2, _with_reading(saved["spec"], None)
+        _upgrade_encoders(saved.get("networks", {}), saved.get("encoder", {}))
+        upgrade_env(saved.get("env"))
+
+
+def without_added_settings(settings: Node) -> Node:
+    """A study's folder is named by a digest of its settings. A setting that came later counts only once it is used."""
+    return {key: value for key, value in settings.items() if _ADDED_SETTINGS.get(key, ...) != value}
+
+
+def with_episode_seeds(collector: Node, seed_of: Callable[[int, int], int]) -> Node:
+    """Give each open episode of a saved collector its seed and its length. The oldest files have only its number."""
     episodes = [
         {"seed": seed_of(index, saved["number"]), "length": len(saved["actions"]), **saved}
         if "actions" in saved
@@ -30,29 +135,87 @@ def with_episode_seeds(collector: dict[str, Any], seed_of: Callable[[int, int], 
     return {**collector, "episodes": episodes}
 
 
-def with_reading(spec: Any, algorithm: type | None) -> Any:
-    """Say how each array of a stored spec is read. The first release did not store that: each method had a rule.
+def _part(node: Node, key: str) -> Node:
+    return node[key] if isinstance(node.get(key), dict) else {}
 
-    It divided all bytes by 255, as a box without limits still does. A spec that is damaged is returned as it is.
+
+def _class_path(name: Any) -> Any:
+    moves = {_MOVED: "voltrl.algorithms.ppo", _MOVED_DATA: "voltrl.data", _MOVED_DREAMER: "voltrl.algorithms.dreamer"}
+    for pattern, package in moves.items():
+        if found := pattern.fullmatch(str(name)):
+            return f"{package}.{found[1]}"
+    return name
+
+
+def _defaults_of(name: Any) -> Node:
+    """Format 1 stored only the arguments that a recipe listed. The others had these values."""
+    package, _, kind = str(name).rpartition(".")
+    table = json.loads(Path(__file__).with_name("format1_defaults.json").read_bytes())
+    return table.get(kind, {}) if package.startswith("voltrl.") else {}
+
+
+def _rename_trace(arguments: Node) -> None:
+    """A family is known by one of its arguments, so that a user's subclass need not be imported."""
+    for mark, name in (("normalize_rewards", "gae_lambda"), ("free_nats", "td_lambda")):
+        if mark in arguments and "trace" in arguments:
+            arguments[name] = arguments.pop("trace")
+
+
+def _first_command(folder: Path) -> dict[str, str] | None:
+    """Return what the user typed to start the run, by key."""
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        words = shlex.split(json.loads((folder / "provenance.json").read_bytes())["starts"][0]["command"])
+        pairs = [word.partition("=") for word in words if word[:1] == "~" or ("=" in word and word[0] != "-")]
+        return {key.lstrip("+~"): value.strip("'\"") for key, _, value in pairs}
+    return None
+
+
+def _with_reading(spec: Any, arguments: Collection[str] | None) -> Any:
+    """Say how each array of a spec is read. In the oldest files, each family had a rule, and a reward read no images.
+
+    They divided all bytes by 255, as a box without limits still does. A spec that is damaged is returned as it is.
     """
-    names = {base.__name__ for base in getattr(algorithm, "__mro__", ()) if base.__module__.startswith("voltrl.")}
+    is_tdmpc2 = "prior_samples" in (arguments or ())
+    reads_images = arguments is not None and not {"initial_temperature", "rotary_base"} & set(arguments)  # SAC, Q-T.
 
-    def part(saved: dict[str, Any], is_whole: bool) -> dict[str, Any]:
+    def part(saved: Node, is_whole: bool) -> Node:
         if saved["type"] == "Dict":
             return {**saved, "spaces": {key: part(inner, False) for key, inner in saved["spaces"].items()}}
         if saved["type"] != "Box" or "read_as" in saved:
             return saved
         shape = saved["shape"]
         first, second, third = (1, 1, 1, *shape)[-3:]
-        if "TDMPC2" in names:
+        if is_tdmpc2:
             is_image, is_last = is_whole and len(shape) == 3, third < first
         else:
             is_last = third < min(first, 16)
             is_image = len(shape) in (2, 3) and min(second, first if is_last else third) >= 16
-        is_image &= saved["dtype"] == "uint8" and not names & {"SAC", "Reward", "QTransformerBase"}
+        is_image &= saved["dtype"] == "uint8" and reads_images
         return {**saved, "read_as": "image" if is_image else "vector", "channels_last": is_last}
 
     try:
         return {**spec, "observation": part(spec["observation"], True)}
     except (KeyError, TypeError, AttributeError):
         return spec
+
+
+def _upgrade_encoders(networks: Node, *state_dicts: Node) -> None:
+    """Every sentence model was averaged, and batch normalisation used its statistics even if it had seen no batch."""
+    for description in networks.values():
+        description["pooling"] = {"modes": ["mean"], "layers": []}
+    for weights in state_dicts:
+        for name in weights:
+            if "convolutions.network." in name and name.endswith(".num_batches_tracked"):
+                weights[name] = weights[name].clamp(min=1)
+
+
+def _add_mask_head(weights: Node, optimizers: list[Node], options: int) -> None:
+    """Dreamer's head starts from the continuation's hidden layer, and allows every action. Dreamer builds it first."""
+    prefix = "model.continuation."
+    head = {name.removeprefix(prefix): weights[name].clone() for name in weights if name.startswith(prefix)}
+    *_, weight, bias = head
+    head |= {weight: head[weight].new_zeros(options, head[weight].shape[1]), bias: head[bias].new_full([options], 3.0)}
+    weights |= {f"model.mask.{name}": tensor for name, tensor in head.items()}
+    for optimizer in optimizers[:1]:
+        count = sum(len(group["params"]) for group in optimizer["param_groups"])
+        optimizer["param_groups"][0]["params"][:0] = range(count, count + len(head))

@@ -13,10 +13,9 @@ from pytorch_lightning.trainer.states import TrainerFn
 from torch import Tensor
 from torch.optim import Optimizer
 
-from voltrl.checkpoint.format import FORMAT_VERSION, Checkpoint, read_checkpoint
-from voltrl.checkpoint.migrations import upgrade, with_reading
+from voltrl.checkpoint.format import Checkpoint, read_checkpoint
+from voltrl.checkpoint.migrations import FORMAT_VERSION, upgrade
 from voltrl.checkpoint.networks import building_for
-from voltrl.compat.old_arguments import spelled_for, spelled_like
 from voltrl.core.policy import Policy
 from voltrl.core.reading import describe, reads_alike, settled
 from voltrl.core.spec import Spec
@@ -41,9 +40,6 @@ class Algorithm(pl.LightningModule):
 
     compile_pays_from: ClassVar[int] = 10_000
     """`compile=auto` compiles a run of at least this many updates."""
-    compiled: tuple[str, ...] = ()
-    held_fixed: ClassVar[dict[str, str]] = {}
-    """A subclass may still set these two. They once chose what to compile, and now the whole step is compiled."""
     optimizer_settings: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
     """These change what `optimizations` returns, as the config's `optimizers` does: `{"actor": {"lr": 1e-4}}`."""
     compilation: Compilation | None = None
@@ -119,8 +115,8 @@ class Algorithm(pl.LightningModule):
         )
         spec = settings.pop("spec", None) or cls.spec_from(header, checkpoint_path)
         with building_for(header):
-            model = cls(spec, **arguments | checked(spelled_for(cls, known, settings), known, cls.__name__))
-        model.optimizer_settings = {} if settings else header.get("optimizers", {})  # they could override a new lr
+            model = cls(spec, **arguments | checked(settings, known, cls.__name__))
+        model.optimizer_settings = {} if settings else header["optimizers"]  # they could override a new lr
         model.on_load_checkpoint(checkpoint)
         model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading if strict is None else strict)
         return model.to(map_location if isinstance(map_location, str | torch.device) else "cpu")
@@ -130,13 +126,12 @@ class Algorithm(pl.LightningModule):
         """Return the saved arguments that the constructor takes. Those that only a base class takes are left out."""
         known = parameters_of(cls)[0]
         hidden = {name for base in cls.__mro__ if issubclass(base, Algorithm) for name in parameters_of(base)[0]}
-        arguments = spelled_for(cls, known, saved)
-        return {name: value for name, value in arguments.items() if name in known or name not in hidden}
+        return {name: value for name, value in saved.items() if name in known or name not in hidden}
 
     @classmethod
     def spec_from(cls, header: Mapping[str, Any], file: object = "The checkpoint") -> Spec:
         """Return a checkpoint's spec, whose parts are read as they were in its training."""
-        return Spec.from_dict(with_reading(header["spec"], cls), file)
+        return Spec.from_dict(header["spec"], file)
 
     def take_spaces_from(self, header: Mapping[str, Any]) -> None:
         """Build the networks again, if the checkpoint with this header read its observations in another way."""
@@ -230,7 +225,7 @@ class Algorithm(pl.LightningModule):
             return
         # The optimisers are about to get their saved settings back, which would drop a new learning rate in silence.
         header = checkpoint["voltrl"]
-        saved = spelled_like(self.hparams, header["arguments"]) | {"optimizer_settings": header.get("optimizers", {})}
+        saved = header["arguments"] | {"optimizer_settings": header["optimizers"]}
         ours = {**self.hparams, "optimizer_settings": dict(self.optimizer_settings)}
         changed = [f"{key}={saved[key]}" for key, value in ours.items() if saved.get(key, value) != value]
         require(not changed, f"The checkpoint's model has {', '.join(changed)}. Build this one the same way.")

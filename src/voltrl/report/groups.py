@@ -10,7 +10,6 @@ from pathlib import PurePath
 from statistics import fmean
 from typing import Any
 
-from voltrl.compat.old_keys import spellings
 from voltrl.errors import did_you_mean_setting, require
 from voltrl.report.runs import Run
 from voltrl.report.versions import code_versions, difference_of
@@ -205,7 +204,7 @@ def _differ(runs: list[Run], key: str) -> bool:
 
 
 def _among(keys: Iterable[str], patterns: Sequence[str]) -> list[str]:
-    return [key for key in keys if any(fnmatchcase(key, each) for pattern in patterns for each in spellings(pattern))]
+    return [key for key in keys if any(fnmatchcase(key, pattern) for pattern in patterns)]
 
 
 def _split(runs: list[Run], key: Callable[..., Hashable]) -> dict[Any, list[Run]]:

@@ -1,18 +1,16 @@
 """Finding and reading run folders."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import yaml
 
-from voltrl.compat.aliases import ADDED_ARGUMENTS, RENAMED
-from voltrl.compat.old_arguments import upgraded
+from voltrl.checkpoint.migrations import upgrade_config
 from voltrl.errors import UserError, require
 from voltrl.identity import Identity
 from voltrl.limits import MAX_STORED_NESTING, parse_json, parse_yaml
@@ -103,7 +101,7 @@ def read_runs(
             )
     missing = f"There is no run under {', '.join(map(str, folders))}."
     require(runs, "\n".join([missing, "A run has a config.yaml, or a script's Checkpoints callback saved it.", *notes]))
-    return _in_one_spelling(runs), notes
+    return runs, notes
 
 
 def _columns(folders: Iterable[Path]) -> set[str]:
@@ -128,6 +126,7 @@ def _records(folder: Path) -> tuple[dict[str, Any], dict[str, Any] | None, Ident
     """A script writes none of these three files, but its last checkpoint holds what they would."""
     if (path := folder / "config.yaml").is_file():
         config = parse_yaml(path.read_bytes(), path.name, MAX_STORED_NESTING)
+        upgrade_config(config, folder)
         return config, _json(folder / "result.json"), Identity.read(folder)
     from voltrl.checkpoint.format import read_checkpoint  # these import torch, which other runs' reports do without
     from voltrl.core import EnvConfig
@@ -142,24 +141,12 @@ def _records(folder: Path) -> tuple[dict[str, Any], dict[str, Any] | None, Ident
     return config, result, Identity.from_dict(run["identity"], _LAST)
 
 
-def _in_one_spelling(runs: list[Run]) -> list[Run]:
-    """Runs of different releases may name one setting in two ways, and an older one lacks the settings added since."""
-    keys = {(run.settings["experiment"], key) for run in runs for key in run.settings}
-
-    def respelled(settings: dict[str, Any]) -> dict[str, Any]:
-        pairs = [(f"model.{old}", f"model.{new}") for old, new in RENAMED]
-        renames = {old: new for old, new in pairs if (settings["experiment"], new) in keys and new not in settings}
-        added = {f"{part}.{name}": value for part in ("model", "data") for name, value in ADDED_ARGUMENTS.items()}
-        defaults = {key: value for key, value in added.items() if (settings["experiment"], key) in keys}
-        return defaults | {renames.get(key, key): value for key, value in settings.items()}
-
-    return [replace(run, settings=respelled(run.settings)) for run in runs]
-
-
 def _read(folder: Path, name: str, metric: Metric) -> Run:
     config, result, identity = _records(folder)
     settings = {"experiment": str(config["experiment"]), "seed": config["seed"]}
-    settings |= dict(leaves(upgraded(config, {}), separator="."))
+    stored = config.pop("stored", {})
+    settings |= dict(leaves(stored.get("defaults", {}), separator=".")) | dict(leaves(config, separator="."))
+    debug = (stored.get("typed") or {}).get("debug")
     logged = read_metrics(folder / "metrics.csv")
     rows = [row for row in logged if metric.column in row]
     columns = {"updates": "step", "steps": "env_steps", "returns": metric.column}
@@ -171,20 +158,13 @@ def _read(folder: Path, name: str, metric: Metric) -> Run:
     known = np.array(sorted({0.0: 0.0, **times}.items())).T
     evaluations["minutes"] = np.interp(evaluations["updates"], known[0], known[1], right=np.nan) / 60
     code = None if identity else _code(folder)
-    run = Run(name, settings, result, evaluations, is_timed, code, metric, _debug(folder), identity)
+    run = Run(name, settings, result, evaluations, is_timed, code, metric, debug, identity)
     run.anchors  # noqa: B018  damaged ones are found here, where the run can be left out
     return run
 
 
 def _json(path: Path) -> Any:
     return parse_json(path.read_bytes(), path.name) if path.exists() else None
-
-
-def _debug(folder: Path) -> str | None:
-    with suppress(UserError, ValueError, TypeError, KeyError, IndexError):
-        found = re.search(r" debug=(?!null\b)(\w+)", _json(folder / "provenance.json")["starts"][0]["command"])
-        return found[1] if found else None
-    return None
 
 
 def _code(folder: Path) -> str | None:

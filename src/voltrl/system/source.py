@@ -17,8 +17,7 @@ from voltrl.system.imports import files_on_the_way, is_library
 _NAMES_A_CLASS = re.compile(r"(?P<module>[A-Za-z_][\w.]*)(:.+|\.[A-Z]\w*)")
 _STACK = ("torch", "torchrl", "tensordict", "pytorch_lightning", "gymnasium", "numpy", "hydra", "__main__")
 _LEARNS_NOTHING = tuple(
-    f"voltrl.{package}."
-    for package in ("cli", "report", "export", "evaluation", "checkpoint", "graphs", "system", "compat")
+    f"voltrl.{package}." for package in ("cli", "report", "export", "evaluation", "checkpoint", "graphs", "system")
 )
 
 

@@ -4,7 +4,6 @@ from typing import Any, NoReturn
 
 from voltrl.algorithms.gac.module import GAC
 from voltrl.algorithms.gac.reward_file import is_reward_file, reward_of, unpack
-from voltrl.compat.old_env import upgraded_env
 from voltrl.core import Algorithm, Spec
 from voltrl.core.reading import settled
 from voltrl.errors import UserError, require
@@ -24,7 +23,7 @@ def arguments(content: dict[str, Any], path: object) -> dict[str, Any]:
 
 
 def environment(content: dict[str, Any]) -> dict[str, Any] | None:
-    return upgraded_env(content.get("voltrl_reward", {}).get("env"))
+    return unpack(content, "The reward").get("env")
 
 
 def initialize(model: Algorithm, content: dict[str, Any], path: object) -> None:

@@ -8,8 +8,7 @@ import torch
 
 from voltrl.algorithms.gac.reward import Reward
 from voltrl.checkpoint.format import PathLike, as_checkpoint, read_content, write_tensors
-from voltrl.checkpoint.from_1_methods import upgrade_encoders
-from voltrl.checkpoint.migrations import with_reading
+from voltrl.checkpoint.migrations import upgrade_reward
 from voltrl.checkpoint.networks import building_for
 from voltrl.core import Box, EnvConfig, Spec
 from voltrl.core.reading import settled
@@ -51,7 +50,7 @@ def reward_of(content: Any, path: object, spec: Spec | None) -> Reward:
             f"{path} is a reward of {inputs} observation and action values, and this task has {spec}.",
         )
     else:
-        own = Spec.from_dict(with_reading(saved["spec"], Reward))
+        own = Spec.from_dict(saved["spec"])
         require(spec in (None, own), f"{path} is for other spaces or action bounds: {own}. This task has {spec}.")
         spec = own
     with torch.random.fork_rng(devices=[]), building_for(saved):
@@ -75,8 +74,7 @@ def unpack(content: Any, path: object) -> dict[str, Any]:
     if is_reward_file(content):
         saved = content["voltrl_reward"]
         require(saved["format"] <= FORMAT_VERSION, f"{path} comes from a newer release: upgrade voltrl.")
-        if saved["format"] == 1:
-            upgrade_encoders(saved.get("networks", {}), saved.get("encoder", {}))
+        upgrade_reward(saved)
         return saved
     header, prefix = as_checkpoint(content, str(path))["voltrl"], "reward.network."
     weights = {k.removeprefix(prefix): v for k, v in content.get("state_dict", {}).items() if k.startswith(prefix)}

@@ -9,8 +9,6 @@ from voltrl.checkpoint.format import Checkpoint
 from voltrl.cli.config.build import build_env, overlay_env
 from voltrl.cli.config.compose import Config
 from voltrl.cli.run.devices import matmul_precision
-from voltrl.compat.aliases import ADDED_KEYS
-from voltrl.compat.old_env import upgraded_env
 from voltrl.core import EnvConfig, Policy
 from voltrl.data.rescaled import in_bounds_of
 from voltrl.envs import env_for_spec, env_spec
@@ -21,7 +19,7 @@ from voltrl.loading import policy_of, read_weights
 def choose_env(node: Config, checkpoint: Checkpoint) -> EnvConfig:
     """Return the environment that `env.id` names, or else the checkpoint's. The user's `env` keys apply on top."""
     if node["id"] == "auto":
-        node = overlay_env(upgraded_env(checkpoint.get("run", {}).get("env")), node)
+        node = overlay_env(checkpoint.get("run", {}).get("env"), node)
     if (env := build_env(node)) is None:
         raise UserError(
             "There is no environment to act in. Set env.id to the task or the task set, such as Hopper-v4, "
@@ -36,7 +34,7 @@ def model_settings(model: Config, mpc: bool | None) -> Config:
 
 def acting_precision(typed: str | None, checkpoint: Checkpoint) -> AbstractContextManager[None]:
     """Use the matrix precision that the user gave, or else the one that the checkpoint was trained with."""
-    trained = {**ADDED_KEYS, **checkpoint.get("run", {}).get("layout", {})}["matmul_precision"]
+    trained = checkpoint["run"]["layout"]["matmul_precision"] if "run" in checkpoint else "highest"
     return matmul_precision(typed or trained, is_typed=typed is not None)
 
 

@@ -16,7 +16,7 @@ from voltrl.system.console import label_lines
 
 def run(config: Config, given: Given, *, apart: bool = False) -> None:
     """With `apart`, even a single rank runs in its own process, so that its crash is raised as an ordinary error."""
-    given.settings = learning_settings(config, given)
+    given.settings = learning_settings(config)
     settle_budget(config, given)
     if started_ranks() is not None:
         return _run_rank(config, given)

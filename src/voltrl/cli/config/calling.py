@@ -4,8 +4,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from voltrl.cli.config.compose import Config
-from voltrl.compat.aliases import ADDED_ARGUMENTS
-from voltrl.compat.old_arguments import spelled_for
 from voltrl.system.arguments import checked, parameters_of
 
 T = TypeVar("T")
@@ -14,9 +12,6 @@ T = TypeVar("T")
 def call(function: Callable[..., T], values: Config, prefix: str = "", **extra: Any) -> T:
     """Call `function` with `values`, converted to the annotated types. Those of `extra` that it takes are added."""
     annotations, takes_any = parameters_of(function)
-    values = spelled_for(function, annotations, values)
-    unset = {name for name, default in ADDED_ARGUMENTS.items() if values.get(name, default) == default}
-    values = {name: value for name, value in values.items() if name in annotations or name not in unset or takes_any}
     known = dict.fromkeys(values if takes_any else (), Any) | annotations
     return function(
         **checked(values, known, function.__name__, prefix),

@@ -16,7 +16,7 @@ import yaml
 from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from voltrl.cli.config import families  # noqa: F401  it registers ${for_data:…}
@@ -24,7 +24,6 @@ from voltrl.cli.config.overrides import split_arguments, typed_values
 from voltrl.cli.config.search_path import config_dirs, replacements, user_folders_first
 from voltrl.cli.config.secrets import references_in
 from voltrl.cli.config.yaml_files import check_top_level, read_text
-from voltrl.compat.old_keys import adopt_old_keys
 from voltrl.errors import UserError, did_you_mean, did_you_mean_setting, require
 from voltrl.system import trust, variables
 from voltrl.system.arguments import convert
@@ -128,15 +127,14 @@ def run_with_config(
         del own["defaults"]
         known = [*own, *_groups(), "mpc"]
         try:
-            needed = [key for key in (*own, *_NEEDED) if key in given and not found_at(unresolved, key.split("."))]
-            require(not needed, f"{', '.join(needed)} cannot be deleted. Leave it out, or give it a value.")
+            needed = [key for key in _NEEDED if key in given and not found_at(unresolved, key.split("."))]
+            needed += [key for key in own if key not in unresolved]
+            require(not needed, f"{', '.join(needed)} cannot be deleted. See {CONFIGS / command}.yaml for its value.")
             for key in ("model", "data", "env", "trainer"):
                 require(isinstance(unresolved.get(key, {}), dict), f"{key} is a group of settings, not one value.")
-            with open_dict(composed):  # a user's copy of configs/ may be older than some of these keys
-                composed.update({key: value for key, value in own.items() if key not in unresolved})
             check_top_level(unresolved, known, given)
             _require_our_folder()
-            config = _resolve(composed, given)
+            config = _resolve(composed)
             # A checkpoint could name its module after a path that the user must type, such as model.ckpt.
             given.texts = [(key, text) for key, text in texts_in(config) if not os.path.exists(text)]
             given.references = references_in(composed, config)
@@ -226,18 +224,11 @@ def _groups() -> list[str]:
     return [path.name for path in CONFIGS.iterdir() if path.is_dir()]
 
 
-def _resolve(composed: DictConfig, given: Given) -> Config:
-    model = cast(Config, OmegaConf.to_container(composed)).get("model")
-    if old_keys := adopt_old_keys(model, given) if isinstance(model, dict) and "_target_" in model else []:
-        with open_dict(composed):
-            composed.model = model
+def _resolve(composed: DictConfig) -> Config:
     try:
-        config = cast(Config, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+        return cast(Config, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-    for key in old_keys:
-        config["model"].pop(key, None)
-    return config
 
 
 def _explain(error: Exception, command: str, flags: list[str], overrides: list[str]) -> str:

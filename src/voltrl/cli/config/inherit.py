@@ -9,9 +9,6 @@ from voltrl.checkpoint.references import importer_for
 from voltrl.cli.config.build import require_data, target_of
 from voltrl.cli.config.compose import Config, Given
 from voltrl.cli.config.rules import is_same
-from voltrl.compat.old_arguments import spelled_like
-from voltrl.compat.old_env import upgraded_env
-from voltrl.compat.old_keys import spellings
 from voltrl.core import Algorithm, DataModule
 from voltrl.errors import require
 from voltrl.paths import user_path
@@ -59,8 +56,8 @@ def _from_file(config: Config, given: Given) -> dict[str, Any]:
         data = {}  # the saved data settings were for another dataset
     elif data.get("select") == "random" and data.get("select_seed") is None:
         data["select_seed"] = run["seed"]
-    saved = {"model": spelled_like(config["model"], content["voltrl"]["arguments"]), "data": data}
-    values = _by_key(saved | _env_to_keep(upgraded_env(run.get("env")), config, given))
+    saved = {"model": content["voltrl"]["arguments"], "data": data}
+    values = _by_key(saved | _env_to_keep(run.get("env"), config, given))
     values = {key: value for key, value in values.items() if _matches(key, config["inherit"])}
     if not any(key.startswith(("model.", "data.")) for key in values):
         return {key: value for key, value in values.items() if key in ours}
@@ -104,5 +101,4 @@ def _by_key(config: Config) -> dict[str, Any]:
 
 
 def _matches(key: str, patterns: list[str]) -> bool:
-    patterns = [each for pattern in patterns for each in spellings(pattern)]
     return any(fnmatchcase(key, p) for p in patterns) and not any(fnmatchcase(f"!{key}", p) for p in patterns)

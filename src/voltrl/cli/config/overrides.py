@@ -12,7 +12,6 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from voltrl.compat.old_keys import accepted
 from voltrl.errors import require
 from voltrl.limits import MAX_JOBS, MAX_NESTING, too_deep
 
@@ -54,7 +53,7 @@ def split_arguments(command: str, arguments: Sequence[str]) -> tuple[list[str], 
     require("hydra.run.dir" not in typed_values(words), "hydra.run.dir does not apply here. Set run_dir.")
     if "hydra/sweeper=optuna" not in overrides:  # a study tries only some of the combinations
         _require_few_jobs(overrides)
-    return flags, [word for override in overrides for word in accepted(override)]
+    return flags, overrides
 
 
 def swept_in_file(params: dict[str, str]) -> dict[str, str]:

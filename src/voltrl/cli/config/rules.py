@@ -7,18 +7,24 @@ from voltrl.errors import require
 from voltrl.system.variables import concealed
 
 BUDGET = ("env_steps", "trainer.max_steps", "data.env_steps")
-BOOKKEEPING = ("run_dir", "run_id", "ckpt_path", "inherit", "inherited", "objective", "trust", "accept_changes")
+BOOKKEEPING = (
+    "run_dir",
+    "run_id",
+    "ckpt_path",
+    "inherit",
+    "inherited",
+    "stored",
+    "objective",
+    "trust",
+    "accept_changes",
+)
 
 _FOLLOW_THE_COMMAND = ("trainer.", "logger", "video", "callbacks", "data.storage", "env.workers", "baseline_seconds")
 _CHANGE_THE_RUN = ("trainer.gradient_clip_", "trainer.accumulate_grad_batches", "trainer.overfit_batches")
-STAY_AS_TYPED = (
-    *("callbacks.checkpoints.monitor", "callbacks.checkpoints.mode", "callbacks.checkpoints.keep"),
-    *("env.autoreset_mode", "env.final_obs", "data.strict"),
-)
-"""These may be typed anew. Leaving one out keeps it, since the recipe's value would lose a file or misread a step."""
 _CHANGE_IF_TYPED = (
     *BUDGET,
-    *STAY_AS_TYPED,
+    *("callbacks.checkpoints.monitor", "callbacks.checkpoints.mode", "callbacks.checkpoints.keep"),
+    *("env.autoreset_mode", "env.final_obs", "data.strict"),
     *("trainer.precision", "matmul_precision", "compile", "trainer.log_every_n_steps", "data.eval_"),
     *("callbacks.evaluation.episodes", "callbacks.evaluation.num_envs", "callbacks.evaluation.max_length"),
 )
@@ -47,20 +53,15 @@ def budget(config: Config) -> tuple[int | None, int]:
     return config["env_steps"], config["trainer"]["max_steps"]
 
 
-def learning_settings(config: Config, given: Given) -> dict[str, Any]:
-    """Return the settings that decide what a run learns, by dotted key. A run's identity has its callbacks apart.
-
-    A budget or a precision counts if it is the recipe's. One that the user types changes the run that is there.
-    """
-    untyped = {"trainer.precision", "matmul_precision", "inherit"} - given
-    if not given & set(BUDGET):
-        untyped |= set(BUDGET)
-    return {key: value for key, value in flatten(concealed(config)).items() if key in untyped or not is_incidental(key)}
+def learning_settings(config: Config) -> dict[str, Any]:
+    """Return the settings that decide what a run learns, by dotted key. A run's identity has its callbacks apart."""
+    counted = {*BUDGET, "trainer.precision", "matmul_precision", "inherit"}
+    return {key: value for key, value in flatten(concealed(config)).items() if key in counted or not is_incidental(key)}
 
 
 def is_incidental(key: str) -> bool:
     """Whether a run may continue with another value of this setting."""
-    may_change = key in BOOKKEEPING or key.startswith((*_FOLLOW_THE_COMMAND, *_CHANGE_IF_TYPED))
+    may_change = key.partition(".")[0] in BOOKKEEPING or key.startswith((*_FOLLOW_THE_COMMAND, *_CHANGE_IF_TYPED))
     return may_change and not key.startswith(_CHANGE_THE_RUN)
 
 

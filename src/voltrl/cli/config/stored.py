@@ -3,14 +3,15 @@
 A change to the run's recipe, or to one of voltrl's defaults, therefore does not affect the run.
 """
 
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from voltrl.checkpoint.migrations import FORMAT_VERSION
 from voltrl.cli.config.build import default_settings, require_data, target_of
 from voltrl.cli.config.compose import Config, Given
-from voltrl.cli.config.rules import BOOKKEEPING, BUDGET, STAY_AS_TYPED, follows_the_command, is_incidental, is_same
-from voltrl.compat.old_arguments import upgraded
+from voltrl.cli.config.rules import BOOKKEEPING, BUDGET, follows_the_command, is_incidental, is_same
 from voltrl.core import Algorithm, DataModule
 from voltrl.errors import require
 from voltrl.system.imports import load_class
@@ -24,34 +25,24 @@ class StoredSettings:
     """Reconciles the stored settings of the run at `where` with the `config` and `given` keys of a new command.
 
     Args:
-        earlier: What the user typed when the run last started, if that is known.
         callbacks: The names of the run's callbacks that may change what it learns. They stay, as its model does.
     """
 
-    def __init__(
-        self,
-        stored: Config,
-        where: Path,
-        config: Config,
-        given: Given,
-        earlier: dict[str, str] | None,
-        callbacks: Sequence[str] = (),
-    ) -> None:
-        self._callbacks = [f"callbacks.{name}" for name in callbacks]
-        staying = tuple(f"{key}." for key in (*self._callbacks, *STAY_AS_TYPED))
-        earlier = earlier and {key: value for key, value in earlier.items() if not f"{key}.".startswith(staying)}
+    def __init__(self, stored: Config, where: Path, config: Config, given: Given, callbacks: Sequence[str]) -> None:
         require_same_experiment(stored, config, where)
         require(
-            all(isinstance(stored.get(section), dict) for section in ("model", "data", "env", "trainer"))
+            all(isinstance(stored.get(section), dict) for section in ("model", "data", "env", "trainer", "stored"))
             and isinstance(stored.get("inherited", []), list),
             f"{where} has damaged settings. Start a new run from its weights with init_from=.",
         )
-        self._stored, self._where = upgraded(stored, config), where
-        self._typed = _typed_keys(config, given, earlier) - _typed_in_vain(stored, self._stored, config, given, earlier)
+        self._stored, self._where = stored, where
+        self._callbacks = [f"callbacks.{name}" for name in callbacks]
+        self._typed = _typed_keys(config, given, stored["stored"]["typed"])
         self.kept: dict[str, str] = {}
         """Describes both values of each setting that keeps its stored value although the new config has another."""
         for section in _CLASSES:
-            self._stored = {**self._stored, section: self._with_own_class(section, config[section])}
+            node = self._with_own_class(section, config[section])
+            self._stored = {**self._stored, section: self._changed_defaults(section, node, config[section]) | node}
 
     def applied_to(self, config: Config, *, with_env: bool) -> Config:
         """Return the config, with the stored value of each setting that the user did not type.
@@ -63,7 +54,7 @@ class StoredSettings:
             inherited = {name: value for name, value in stored["env"].items() if self._is_inherited(f"env.{name}")}
             stored["env"] = {**config["env"], **inherited}
         merged = self._merge(_with_defaults(stored, like=config), config, "")
-        return merged | {key: self._stored[key] for key in ("inherited",) if key in self._stored}
+        return merged | {key: self._stored[key] for key in ("inherited", "stored") if key in self._stored}
 
     def changes(self, config: Config) -> list[str]:
         return check_changes(self._stored, config, self._where)
@@ -88,6 +79,14 @@ class StoredSettings:
             self.kept[key] = "{}, not {}".format(*_shown(stored, new))
         return require_data(stored, key, self._where)
 
+    def _changed_defaults(self, section: str, node: Config, ours: Config) -> Config:
+        """Return the arguments that the run left at a default which its class no longer has."""
+        if node.get("_target_") != ours.get("_target_") and {section, f"{section}._target_"} & self._typed:
+            return {}  # another class is refused, and the stored one is never looked up
+        today, then = default_settings(section, node), self._stored["stored"]["defaults"][section]
+        changed = {name: value for name, value in then.items() if not is_same(today.get(name, value), value)}
+        return require_data(changed, section, self._where)
+
     def _is_inherited(self, key: str) -> bool:
         return ".".join(key.split(".")[:2]) in self._stored.get("inherited", ())
 
@@ -111,12 +110,12 @@ def require_same_experiment(stored: Config, config: Config, where: Path) -> None
 def check_changes(stored: Config, config: Config, where: Path) -> list[str]:
     """Describe the settings that differ from the stored ones. Refuse those that would make it another run."""
     require_same_experiment(stored, config, where)
-    stored = upgraded(stored, config)
     old, new = _with_defaults({**config, **stored}, like=config), _with_defaults(config, like=stored)
-    changed = [change for change in differences(old, new) if change[0] not in (*BOOKKEEPING, "data.env_steps")]
+    changed = [change for change in differences(old, new) if not _is_bookkeeping(change[0])]
     refused = [
         (key, was, now) for key, was, now in changed if not (is_incidental(key) or _is_moved_dataset(key, was, now))
     ]
+    refused = [change for change in refused if change[0].endswith("._target_")] or refused  # the rest follows from it
     lines = "".join("\n  {} is {}, but was {}".format(key, *_shown(now, was)) for key, was, now in refused[:8])
     more = f"\n  and {len(refused) - 8} more" if len(refused) > 8 else ""
     advice = f"To continue this run, set them back. {_NEW_RUN}"
@@ -135,36 +134,31 @@ def differences(old: Config, new: Config, prefix: str = "") -> Iterator[tuple[st
             yield f"{prefix}{name}", was, now
 
 
-def _typed_keys(config: Config, given: Given, earlier: dict[str, str] | None) -> set[str]:
-    """Return the keys that this command sets.
-
-    If a setting may change and was typed last time, then leaving it out sets it back to the recipe's value.
-    """
-    last = {"debug": given.values.get("debug")} if earlier is None else earlier
+def _typed_keys(config: Config, given: Given, first: dict[str, str] | None) -> set[str]:
+    """Return the keys that this command sets. A group that it chooses as the run's `first` command did sets none."""
     groups = {"debug", "model", "data", "env", "trainer", "callbacks"}
-    typed = {key for key in given if key not in groups or last.get(key) != given.values[key]}
-    typed |= {key for key in last if is_incidental(key) and key not in given}
+    typed = {key for key in given if key not in groups or (first is not None and first.get(key) != given.values[key])}
     typed |= set(BUDGET) if typed & set(BUDGET) else set()
     return typed | set(config) if "debug" in typed else typed
 
 
-def _typed_in_vain(
-    stored: Config, today: Config, config: Config, given: Given, earlier: dict[str, str] | None
-) -> set[str]:
-    """Return the `env` keys that the first release ignored, and that the run's own command still has.
-
-    `today` is the stored config without their values. Once the run has been saved again, `stored` lacks them too.
-    """
-    keys = [key for key in given if key.startswith("env.") and not today["env"].get(key.split(".")[1], True)]
-    return {
-        key
-        for key in keys
-        if not is_incidental(key)
-        and (
-            (earlier or {}).get(key) == given.values[key]
-            or is_same(*(each["env"].get(key.split(".")[1]) for each in (stored, config)))
-        )
+def record_of(config: Config, given: Given) -> Config:
+    """Return what a new run stores beside its settings: its command, and the arguments that those leave out."""
+    defaults = {
+        section: {
+            name: json.loads(json.dumps(value))
+            for name, value in default_settings(section, config[section]).items()
+            if name not in (*config[section], "spec", "env", "seed") and _is_plain(value)
+        }
+        for section in _CLASSES
     }
+    return {"format": FORMAT_VERSION, "typed": given.values, "defaults": defaults}
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, float, str)
 
 
 def _with_defaults(config: Config, like: Config) -> Config:
@@ -177,6 +171,10 @@ def _with_defaults(config: Config, like: Config) -> Config:
             defaults = default_settings(section, node)
             filled[section] = {name: defaults[name] for name in other if name in defaults} | node
     return filled
+
+
+def _is_bookkeeping(key: str) -> bool:
+    return key.partition(".")[0] in BOOKKEEPING or key == "data.env_steps"
 
 
 def _is_moved_dataset(key: str, was: Any, now: Any) -> bool:

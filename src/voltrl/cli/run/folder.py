@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from voltrl.checkpoint.format import Checkpoint, DamagedCheckpointError, read_checkpoint
 from voltrl.cli.config.compose import Config, Given
-from voltrl.cli.run.text_files import stored_config, typed_at_starts
+from voltrl.cli.run.text_files import stored_config
 from voltrl.errors import UserError, require
 from voltrl.identity import Identity
 from voltrl.paths import user_path
@@ -35,14 +35,12 @@ class FoundRun:
     Attributes:
         checkpoint: The checkpoint to continue from, if any. `updates` is its update count, and `run` its "run" entry.
         own: The config of the run in `folder`, or an empty one.
-        typed: What the user typed when the run last started, if that is known.
         replaces_last: Whether `checkpoint` stands in for a damaged `last.ckpt`.
     """
 
     folder: Path
     run_id: str
     own: Config
-    typed: dict[str, str] | None
     checkpoint: Path | None = None
     updates: int = 0
     run: dict[str, Any] | None = None
@@ -72,8 +70,11 @@ def find_run(config: Config, given: Given, cleanup: ExitStack) -> FoundRun:
     _lock(folder, cleanup)
     last = folder / "checkpoints" / "last.ckpt"
     latest = _read_last(last, chosen) if last.exists() else None
-    own = (latest and latest["run"]["config"]) or stored_config(folder)
-    if not (own or typed_at_starts(folder) or Identity.read(folder) or (chosen and run_of(chosen) == folder.resolve())):
+    written = stored_config(folder)
+    own = (latest and latest["run"]["config"]) or written
+    if written and isinstance(own.get("stored"), dict) and own["stored"].get("typed") is None:
+        own["stored"]["typed"] = written["stored"]["typed"]  # a checkpoint alone does not always have it
+    if not (own or Identity.read(folder) or (chosen and run_of(chosen) == folder.resolve())):
         names = ", ".join(name for name in _OUTPUTS if _holds_anything(folder / name))
         require(not names, f"{folder} has {names}, which no `voltrl train` wrote. Give another run_dir.")
     if latest:
@@ -84,10 +85,7 @@ def find_run(config: Config, given: Given, cleanup: ExitStack) -> FoundRun:
         )
     source = last if latest else _without_last(folder, chosen, own)
     checkpoint = latest or (source and _read_resumable(source))
-    starts = typed_at_starts(folder) or (typed_at_starts(run_of(source)) if source else [])
-    found = FoundRun(
-        folder, "", own, starts[-1] if starts else None, source, replaces_last=last.exists() and not latest
-    )
+    found = FoundRun(folder, "", own, source, replaces_last=last.exists() and not latest)
     if checkpoint:
         found.updates, found.run = checkpoint["global_step"], checkpoint["run"]
         found.own = own or (found.stored if found.is_own_checkpoint else {})
@@ -139,8 +137,9 @@ def _slurm_folder(stem: str, config: Config, given: Given) -> Path:
     if named.exists() or not int(os.environ.get("SLURM_RESTART_COUNT") or 0):
         return named
     others = [folder for folder in sorted(named.parent.glob("*")) if folder.name[:-6] == named.name[:-6]]
-    same_command = [folder for folder in others if typed_at_starts(folder)[:1] == [given.values]]
-    return next((folder for folder in same_command if stored_config(folder).get("seed") == config["seed"]), named)
+    stored = {folder: theirs for folder in others if (theirs := stored_config(folder))}
+    ours = given.values, config["seed"]
+    return next((folder for folder, run in stored.items() if (run["stored"]["typed"], run["seed"]) == ours), named)
 
 
 def _lock(folder: Path, cleanup: ExitStack) -> None:

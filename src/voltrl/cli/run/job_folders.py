@@ -6,9 +6,8 @@ import re
 from pathlib import Path
 
 from voltrl.cli.config.compose import Config, Given, found_at
-from voltrl.cli.config.rules import is_incidental, is_same, learning_settings
-from voltrl.cli.run.text_files import stored_config, typed_at_starts
-from voltrl.compat.old_arguments import upgraded
+from voltrl.cli.config.rules import BUDGET, is_incidental, is_same, learning_settings
+from voltrl.cli.run.text_files import stored_config
 from voltrl.errors import require
 from voltrl.identity import Identity, next_version, versions_of
 from voltrl.paths import user_path
@@ -43,7 +42,9 @@ def _has_these_settings(folder: Path, config: Config, given: Given) -> bool:
     """A run without an identity is taken for its job's, and continues on its stored settings."""
     if (identity := Identity.read(folder)) is None or not (stored := stored_config(folder)):
         return True
-    ours, theirs = json.loads(json.dumps(learning_settings(config, given), default=repr)), identity.settings
+    ours, theirs = json.loads(json.dumps(learning_settings(config), default=repr)), identity.settings
+    for key in BUDGET if given & set(BUDGET) else ():  # a budget that is typed extends the run that is there
+        ours.pop(key, None)
     spelled_once = [key for key in ours.keys() ^ theirs.keys() if not is_incidental(key)]
     return all(is_same(ours[key], theirs[key]) for key in ours.keys() & theirs.keys()) and all(
         _has_same_value(key, stored, config) for key in spelled_once
@@ -81,20 +82,18 @@ def _defining(typed: dict[str, str], swept: set[str]) -> dict[str, str]:
 
 def _is_same_job(folder: Path, config: Config, given: Given, swept: set[str]) -> bool:
     """Whether the folder's run has this job's value for each setting that only one of the two commands spells out."""
-    theirs = next(iter(typed_at_starts(folder)), None)
+    stored = stored_config(folder)
+    theirs = stored["stored"]["typed"] if stored else None
     experiment = str(config["experiment"])
     if theirs is None or folder.name not in [job_name(experiment, theirs, keys) for keys in (swept, set())]:
         return False  # a sweep like this one did not make the folder
     ours, theirs = _defining(given.values, swept), _defining(theirs, swept)
     if any(ours[key] != theirs[key] for key in ours.keys() & theirs.keys()):
         return False
-    if not (stored := stored_config(folder)):
-        return False
     # init_from or a dataset may yet decide a value that this command leaves out.
     undecided = [*stored.get("inherited", []), *["env"] * ("data.dataset" in given)]
     if any(f"{key}.".startswith(f"{other}.") for key in theirs.keys() - ours.keys() for other in undecided):
         return False
-    stored = upgraded(stored, config)
     changeable = {key for key in ours if is_incidental(key) and key != "ckpt_path"}  # its budget may have grown since
     return all(_has_same_value(key, stored, config) for key in (ours.keys() ^ theirs.keys()) | changeable)
 

@@ -9,8 +9,8 @@ from pydantic import NonNegativeFloat
 from voltrl.cli.config.build import build_env, overlay_env
 from voltrl.cli.config.compose import Config, Given
 from voltrl.cli.config.inherit import inherit
-from voltrl.cli.config.rules import BUDGET, budget, is_incidental
-from voltrl.cli.config.stored import StoredSettings, check_changes, differences
+from voltrl.cli.config.rules import budget, is_incidental
+from voltrl.cli.config.stored import StoredSettings, check_changes, differences, record_of
 from voltrl.cli.run.folder import FoundRun, run_of
 from voltrl.cli.run.run_identity import identify
 from voltrl.cli.run.source_copy import copy_source
@@ -50,10 +50,11 @@ def plan_run(config: Config, given: Given, found: FoundRun) -> Plan:
     config = {**config, "run_dir": str(found.folder), "run_id": found.run_id, "ckpt_path": origin}
     if not found.stored:
         config = settle_env(inherit(config, given), given)
+        config["stored"] = record_of(config, given)
         plan = Plan(config, found, identify(config, given, found))
     else:
-        typed, callbacks = _typed_earlier(config, found), found.identity.callbacks if found.identity else ()
-        stored = StoredSettings(found.stored, source or found.folder, config, given, typed, callbacks)
+        callbacks = found.identity.callbacks if found.identity else ()
+        stored = StoredSettings(found.stored, source or found.folder, config, given, callbacks)
         config = settle_env(with_types(stored.applied_to(config, with_env=False)), given)
         config = stored.applied_to(config, with_env=True)
         if is_branch and found.own:  # a checkpoint from elsewhere must not bring another run into this folder
@@ -135,13 +136,6 @@ def repair_folder(found: FoundRun) -> None:
 def _write_config(folder: Path, config: Config) -> None:
     text = yaml.safe_dump(concealed(config), sort_keys=False, allow_unicode=True)
     write_file(folder / "config.yaml", text.encode())
-
-
-def _typed_earlier(config: Config, found: FoundRun) -> dict[str, str] | None:
-    """Return what the user typed last time. Leaving out a budget restores the recipe's, unless the run is past it."""
-    if found.typed is None or not _is_past_budget(found, config):
-        return found.typed
-    return {key: value for key, value in found.typed.items() if key not in BUDGET}
 
 
 def _notes_on(kept: dict[str, str]) -> list[str]:

@@ -1,14 +1,13 @@
 """A run folder's text files are copies of what its checkpoint holds, so these readers allow any of them to be lost."""
 
-import shlex
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from voltrl.checkpoint.migrations import upgrade_config
 from voltrl.cli.config.compose import Config
-from voltrl.cli.config.overrides import typed_values
 from voltrl.errors import UserError
 from voltrl.limits import MAX_STORED_NESTING, parse_json, parse_yaml
 from voltrl.system.variables import from_file
@@ -23,7 +22,9 @@ def stored_config(folder: Path) -> Config:
     with suppress(*_UNREADABLE):
         config = parse_yaml((folder / "config.yaml").read_bytes(), folder, MAX_STORED_NESTING)
         if config.keys() >= _CONFIG_KEYS:
-            return from_file(config, folder / "config.yaml")
+            config = from_file(config, folder / "config.yaml")
+            upgrade_config(config, folder)
+            return config
     return {}
 
 
@@ -34,15 +35,3 @@ def stored_result(folder: Path) -> dict[str, Any]:
         if result.keys() >= _RESULT_KEYS:
             return result
     return {}
-
-
-def typed_at_starts(folder: Path) -> list[dict[str, str]]:
-    """Return what the user typed to start the run and at each resume, as far as `provenance.json` records it."""
-    with suppress(*_UNREADABLE):
-        starts = parse_json((folder / "provenance.json").read_bytes(), folder)["starts"]
-        return [typed_in(start["command"]) for start in starts]
-    return []
-
-
-def typed_in(command: str) -> dict[str, str]:
-    return typed_values(word for word in shlex.split(command) if word[:1] == "~" or ("=" in word and word[0] != "-"))

@@ -10,6 +10,7 @@ from typing import Any
 from hydra.core.override_parser.types import Override
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
+from voltrl.checkpoint.migrations import without_added_settings
 from voltrl.cli.config.compose import Config, flatten
 from voltrl.cli.config.overrides import quoted
 from voltrl.cli.config.rules import follows_the_command
@@ -53,7 +54,9 @@ class Space:
     def identity(self, config: Config, direction: str) -> str:
         """Trials with the same identity can be compared. Devices, logging and the like are no part of it."""
         kept = {
-            key: value for key, value in flatten(config).items() if key == "objective" or not follows_the_command(key)
+            key: value
+            for key, value in without_added_settings(flatten(config)).items()
+            if key == "objective" or not (follows_the_command(key) or key.startswith("callbacks.checkpoints."))
         }
         parts = [kept, {key: repr(each) for key, each in self.distributions.items()}, sorted(self.seeds), direction]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:6]

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from voltrl.compat.old_env import upgraded_env
+from voltrl.checkpoint.migrations import upgrade_env
 from voltrl.core.env_config import EnvConfig
 from voltrl.core.spec import Spec
 from voltrl.errors import UserError, require
@@ -23,6 +23,7 @@ def load(text: str, file: object) -> tuple[Spec | None, EnvConfig | None]:
         is_known = header.get("format", 0) <= FORMAT_VERSION
         require(is_known, f"{file} comes from a newer release. Upgrade voltrl to read it.")
         spec = Spec.from_dict(header["spec"], file) if "spec" in header else None
-        return spec, EnvConfig(**upgraded_env(header["env"])) if header.get("env") else None
+        upgrade_env(header.get("env"))
+        return spec, EnvConfig(**header["env"]) if header.get("env") else None
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise UserError(f"{file} has a damaged voltrl header ({error!r}). Collect it again.") from None

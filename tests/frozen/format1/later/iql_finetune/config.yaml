@@ -1,0 +1,154 @@
+experiment: iql_finetune
+seed: 0
+env_steps: null
+run_dir: iql_finetune
+ckpt_path: null
+init_from: iql/checkpoints/last.ckpt
+inherit:
+- env.*
+- model.*
+- data.*
+- '!model.actor_lr_decay'
+- '!data.env_steps'
+- '!data.eval_every'
+- '!data.storage'
+optimizers: {}
+compile: false
+matmul_precision: highest
+video: false
+baseline_seconds: 0.0
+objective: eval/return_mean
+run_id: 81f7a5e5d36d
+model:
+  encoder: auto
+  encoder_pretrained: null
+  encoder_frozen: false
+  encoder_lr: null
+  text_encoder: sentence-transformers/all-MiniLM-L6-v2
+  read_as: null
+  _target_: voltrl.algorithms.iql.IQL
+  width: 4
+  layers: 2
+  lr: 0.001
+  discount: 0.99
+  expectile: 0.7
+  inverse_temperature: 3.0
+  reward_scale: null
+  reward_shift: 0.0
+  target_rate: 0.02
+  actor_lr_decay: false
+  standardize: true
+  random_shift: null
+data:
+  columns: {}
+  episode_length: null
+  terminals: null
+  action_units: null
+  num_episodes: null
+  select: null
+  select_seed: null
+  storage: memory
+  generated_steps: 1000
+  env_steps: null
+  num_envs: 1
+  warmup_steps: 20
+  warmup_updates: 0
+  updates_per_step: 1.0
+  capacity: 10000
+  batch_size: 16
+  eval_every: 10
+  _target_: voltrl.data.MixedDataModule
+  dataset: point.hdf5
+  dataset_fraction: 0.5
+  random_warmup: false
+env:
+  id: toy_envs:Point-v0
+  kwargs: {}
+  max_episode_steps: null
+  reference_returns: null
+  entry_point: null
+  wrappers: null
+  action_repeat: null
+  obs: null
+  image_size: null
+  frame_stack: null
+  action_masks: null
+  tasks: null
+  num_levels: null
+  start_level: null
+  difficulty: null
+  workers: null
+trainer:
+  _target_: pytorch_lightning.Trainer
+  accelerator: auto
+  devices: 1
+  num_nodes: 1
+  strategy: auto
+  precision: 32
+  max_steps: 12
+  log_every_n_steps: 4
+  enable_model_summary: false
+callbacks:
+  evaluation:
+    _target_: voltrl.callbacks.Evaluation
+    episodes: 2
+    num_envs: 10
+    max_length: null
+  video:
+    _target_: voltrl.callbacks.Video
+    enabled: false
+    size: 256
+    max_frames: 1000
+  progress:
+    _target_: voltrl.callbacks.Progress
+  checkpoints:
+    _target_: voltrl.callbacks.Checkpoints
+    every_seconds: 1
+    monitor: eval/return_mean
+    mode: max
+    keep: 0
+logger: {}
+inherited:
+- data.action_units
+- data.batch_size
+- data.columns
+- data.dataset
+- data.episode_length
+- data.generated_steps
+- data.num_episodes
+- data.select
+- data.select_seed
+- data.terminals
+- env.action_masks
+- env.action_repeat
+- env.difficulty
+- env.entry_point
+- env.frame_stack
+- env.id
+- env.image_size
+- env.kwargs
+- env.max_episode_steps
+- env.num_levels
+- env.obs
+- env.reference_returns
+- env.start_level
+- env.tasks
+- env.workers
+- env.wrappers
+- model.discount
+- model.encoder
+- model.encoder_frozen
+- model.encoder_lr
+- model.encoder_pretrained
+- model.expectile
+- model.inverse_temperature
+- model.layers
+- model.lr
+- model.random_shift
+- model.read_as
+- model.reward_scale
+- model.reward_shift
+- model.standardize
+- model.target_rate
+- model.text_encoder
+- model.width
