@@ -121,6 +121,19 @@ def test_an_undeclared_autoreset_mode_is_refused_until_a_setting_declares_it():
     assert (stored, len(stored)) == (true, 3)
 
 
+def test_a_run_goes_on_after_its_autoreset_mode_is_corrected():
+    def collector(mode):
+        config = EnvConfig(OWN[1], {"gives_final": False}, autoreset_mode=mode, final_obs="previous")
+        envs = make_envs(config, 3, is_training=True)
+        return Collector(RandomPolicy(envs.spec), envs, explore=True, seed_of=lambda *_: 0)
+
+    wrong, everyone = collector("NEXT_STEP"), np.arange(3)
+    for _ in range(12):
+        wrong.step(everyone)
+        (right := collector("SAME_STEP")).load_state_dict(wrong.state_dict())
+        assert len(right.step(everyone).reward) == 3
+
+
 def test_a_missing_final_observation_is_refused_unless_the_one_before_may_stand_in():
     settings = ("experiment=sac", f"env.id={OWN[1]}", "data.num_envs=3", "+env.kwargs.gives_final=false")
     with pytest.raises(UserError, match=r"env.final_obs=previous"):

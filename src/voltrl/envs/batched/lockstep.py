@@ -150,7 +150,9 @@ class LockstepEnvs(NativeBatch):
         if not self.is_restored:
             return torch.tensor(self._running)
         self.hidden_state = lost_attributes(state["attributes"], self._env, partial(self._replay_anew, saved))
-        if self._load_episodes(state, self._latest).tolist() != ["observation" in each for each in state["episodes"]]:
+        goes_on = self._load_episodes(state, self._latest).tolist()
+        is_stuck = self._mode == AutoresetMode.SAME_STEP and not (self._running | self._fresh).all()
+        if is_stuck or goes_on != ["observation" in each for each in state["episodes"]]:
             self._running[:] = False  # only a reset of all copies is sure to work
         return torch.tensor(self._running)
 
