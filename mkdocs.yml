@@ -64,6 +64,7 @@ nav:
   - Measurements: [results.md, recipes.md, performance.md]
   - Reference:
       - usage.md
+      - Changelog: changelog.md
       - settings.md
       - api.md
       - environments.md

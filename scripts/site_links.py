@@ -1,4 +1,4 @@
-"""MkDocs hooks that bring the README, and the files that pages link to outside `docs/`, into the site.
+"""MkDocs hooks that bring the README, the changelog and the files that pages link to outside `docs/`, into the site.
 
 A link to `module.py#SAC.critic_loss` opens that file in a checkout. In the site, it leads to that method.
 """
@@ -16,11 +16,13 @@ from mkdocs.structure.files import File, Files
 ROOT = Path(__file__).resolve().parents[1]
 DOCS = ROOT / "docs"
 LINK = re.compile(r"(?<=\]\()(?!https?:)([^)#\s]+)(?:#([^)]+))?(?=\))")
+AT_THE_TOP = {"README.md": "index.md", "CHANGELOG.md": "changelog.md"}
 LANGUAGES = {".py": "python", ".yaml": "yaml"}
 
 
 def on_files(files: Files, config: Any) -> Files:
-    files.append(File.generated(config, "index.md", content=(ROOT / "README.md").read_text(encoding="utf-8")))
+    for name, place in AT_THE_TOP.items():
+        files.append(File.generated(config, place, content=(ROOT / name).read_text(encoding="utf-8")))
     anchors: dict[Path, set[str]] = {}
     for page in files.documentation_pages():
         for name, anchor in LINK.findall(page.content_string):
@@ -64,13 +66,13 @@ def line_of(path: Path, name: str) -> int:
 
 
 def _target(page: File, name: str) -> Path:
-    return ((ROOT if page.src_uri == "index.md" else (DOCS / page.src_uri).parent) / name).resolve()
+    return ((ROOT if page.src_uri in AT_THE_TOP.values() else (DOCS / page.src_uri).parent) / name).resolve()
 
 
 def _place(path: Path) -> str:
     """Return where a file of the repository is in the site."""
     if path.is_relative_to(DOCS):
         return path.relative_to(DOCS).as_posix()
-    if path == ROOT / "README.md":
-        return "index.md"
+    if path.parent == ROOT and path.name in AT_THE_TOP:
+        return AT_THE_TOP[path.name]
     return f"files/{path.relative_to(ROOT).as_posix()}" + ".md" * (path.suffix in LANGUAGES)

@@ -112,9 +112,8 @@ def check_changes(stored: Config, config: Config, where: Path) -> list[str]:
     require_same_experiment(stored, config, where)
     old, new = _with_defaults({**config, **stored}, like=config), _with_defaults(config, like=stored)
     changed = [change for change in differences(old, new) if not _is_bookkeeping(change[0])]
-    refused = [
-        (key, was, now) for key, was, now in changed if not (is_incidental(key) or _is_moved_dataset(key, was, now))
-    ]
+    ignoring_masks = ("env.action_masks", None, False)  # a model that reads masks would not fit the task then
+    refused = [c for c in changed if not (is_incidental(c[0]) or _is_moved_dataset(*c) or c == ignoring_masks)]
     refused = [change for change in refused if change[0].endswith("._target_")] or refused  # the rest follows from it
     lines = "".join("\n  {} is {}, but was {}".format(key, *_shown(now, was)) for key, was, now in refused[:8])
     more = f"\n  and {len(refused) - 8} more" if len(refused) > 8 else ""
