@@ -12,7 +12,7 @@ from voltrl.datasets import download
 
 FOLDERS = (
     *("VOLTRL_DATA_DIR", "VOLTRL_CACHE_DIR", "D4RL_DATASET_DIR", "MINARI_DATASETS_PATH", "XDG_STATE_HOME"),
-    *("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"),
+    *("TORCHINDUCTOR_CACHE_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"),
 )
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)

@@ -1,6 +1,6 @@
 """Whole runs, compiled. `tests/graphs/` has the Python that a step may contain, and the compiler itself.
 
-CI records each family and runs its tapes as they are. Having Inductor compile them takes minutes, and counts as slow.
+CI records each family and runs its tapes as they are. It has Inductor compile PPO, and the others count as slow.
 """
 
 from pathlib import Path
@@ -62,7 +62,9 @@ OTHERS = {
     "dcpg": (2, "env.max_episode_steps=20", *PHASES),
 }
 CASES = [
-    pytest.param(name, backend, marks=[pytest.mark.slow] * (name in OTHERS or backend == "true"))
+    pytest.param(
+        name, backend, marks=[pytest.mark.slow] * (name in OTHERS or (backend == "true" and name != "ppo_hopper"))
+    )
     for name in FAMILIES | OTHERS
     for backend in ("eager", "true")
 ]
@@ -189,7 +191,7 @@ class TestAuto:
 
     def test_evaluation_gives_what_eval_gives(self):
         folder = train("run", *self.RUN)
-        run(["eval", "ckpt_path=run/checkpoints/last.ckpt", "run_dir=evaluated"])
+        run(["eval", "ckpt_path=run/checkpoints/last.ckpt", "run_dir=evaluated", "seed=0"])
         assert result("evaluated")["returns"] == result(folder)["returns"]
         assert len(last_checkpoint(folder)["voltrl"]["compilation"]["policy"]["graphs"]) == 1
 

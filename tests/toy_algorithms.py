@@ -15,7 +15,7 @@ SPEC = Spec(Box((3,)), Discrete(2))
 class FixedData(DataModule):
     """The same eight rows at every update, of which each rank gets its share."""
 
-    spec = SPEC
+    spec, only_observes = SPEC, True
 
     def __init__(self):
         super().__init__(None, batch_size=8, eval_every=7, seed=0)

@@ -16,6 +16,7 @@ from speed.tasks import ACTION_SIZE, STATE_SIZE
 
 class Ticker(pl.Callback):
     laps: Laps
+    only_observes = True
 
     def on_train_batch_end(self, *_: Any) -> None:
         self.laps.tick()

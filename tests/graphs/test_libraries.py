@@ -1,6 +1,7 @@
 """Inductor itself. One function has all that `graphs/rewriting.py` changes, since each library takes 20 seconds."""
 
 import os
+import stat
 import sys
 from contextlib import contextmanager
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from voltrl.graphs import backends, libraries, processor
+from voltrl.graphs import backends, function, libraries, private, processor
 from voltrl.graphs.function import NO_GRAPH, GraphedFunction
 from voltrl.graphs.tape import Tape
 from voltrl.system.threads import keeping_thread_count
@@ -70,7 +71,7 @@ def test_a_library_agrees_with_eager_code_repeats_its_bits_and_is_built_once(mon
     torch.testing.assert_close(first, results(False), rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(first, results(True), rtol=0, atol=0)
     assert capsys.readouterr().out.count("Compiling work") == 1
-    (library,) = libraries.private.cache_folder().glob("voltrl/*/graph.so")
+    (library,) = libraries.cache_folder().glob("*/graph.so")
     assert b"linear_pointwise" in library.read_bytes()
 
     # A collective that the library began itself would hold the GIL, and could deadlock with Gloo's threads.
@@ -102,10 +103,102 @@ def test_a_job_that_waits_for_another_s_library_says_so_and_builds_nothing(monke
         assert "Compiling work" in capsys.readouterr().out
         lock.with_suffix("").mkdir()
         (lock.with_suffix("") / "graph.so").write_text("theirs")
+        libraries._seal_of(lock.with_suffix("")).touch()
         yield
 
     monkeypatch.setattr(libraries, "FileLock", held_by_another_job)
     assert (libraries.library_for(Tape(), "work") / "graph.so").read_text() == "theirs"
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """The folders in which a stand-in for the compiler has left a library."""
+    folders = []
+    monkeypatch.setattr(libraries, "_build_apart", lambda order, _: folders.append(order[3]) or write(order[3]))
+
+    def write(folder):
+        (folder / "graph.so").write_text("a whole library")
+
+    return folders
+
+
+@pytest.mark.parametrize("is_set_by_torch", [False, True])
+def test_the_cache_is_private_and_inductor_uses_it_too(is_set_by_torch, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", private.default_cache() if is_set_by_torch else "")
+    root = tmp_path / "voltrl" / "compiled"
+    assert libraries.cache_folder() == libraries.cache_folder() == root / "voltrl"
+    assert (os.environ["TORCHINDUCTOR_CACHE_DIR"], stat.S_IMODE(root.stat().st_mode)) == (str(root), 0o700)
+
+
+@pytest.mark.usefixtures("own_cache")
+@pytest.mark.parametrize(("folder", "mode"), [(".", 0o1777), ("voltrl", 0o770), (".", None)])
+def test_a_cache_that_others_can_write_to_is_not_used(folder, mode, builds, tmp_path, monkeypatch, capsys):
+    (tmp_path / "voltrl").mkdir(0o700)
+    (tmp_path / folder).chmod(mode) if mode else monkeypatch.setattr(os, "getuid", lambda: tmp_path.stat().st_uid + 1)
+    work = Work()
+    assert GraphedFunction(work.forward, "work", work, "inductor")(torch.arange(3)) is NO_GRAPH
+    assert "which others can write to. Set TORCHINDUCTOR_CACHE_DIR" in capsys.readouterr().out
+    assert not builds
+
+
+@pytest.mark.usefixtures("own_cache")
+def test_a_truncated_library_is_built_again(builds):
+    library = libraries.library_for(Tape(), "work") / "graph.so"
+    libraries.library_for(Tape(), "work")
+    library.write_text("a who")
+    libraries.library_for(Tape(), "work")
+    assert (len(builds), library.read_text()) == (2, "a whole library")
+
+
+@pytest.mark.usefixtures("own_cache")
+def test_a_read_only_cache_gives_what_it_has_and_otherwise_leaves_the_call_to_eager_code(builds, monkeypatch, capsys):
+    def read_only(_):
+        raise OSError(30, "Read-only file system")
+
+    folder, work = libraries.library_for(Tape(), "work"), Work()
+    monkeypatch.setattr(libraries, "FileLock", read_only)
+    assert libraries.library_for(Tape(), "work") == folder
+    assert GraphedFunction(work.forward, "work", work, "inductor")(torch.arange(3)) is NO_GRAPH
+    assert "work runs eagerly, because it cannot write to" in capsys.readouterr().out
+
+
+def test_a_graph_that_disagrees_with_eager_code_is_not_used(monkeypatch, capsys):
+    def build(tape, *_):
+        run = backends.build(tape, "eager", "work")
+        return lambda inputs: [1.2 * output for output in run(inputs)]
+
+    monkeypatch.setattr(function, "build", build)
+    work = Work()
+    call = GraphedFunction(work.forward, "work", work, "inductor")
+    assert [call(torch.arange(3)) for _ in range(2)] == [NO_GRAPH] * 2
+    assert capsys.readouterr().out == "work runs eagerly, because it gives other results as a graph.\n"
+    assert work.total.eq(1).all()
+
+
+@pytest.mark.usefixtures("own_cache")
+def test_an_error_at_run_time_is_raised_and_nothing_runs_twice(capsys):
+    """This backend stands in for the GPU's, which also goes through Dynamo."""
+    runs = []
+
+    def backend(module, _):
+        def run(*inputs):
+            runs.append(module(*inputs))
+            if len(runs) == 3:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return runs[-1]
+
+        return run
+
+    torch._dynamo.register_backend(backend, "short_of_memory")
+    work = Work()
+    call = GraphedFunction(lambda x: work.total.add_(x).sum(), "work", work, "short_of_memory")
+    call(torch.ones(()))  # the comparison with eager code is undone
+    with pytest.raises(torch.OutOfMemoryError):
+        call(torch.ones(()))
+    assert work.total.eq(3).all()
+    (line,) = capsys.readouterr().out.splitlines()
+    assert line.startswith("Compiling work")
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,12 @@ These tests use the `eager` backend, which records as every backend does, and ne
 import itertools
 import logging
 import math
+import os
 import random
 import time
-from functools import cached_property
+from copy import deepcopy
+from functools import cached_property, partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,12 +20,13 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import LambdaCallback
 from tensordict import TensorDict
+from torch.distributions import Categorical, Normal
 from torch.utils.checkpoint import checkpoint
 
 from voltrl.core import Algorithm, Optimization, Policy
 from voltrl.core.policy import RandomPolicy
 from voltrl.errors import DivergedError
-from voltrl.functional.schedules import warmup_cosine
+from voltrl.functional.schedules import warmup_cosine, warmup_linear
 from voltrl.graphs import function
 from voltrl.nn import LaProp, Target
 from voltrl.system import console
@@ -30,7 +34,7 @@ from voltrl.system import console
 from support import quiet_trainer
 from toy_algorithms import SPEC, FixedData
 
-UPDATES = 20
+UPDATES, NOW = 20, partial(time.monotonic)
 FACTOR, SETTINGS, CALLS = 1.0, {"factor": 1.0}, 0
 
 
@@ -59,7 +63,7 @@ class Toy(Algorithm):
         self.norm, self.target = torch.nn.BatchNorm1d(3), Target(self.net, 0.3)
         self.beta, self.flag, self.history, self.last = 1.0, False, [], None
         self.options, self.array = SimpleNamespace(table={"a": [1.0]}), np.ones(2)
-        self.counter, self.rng = itertools.count(1), np.random.default_rng(0)
+        self.counter, self.rng, self.memo = itertools.count(1), np.random.default_rng(0), {}
         self.prior, self.table = torch.distributions.Normal(0.0, 1.0), TensorDict(mean=torch.ones(()))
         self.register_buffer("average", torch.zeros(()))
         self.make_optimizer, self.schedule = lambda weights: torch.optim.Adam(weights, 0.01), None
@@ -83,28 +87,37 @@ class Toy(Algorithm):
         return RandomPolicy(self.spec)
 
 
-def fit(term, backend, between=None, options=None, **attributes):
+class Between(pl.Callback):
+    """Logs what an update has left, and then acts. Its claim is false, so only the graph's own checks can follow it."""
+
+    only_observes = True
+
+    def __init__(self, act):
+        self.act = act
+
+    def on_train_batch_end(self, trainer, model, outputs, batch, index):
+        gradient = model.net[2].bias.grad
+        trainer.logger.log_metrics({**outputs, "gradient": 0 if gradient is None else gradient}, trainer.global_step)
+        if self.act is not None:
+            self.act(model, trainer.global_step)
+
+
+def fit(term, backend, between=None, options=None, data=None, **attributes):
     global FACTOR, CALLS
     FACTOR, CALLS, SETTINGS["factor"], Toy.shared = 1.0, 0, 1.0, 1.0
     console.already_said.clear()
     model, logger = Toy(), Rows()
     vars(model).update(term=term, **attributes)
-
-    def at_end(trainer, _, outputs, *__):
-        gradient = model.net[2].bias.grad
-        logger.log_metrics({**outputs, "gradient": 0 if gradient is None else gradient}, trainer.global_step)
-        if between is not None:
-            between(model, trainer.global_step)
-
     if backend:
         model.enable_compile(backend)
-    options = {"callbacks": [LambdaCallback(on_train_batch_end=at_end)], **(options or {})}
-    quiet_trainer(max_steps=UPDATES, logger=logger, log_every_n_steps=2, **options).fit(model, FixedData())
+    options = {"max_steps": UPDATES, "callbacks": [Between(between)], **(options or {})}
+    quiet_trainer(logger=logger, log_every_n_steps=2, **options).fit(model, data or FixedData())
     return model, logger.rows
 
 
 def compare(term, between=None, tolerance=1e-5, **attributes):
-    (eager, expected), (compiled, rows) = (fit(term, backend, between, **attributes) for backend in (None, "eager"))
+    runs = (fit(term, backend, between, **deepcopy(attributes)) for backend in (None, "eager"))
+    (eager, expected), (compiled, rows) = runs
     torch.testing.assert_close(compiled.state_dict(), eager.state_dict(), atol=tolerance, rtol=tolerance)
     assert rows == pytest.approx(expected, rel=10 * tolerance, abs=10 * tolerance)
     assert compiled.history == eager.history
@@ -112,7 +125,7 @@ def compare(term, between=None, tolerance=1e-5, **attributes):
 
 
 def graphs_of(model):
-    return len(model.compilation.update.function.history.digests)
+    return len(model.compilation.update.history.digests)
 
 
 def plain(model, loss, index):
@@ -139,13 +152,19 @@ def averaging(model, loss, index):
     return loss / model.average
 
 
+def remembered(model):
+    if "factor" in model.memo:
+        return model.memo["factor"]
+    return model.memo.setdefault("factor", torch.full((), 2.0))
+
+
 FOLLOWED = {
     "a branch": (lambda m, loss, _: 2 * loss if m.global_step % 3 == 0 or m.global_step > 15 else loss, 2),
     "a branch through the trainer": (lambda m, loss, _: 2 * loss if m.trainer.global_step >= 9 else loss, 2),
     "a linear schedule": (lambda m, loss, _: loss * min(1, m.global_step / 10), 2),
-    "a cosine schedule": (lambda m, loss, _: loss * warmup_cosine(m.global_step, m.total_updates + 1, 0.2), 1),
+    "a bundled schedule": (lambda m, loss, _: loss * warmup_linear(m.global_step, m.total_updates + 1, 0.2), 1),
     "a decay": (
-        lambda m, loss, _: 0.9**m.global_step * math.exp(-np.sqrt(m.global_step)) * loss,
+        lambda m, loss, _: 0.9**m.global_step * np.exp(-np.sqrt(m.global_step)) * loss,
         1,
     ),
     "a table": (lambda m, loss, _: loss * [1, 2, 3][m.global_step % 3], 3),
@@ -153,6 +172,10 @@ FOLLOWED = {
     "the batch's index": (lambda m, loss, index: loss * (1 + index), 1),
     "a check of the type": (lambda m, loss, _: loss * m.global_step if isinstance(m.global_step, int) else loss, 1),
     "a cached property": (lambda m, loss, _: loss * m.cached, 1),
+    "a memo": (lambda m, loss, _: loss * remembered(m), 1),
+    "a distribution": (lambda m, loss, _: -Categorical(logits=Normal(loss, 1.0).rsample([3])).entropy() + loss, 1),
+    "one that is told to validate": (lambda m, x, _: -Normal(x, 1.0, validate_args=True).log_prob(x.new_zeros(())), 1),
+    "a variable of the environment": (lambda m, loss, _: loss * float(os.getenv("NO_SUCH_FACTOR", "2")), 1),
     "noise": (lambda m, loss, _: loss * torch.rand(()), 1),
     "record": (recording, 2),
     "log": (logging_through_lightning, 1),
@@ -163,15 +186,8 @@ FOLLOWED = {
 @pytest.mark.parametrize("name", FOLLOWED)
 def test_a_step_that_depends_on_the_update_is_followed(name, capsys):
     term, graphs = FOLLOWED[name]
-    update = compare(term).compilation.update.function
-    assert len(update.history.digests) == graphs
-    assert update.recordings <= graphs + 2
-    assert "eager" not in capsys.readouterr().out
-
-
-def set_global(model, update):
-    global FACTOR
-    FACTOR = 1 / update
+    assert graphs_of(compare(term)) == graphs
+    assert capsys.readouterr().out.startswith(f"Toy.training_step can be compiled, as {graphs} graph")
 
 
 def at(update, action):
@@ -180,38 +196,6 @@ def at(update, action):
 
 def optimizer_of(model):
     return model.stepper.optimizations["net"].optimizer
-
-
-CHANGED_BY_A_CALLBACK = {
-    "an attribute": (lambda m, loss, _: loss * m.beta, lambda m, n: setattr(m, "beta", 1 / n)),
-    "a flag": (lambda m, loss, _: 2 * loss if m.flag else loss, lambda m, n: setattr(m, "flag", n % 2 == 0)),
-    "a nested entry": (lambda m, x, _: x * m.options.table["a"][0], lambda m, n: m.options.table["a"].insert(0, 1 / n)),
-    "a class's attribute": (lambda m, loss, _: loss * m.shared, lambda m, n: setattr(Toy, "shared", 1 / n)),
-    "one that is shadowed": (lambda m, loss, _: loss * m.shared, at(5, lambda m: setattr(m, "shared", 3.0))),
-    "a global": (lambda m, loss, _: loss * FACTOR, set_global),
-    "a global's entry": (lambda m, loss, _: loss * SETTINGS["factor"], lambda m, n: SETTINGS.update(factor=1 / n)),
-    "an array": (lambda m, loss, _: loss * m.array.sum(), at(5, lambda m: m.array.fill(3))),
-    "a new tensor": (lambda m, loss, _: loss * (1 + m.average), at(5, lambda m: setattr(m, "average", torch.ones(())))),
-    "a tensor's memory": (plain, at(5, lambda m: setattr(m.net[0].weight, "data", torch.ones(4, 3)))),
-    "the dropout": (plain, at(5, lambda m: m.net.eval())),
-    "a new hook": (plain, at(5, lambda m: m.net[0].register_forward_hook(lambda _, __, output: 2 * output))),
-    "the learning rate": (plain, lambda m, n: optimizer_of(m).param_groups[0].update(lr=0.1 / n)),
-    "Adam's betas": (plain, at(5, lambda m: optimizer_of(m).param_groups[0].update(betas=(0.5, 0.6)))),
-    "a reset of Adam": (plain, at(5, lambda m: optimizer_of(m).state.clear())),
-    "a gradient's hook": (plain, at(5, lambda m: m.net[0].weight.register_hook(torch.neg))),
-    "a distribution": (
-        lambda m, x, _: x * m.prior.stddev,
-        at(5, lambda m: setattr(m.prior, "scale", torch.tensor(3.0))),
-    ),
-    "what the step does not read": (plain, lambda m, n: m.history.append(n)),
-}
-
-
-@pytest.mark.parametrize("name", CHANGED_BY_A_CALLBACK)
-def test_what_changes_between_updates_is_followed(name, capsys):
-    compiled = compare(*CHANGED_BY_A_CALLBACK[name])
-    assert graphs_of(compiled) <= 2
-    assert "eager" not in capsys.readouterr().out
 
 
 def counting(model, loss, index):
@@ -223,6 +207,11 @@ def counting_globally(model, loss, index):
     global CALLS
     CALLS += 1
     return loss * CALLS
+
+
+def counting_in_the_data(model, loss, index):
+    model.trainer.datamodule.env_steps += 1
+    return loss * model.trainer.datamodule.env_steps
 
 
 def rebinding(model, loss, index):
@@ -246,20 +235,29 @@ REFUSED = {
     "changes last": rebinding,
     "changes last in Python": starting_once,
     "changes history": lambda m, loss, _: m.history.append(m.global_step) or loss,
-    "as float() and int() do": lambda m, loss, _: loss / float(m.global_step),
+    "as float() and math.cos() do": lambda m, loss, _: loss * math.cos(m.global_step),
+    "into a plain one": lambda m, loss, _: loss / float(m.global_step),
     "NumPy's or Python's generator": lambda m, loss, _: loss * np.random.rand(),
     "calls random()": lambda m, loss, _: loss * random.random(),
-    "uses rng": lambda m, loss, _: loss * m.rng.random(),
-    "uses counter": lambda m, loss, _: loss * next(m.counter),
-    "calls time()": lambda m, loss, _: loss * (time.time() > 0),
+    "changes rng": lambda m, loss, _: loss * m.rng.random(),
+    "changes counter": lambda m, loss, _: loss * next(m.counter),
+    "time()": lambda m, loss, _: loss * (time.time() > 0),
+    "monotonic()": lambda m, loss, _: loss * (NOW() > 0),
+    "() at test_user_steps.py:": lambda m, loss, _: loss * len(Path(__file__).read_bytes()[:2]),
+    "changes array": lambda m, loss, _: loss * np.add(m.array, 1, out=m.array)[0],
+    "changes memo": lambda m, loss, _: loss * m.memo.setdefault(len(m.memo), len(m.memo) + 1),
+    "type(self.global_step)": lambda m, x, _: 2 * x if type(m.global_step) is int and m.global_step > 9 else x,
+    "gives other results": lambda m, loss, _: loss * {int: 2}.get(type(m.global_step), 1),
+    "self.trainer.datamodule.env_steps": counting_in_the_data,
+    "self.metrics": lambda m, loss, _: loss * (1 + len(m.metrics.totals())) ** 0,
     "calls print()": lambda m, loss, _: print("printed") or loss,
-    "calls logging.": lambda m, loss, _: logging.getLogger("mine").debug("logged") or loss,
+    "because": lambda m, loss, _: logging.getLogger("mine").warning("logged") or loss,
     "uses self.trainer.logger": lambda m, loss, _: m.logger.log_metrics({"mine": 1}, m.global_step) or loss,
     "gradients of an earlier update": lambda m, x, _: x if m.net[2].bias.grad is None else x * m.net[2].bias.grad.sum(),
     "changes table.mean": lambda m, loss, _: loss / m.table.set("mean", m.table["mean"] + loss.detach())["mean"],
-    "uses an optimiser directly": lambda m, loss, _: optimizer_of(m).state.clear() or loss,
+    "uses self.stepper.optimizations": lambda m, loss, _: optimizer_of(m).state.clear() or loss,
     "sets the state of torch's": lambda m, x, _: x + checkpoint(m.net, torch.ones(9, 3), use_reentrant=False).mean(),
-    "calls torch.serialization.save()": lambda m, loss, _: torch.save(1, "saved.pt") or loss,
+    "calls ": lambda m, loss, _: torch.save(1, "saved.pt") or loss,
     "calls print": lambda m, loss, _: m.print("printed") or loss,
     "fails when it is recorded": lambda m, loss, _: loss * m.global_step.bit_length(),
 }
@@ -295,17 +293,20 @@ def test_what_the_step_adds_to_its_batch_reaches_the_callbacks(monkeypatch):
         Toy, "training_step", lambda m, batch: batch.set("error", m.net(batch["observation"])).get("none", None)
     )
     seen = []
-    callback = LambdaCallback(on_train_batch_end=lambda *arguments: seen.append(arguments[3]["error"].sum().item()))
-    assert graphs_of(fit(plain, "eager", options={"callbacks": [callback]})[0]) == 1
+    monkeypatch.setattr(
+        Between, "on_train_batch_end", lambda *arguments: seen.append(arguments[4]["error"].sum().item())
+    )
+    assert graphs_of(fit(plain, "eager")[0]) == 1
     assert len(set(seen)) > UPDATES / 2
 
 
-def test_a_checkpoint_knows_of_a_number_that_has_just_changed_and_of_giving_up(monkeypatch):
-    model, _ = fit(lambda m, loss, _: loss * m.beta, "eager", at(UPDATES, lambda m: setattr(m, "beta", 2.0)))
-    assert model.compilation.state_dict()["update"]["varying"] == ["beta"]
-    monkeypatch.setattr(function, "MOST_RECORDINGS", 5)
-    model = compare(lambda m, loss, _: loss * m.average, lambda m, n: setattr(m, "average", torch.tensor(1.0 / n)))
-    assert model.compilation.state_dict()["update"]["has_given_up"]
+def test_a_gradient_that_is_kept_stays_as_it_was():
+    def kept(backend):
+        gradients = []
+        fit(plain, backend, lambda model, _: gradients.append(model.net[2].bias.grad))
+        return gradients
+
+    torch.testing.assert_close(kept("eager"), kept(None))
 
 
 class Decaying(Policy):

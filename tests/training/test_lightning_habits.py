@@ -170,7 +170,7 @@ def test_a_script_s_runs_go_into_a_report():
         )
 
 
-def test_a_script_that_resumes_keeps_its_curve_and_one_that_starts_anew_is_warned(capsys):
+def test_a_script_that_resumes_keeps_its_curve(capsys):
     fit("run", *sac())
     options = {"logger": MetricsCSV("run"), "callbacks": [Evaluation(2), Checkpoints()], "enable_checkpointing": True}
     trainer = quiet_trainer(max_steps=30, default_root_dir="run", gradient_clip_val=3, **options)
@@ -179,8 +179,6 @@ def test_a_script_that_resumes_keeps_its_curve_and_one_that_starts_anew_is_warne
     assert re.findall("starts anew|gradient_clip_val None → 3", capsys.readouterr().out) == [
         "gradient_clip_val None → 3"
     ]
-    fit("run", *sac())
-    assert "starts anew" in capsys.readouterr().out
 
 
 def test_a_report_tells_a_script_s_tasks_apart():

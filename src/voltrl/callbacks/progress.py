@@ -39,7 +39,7 @@ class Progress(pl.callbacks.ProgressBar):
             return
         for label, text in _summary(trainer, pl_module):
             say(f"{label:<12}{text}")
-        self._last_line = time.monotonic()
+        self._last_line = _clock(trainer)
         self._marks = deque([(self._last_line, trainer.global_step)], maxlen=120)  # a minute or more, for the rate
         if can_draw_bars():
             status = rich.progress.TextColumn("{task.description}", table_column=Column(no_wrap=True))
@@ -48,7 +48,7 @@ class Progress(pl.callbacks.ProgressBar):
             self._bar.start()
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
-        now = time.monotonic()
+        now = _clock(trainer)
         if self._enabled and now - self._marks[-1][0] > 0.5:
             self._marks.append((now, trainer.global_step))
             if self._bar is not None or now - self._last_line > _SECONDS_BETWEEN_LINES:
@@ -67,7 +67,7 @@ class Progress(pl.callbacks.ProgressBar):
         self.on_train_end()
 
     def _show(self, trainer: pl.Trainer) -> None:
-        self._last_line = time.monotonic()
+        self._last_line = _clock(trainer)
         done, total, (since, done_then) = trainer.global_step, data_of(trainer).total_updates, self._marks[0]
         rate = (done - done_then) / max(self._last_line - since, 1e-9)
         parts = [f"{done:,}{f'/{total:,}' if total else ''} updates", f"{rate:.{0 if rate >= 10 else 2}f}/s"]
@@ -80,6 +80,12 @@ class Progress(pl.callbacks.ProgressBar):
             say("  ".join(parts))
         else:
             self._bar.update(self._task, completed=done, description="  ".join(parts))
+
+
+def _clock(trainer: pl.Trainer) -> float:
+    """This clock stands still during compiling, which says nothing of the time that is left."""
+    compilation = getattr(trainer.lightning_module, "compilation", None)
+    return time.monotonic() - (0 if compilation is None else compilation.seconds)
 
 
 def _summary(trainer: pl.Trainer, model: Any) -> list[tuple[str, str]]:

@@ -193,7 +193,9 @@ class Algorithm(pl.LightningModule):
         self.stepper.clip(optimizer)
 
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        graphs = {} if self.compilation is None else {"compilation": self.compilation.state_dict()}  # checks them
         checkpoint["voltrl"] = {
+            **graphs,
             "format": FORMAT_VERSION,
             "algorithm": f"{type(self).__module__}.{type(self).__qualname__}",
             "arguments": dict(self.hparams),
@@ -201,8 +203,6 @@ class Algorithm(pl.LightningModule):
             "spec": settled(self.spec).to_dict(),
             "policy": self.policy().state_dict(),  # shares its storage with `state_dict`, so it takes no space
         }
-        if self.compilation is not None:
-            checkpoint["voltrl"]["compilation"] = self.compilation.state_dict()
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
         upgrade(checkpoint)  # Lightning may have read the file itself, and calls this hook before all the others

@@ -82,7 +82,7 @@ class Policy(nn.Module):
 
     def use_graphs(self, backend: str, history: History, *, only_to_explore: bool) -> None:
         """Have `act_batch` compile `forward`. `Algorithm.enable_compile` sees to this."""
-        name, ignored = f"{type(self).__name__}.forward", ("training", "_act_state", "_graphs", "_members")
+        name, ignored = f"{type(self).__name__}.forward", ("_act_state",)
         options: dict[str, Any] = {"ignored": ignored, "history": history, "takes_arrays": True}
         self._graphs = GraphedFunction(self._act_eagerly, name, self, backend, **options)
         self._only_to_explore = only_to_explore

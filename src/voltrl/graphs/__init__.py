@@ -1,5 +1,5 @@
 """This package turns a Python function of tensors into compiled graphs. It knows nothing of RL or of Lightning.
 
-A `GraphedFunction` records one call as a `Tape` of torch's operations, and has a backend compile the tape. It also
-notes all that Python decided on the way, and records again when any of that changes.
+A `Probe` makes one real call, to learn that the function only computes, and what it can reach. A `Recording` writes its
+operations onto a `Tape`, which a backend compiles. The `Graph` holds until anything within that reach changes.
 """

@@ -10,11 +10,12 @@ from torch import Tensor
 from voltrl.errors import did_you_mean, require
 from voltrl.graphs import private
 from voltrl.graphs.graph import Runner
-from voltrl.graphs.libraries import BackendError, library_for
+from voltrl.graphs.libraries import BackendError, announce, cache_folder, library_for
 from voltrl.graphs.tape import Tape
-from voltrl.system.console import say
 
 __all__ = ["BackendError", "build", "has_compiler", "require_backend"]
+
+_FOR_A_GPU = {"fallback_random": True, "triton.cudagraphs": True, "cpp_cache_precompile_headers": False}
 
 
 def require_backend(backend: str) -> None:
@@ -30,37 +31,30 @@ def has_compiler() -> bool:
     return shutil.which(os.environ.get("CXX") or usual or "c++") is not None
 
 
-def build(tape: Tape, backend: str, name: str, lasting: list[Tensor]) -> Runner:
+def build(tape: Tape, backend: str, name: str) -> Runner:
     """`eager` runs the tape's operations one by one. That compiles nothing, and shows what recording alone does."""
-    if backend == "eager":
-        forward = tape.module().forward
-        return lambda inputs: forward(*inputs)
-    is_on_cpu = all(layout.device.type == "cpu" for layout in tape.inputs.values())
-    if backend == "inductor" and is_on_cpu:
+    if backend == "inductor" and all(layout.device.type == "cpu" for layout in tape.inputs.values()):
         folder = library_for(tape, name)
         try:
             return private.load_library(folder)
         except RuntimeError as error:
             raise BackendError(f"was compiled into {folder}, which does not load: {error}") from None
-    private.prepare_dynamo(lasting)
-    return _ThroughDynamo(tape.module(), backend, name)
-
-
-class _ThroughDynamo:
-    """`torch.compile` does its work at the first call. If it fails there, the tape's operations are run one by one."""
-
-    def __init__(self, module: torch.nn.Module, backend: str, name: str) -> None:
-        options: Any = {"fallback_random": True, "triton.cudagraphs": True} if backend == "inductor" else None
-        self._module, self._name = module, name
-        self._function: Any = torch.compile(module, fullgraph=True, dynamic=False, backend=backend, options=options)
+    forward = tape.module().forward  # the module's own `__call__` would turn an error at run time into Dynamo's
+    if backend == "eager":
+        return lambda inputs: forward(*inputs)
+    cache_folder()
+    announce(tape, name)
+    options: Any = _FOR_A_GPU if backend == "inductor" else None
+    compiler_error = private.prepare_dynamo()
+    compiled = torch.compile(forward, fullgraph=True, dynamic=False, backend=backend, options=options)
 
     @torch.no_grad()
-    def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
+    def run(inputs: list[Tensor]) -> list[Tensor]:
         """A CUDA graph overwrites its outputs when it runs again, so the caller gets copies."""
         torch.compiler.cudagraph_mark_step_begin()
         try:
-            return [output.clone() for output in self._function(*inputs)]
-        except torch._dynamo.exc.TorchDynamoException as error:
-            say(f"{self._name} runs eagerly, because the compiler failed: {''.join(str(error).splitlines()[:2])}")
-            self._function = self._module
-            return self(inputs)
+            return [output.clone() for output in compiled(*inputs)]
+        except compiler_error as error:  # that comes before anything has been executed
+            raise BackendError(f"is more than the compiler can do: {' '.join(str(error).splitlines()[:2])}") from None
+
+    return run

@@ -18,35 +18,72 @@ import torch
 import torch.distributed as dist
 from filelock import FileLock
 
+from voltrl.errors import UserError
 from voltrl.graphs import private, processor, rewriting
-from voltrl.graphs.tape import Tape
+from voltrl.graphs.tape import Tape, UnrecordableError
 from voltrl.system.console import say
 from voltrl.system.files import replacing_folder
 from voltrl.system.processes import STOP_SIGNALS, end_with_children
 
 _OPERATIONS_IN_A_MINUTE = 2000
+_ELSEWHERE = "Set TORCHINDUCTOR_CACHE_DIR to a folder of your own"
 
 
-class BackendError(Exception):
-    """The compiler failed. The message ends a sentence that begins with "it"."""
+class BackendError(UnrecordableError):
+    """The compiler has failed, or has no folder to work in."""
+
+
+def cache_folder() -> Path:
+    """Return our folder in Inductor's cache. Code is loaded from both, so nobody else may be able to write there."""
+    chosen = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    if not chosen or chosen == private.default_cache():
+        chosen = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "voltrl", "compiled")
+    root = Path(chosen).expanduser().resolve()
+    for folder in (root, root / "voltrl"):
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise BackendError(f"cannot make {folder} ({error.strerror}). {_ELSEWHERE}") from None
+        if hasattr(os, "getuid") and (folder.stat().st_uid != os.getuid() or folder.stat().st_mode & 0o022):
+            raise BackendError(f"would load code from {folder}, which others can write to. {_ELSEWHERE}")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(root)
+    return root / "voltrl"
 
 
 def library_for(tape: Tape, name: str) -> Path:
     """Return the folder that has the library. If another job is building it, wait for that."""
     threads, recipe = torch.get_num_threads(), [Path(str(each.__file__)).read_bytes() for each in (private, rewriting)]
     facts = (tape.digest(), threads, torch.__version__, processor.identity(), recipe)
-    folder = private.cache_folder() / "voltrl" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
-    if (folder / "graph.so").exists():
+    folder = cache_folder() / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    if _is_whole(folder):
         return folder
+    announce(tape, name)
+    try:
+        with FileLock(folder.with_suffix(".lock")):
+            if not _is_whole(folder):
+                with replacing_folder(folder) as unfinished:
+                    _build_apart((tape, threads, processor.prefers_onednn(), unfinished), folder.with_suffix(".log"))
+                    _seal_of(unfinished).touch()
+    except (OSError, UserError):
+        raise BackendError(f"cannot write to {folder.parent}. {_ELSEWHERE}") from None
+    return folder
+
+
+def announce(tape: Tape, name: str) -> None:
     minutes = len(tape.operations) // _OPERATIONS_IN_A_MINUTE
     duration = f"some {minutes} minutes" if minutes > 1 else "a minute or less"
     say(f"Compiling {name}, which takes {duration}. Later runs will find it in the cache.")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
-        if not (folder / "graph.so").exists():
-            with replacing_folder(folder) as unfinished:
-                _build_apart((tape, threads, processor.prefers_onednn(), unfinished), folder.with_suffix(".log"))
-    return folder
+
+
+def _seal_of(folder: Path) -> Path:
+    """Return the file that is named after the library's content. To load a damaged library would crash the process."""
+    return folder / hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("graph.*")))).hexdigest()
+
+
+def _is_whole(folder: Path) -> bool:
+    with suppress(OSError):
+        return _seal_of(folder).exists()
+    return False
 
 
 def _build_apart(order: tuple[Tape, int, bool, Path], log: Path) -> None:

@@ -2,8 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,9 +13,7 @@ from torch.fx.node import map_aggregate
 
 from voltrl.graphs import private
 from voltrl.graphs.tape import UnrecordableError
-from voltrl.system.temporary import setting
 
-_MATH = ("cos", "sin", "exp", "log", "log2", "log10", "log1p", "sqrt", "tanh", "pow")
 _MOST = 1024
 
 
@@ -46,10 +43,6 @@ class Numbers:
         with private.without_dispatch_modes():
             self.vector[first : self.count] = torch.tensor(example, dtype=torch.float64)
         return [self.vector[index] for index in range(first, self.count)]
-
-    def before_each_run(self, function: Callable[[], None]) -> None:
-        """Have `function` called before the sources that are added after it."""
-        self.sources.append(lambda: function() or ())  # type: ignore[func-returns-value]
 
     def fix(self, read: Callable[[], Any], value: Any) -> Any:
         """Use the graph only while `read` returns this value."""
@@ -113,23 +106,12 @@ class Varying:
 
     def _fixed(self) -> Any:
         if not self.is_coarse:
-            raise UnrecordableError("turns a number that keeps changing into a plain one, as float() and int() do")
+            raise UnrecordableError("turns a number that keeps changing into a plain one, as float() and math.cos() do")
         return self.numbers.fix(self.read, self.value)
 
 
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
-
-
-@contextmanager
-def math_on_varying_numbers() -> Iterator[None]:
-    """The functions of `math` would ask for a plain float. Schedules use them, so they build formulas in the block."""
-
-    def following(function: Callable[..., float]) -> Callable[..., Any]:
-        return lambda *args: _apply(function, *args) if Varying in map(type, args) else function(*args)
-
-    with setting(math, **{name: following(getattr(math, name)) for name in _MATH}):
-        yield
 
 
 def _with_tensors(arguments: Any) -> Any:

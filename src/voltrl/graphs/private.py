@@ -1,5 +1,6 @@
 """Every name of torch's with a leading underscore that this package needs is used here, and only here."""
 
+import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -15,14 +16,22 @@ __all__ = ["TorchDispatchMode", "without_dispatch_modes"]
 without_dispatch_modes = _disable_current_modes
 UNSAFE_INDEX_PUT = torch.ops.aten._unsafe_index_put.default
 MASKED_INDEX_ADD = torch.ops.aten._unsafe_masked_index_put_accumulate.default
+HOOKS_OF_A_TENSOR = ("_backward_hooks", "_post_accumulate_grad_hooks")
 COLLECTIVES = "_c10d_functional"
 SUM = torch.ops._c10d_functional.all_reduce.default
 JOIN = torch.ops._c10d_functional.all_gather_into_tensor.default
 WAIT = torch.ops._c10d_functional.wait_tensor.default
 
 
+def is_plain(operation: Any) -> bool:
+    """Return whether it takes only values, unlike `torch.cond`."""
+    return isinstance(operation, torch._ops.OpOverload)
+
+
 def written_by(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
     """Yield the tensors that an operation is about to change in place."""
+    if not (operation._schema.is_mutable or "_norm" in operation.__name__):
+        return
     arguments = operation._schema.arguments
     given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
     for argument in arguments:
@@ -54,18 +63,25 @@ def _world() -> str:
     return group.group_name
 
 
-def prepare_dynamo(fixed: Sequence[Tensor]) -> None:
+def lasting(tensor: Tensor) -> Tensor:
     """A CUDA graph may change a tensor in place only if it is told that the tensor's address never changes."""
+    tensor = tensor.detach()
+    if tensor.is_cuda:
+        torch._dynamo.mark_static_address(tensor, guard=False)
+    return tensor
+
+
+def prepare_dynamo() -> type[Exception]:
+    """Return the class of the compiler's own errors."""
     torch._dynamo.config.optimize_ddp = False  # it would cut graphs at DDP's buckets, which an update does not use
-    for tensor in fixed:
-        torch._dynamo.mark_static_address(tensor)
+    return torch._dynamo.exc.TorchDynamoException
 
 
-def cache_folder() -> Path:
-    """Return Inductor's cache, which is `$TORCHINDUCTOR_CACHE_DIR` or a temporary folder of the user's."""
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
+def default_cache() -> str:
+    """Return the temporary folder that torch itself writes into `$TORCHINDUCTOR_CACHE_DIR` when it is not set."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-    return Path(cache_dir())
+    return os.path.abspath(default_cache_dir())
 
 
 def build_library(

@@ -1,6 +1,6 @@
-"""A `Recorder` writes the operations of a real call onto a tape, and can then undo what they did to tensors."""
+"""A `Recorder` writes the operations of a real call onto a tape."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from voltrl.graphs import private
 from voltrl.graphs.tape import Layout, Operation, Slot, Tape, UnrecordableError
 
 _READS_A_VALUE = "reads a tensor's value in Python, as .item() and a branch on a tensor do"
-_LEAVE_TORCH = {"item", "tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__"}
+_LEAVE_TORCH = {"item", "tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__", "data_ptr"}
 
 
 class Recorder(private.TorchDispatchMode):
@@ -26,10 +26,8 @@ class Recorder(private.TorchDispatchMode):
         super().__init__()
         self.tape = Tape()
         self.inputs: list[Tensor] = []
-        self.draws = False
         self._slots: dict[int, Slot] = {}  # of the inputs, by their ids
         self._memory: dict[int, list[Tensor]] = {}  # the inputs that lie in each storage
-        self._before: dict[int, tuple[Tensor, Tensor]] = {}
         self._mark, self._count = object(), 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -37,12 +35,11 @@ class Recorder(private.TorchDispatchMode):
         if func.namespace == "profiler":
             return func(*args, **kwargs)
         _require_recordable(func, args, kwargs)
-        self.draws |= torch.Tag.nondeterministic_seeded in func.tags
         if func is torch.ops.aten.lift_fresh.default:
             func, args, kwargs = _as_constant(args[0])
         slots: Any = map_aggregate((args, kwargs), self._in_place_of)
         for tensor in private.written_by(func, args, kwargs):
-            self._save(tensor)
+            self._keep_views_of(tensor)
         result = _without_other_ranks(func, args) if func.namespace == private.COLLECTIVES else func(*args, **kwargs)
         is_list = isinstance(result, list | tuple)
         results = [self._made(each) for each in result] if is_list else self._made(result)
@@ -64,14 +61,12 @@ class Recorder(private.TorchDispatchMode):
         self.inputs.append(tensor)
         return slot
 
-    def require_separate_inputs(self) -> None:
-        """A compiler takes the inputs of a graph to be separate, so it would miss a change to one through another."""
-        if any(len(self._memory[address]) > 1 for address in self._before):
+    def inputs_at(self, addresses: Collection[int]) -> list[Tensor]:
+        """Return the inputs in this overwritten memory. A compiler would miss a change to one through another."""
+        groups = [self._memory[address] for address in addresses if address in self._memory]
+        if any(len(group) > 1 for group in groups):
             raise UnrecordableError("changes a tensor in place that shares its memory with another")
-
-    def undo(self) -> None:
-        for memory, content in self._before.values():
-            memory.copy_(content)
+        return [group[0] for group in groups]
 
     def _in_place_of(self, argument: Any) -> Any:
         return self.slot(argument) if isinstance(argument, Tensor) else argument
@@ -86,15 +81,11 @@ class Recorder(private.TorchDispatchMode):
         vars(storage).setdefault("_reshapes", {}).setdefault(self._mark, []).append(len(self.tape.operations))
         return "aten.reshape.default"
 
-    def _save(self, tensor: Tensor) -> None:
-        """Prepare for a change in place."""
+    def _keep_views_of(self, tensor: Tensor) -> None:
         storage, operations = tensor.untyped_storage(), self.tape.operations
         storage._written_in = self._mark  # type: ignore[attr-defined]
         for index in getattr(storage, "_reshapes", {}).pop(self._mark, ()):
             operations[index] = operations[index]._replace(name="aten.view.default")
-        if (address := storage.data_ptr()) and address in self._memory and address not in self._before:
-            memory = tensor.new_empty(0, dtype=torch.uint8).set_(storage)
-            self._before[address] = memory, memory.clone()
 
     def _made(self, result: Any) -> Slot | None:
         """The mark is kept on the tensor itself, since a table would keep every tensor of the call alive."""
@@ -125,6 +116,8 @@ class Bypasses(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name in _LEAVE_TORCH:
             raise UnrecordableError(_READS_A_VALUE)
+        if name == "_is_all_true":  # with this, torch.distributions validates its arguments
+            return True
         if name in ("__get__", "__set__"):
             self._access(func.__self__.__name__, args[0], is_set=name == "__set__")  # type: ignore[attr-defined]
         elif name == "backward" and not all(each in self.gradients for each in kwargs.get("inputs") or [None]):

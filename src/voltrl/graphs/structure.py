@@ -12,6 +12,7 @@ from torch import Tensor
 
 from voltrl.graphs.numbers import Varying
 from voltrl.graphs.tape import UnrecordableError
+from voltrl.system.tree import map_tree
 
 Structure: TypeAlias = tuple[Any, ...]
 """A type, followed by what it takes to build the value again."""
@@ -47,6 +48,11 @@ def split(value: Any, tensors: list[Tensor], takes_arrays: bool = False) -> Stru
     if isinstance(value, np.generic):
         return split(value.item(), tensors)
     raise UnrecordableError(f"takes or returns a {kind.__name__}")
+
+
+def copied(arguments: Sequence[Any]) -> list[Any]:
+    """A call that is repeated must find its containers as they were."""
+    return [each.copy() if type(each) is TensorDict else map_tree(lambda leaf: leaf, each) for each in arguments]
 
 
 def joiner(structure: Structure, places: Iterator[int] | None = None) -> Callable[[Sequence[Tensor]], Any]:

@@ -1,6 +1,6 @@
 """A `CompiledUpdate` runs the whole `training_step` as one graph: losses, gradients, optimisers and target networks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -8,30 +8,28 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 from torch import Tensor
+from torch.fx.node import map_aggregate
 
 from voltrl.graphs.function import NO_GRAPH, GraphedFunction
-from voltrl.graphs.numbers import Numbers, Varying, is_number
-from voltrl.graphs.recording import Recording
-from voltrl.graphs.tape import UnrecordableError
+from voltrl.graphs.numbers import is_number
+from voltrl.graphs.trial import Trial
+from voltrl.system import distributed
 from voltrl.system.temporary import setting
+from voltrl.training.graph_optimizers import obstacle_in
 from voltrl.training.metrics import mean_of
 
-_NOT_WATCHED = ("_trainer", "_current_fx_name", "log", "log_dict", "forward", "training_step", "is_held")
-_ALWAYS_CHANGING = ("global_step", "env_steps")
 
-
-class CompiledUpdate:
+class CompiledUpdate(GraphedFunction):
     """What the step gives to `record` and `log` leaves the graph with its result, and is passed on after each run."""
 
     def __init__(self, model: Any, backend: str) -> None:
-        self._model = model
         name = f"{type(model).__name__}.training_step"
-        self.function = GraphedFunction(self._recorded_step, name, model, backend, ignored=_NOT_WATCHED)
+        super().__init__(self._step_in_trial, name, model, backend, ignored=("_trainer", "_current_fx_name"))
 
     def run(self, step: Callable[..., Any], batch: Any, *counters: int) -> Any:
         """Do the work of `step(batch, *counters)`. Lightning passes the batch's index to a step that asks for it."""
-        self._step, self._counters, model = step, counters, self._model
-        if (result := self.function(model.graph_inputs(batch))) is NO_GRAPH:
+        self._step, self._counters, model = step, counters, self._root
+        if (result := self(model.graph_inputs(batch))) is NO_GRAPH:
             return step(batch, *counters)
         output, names, means, numbers, logs, added = result
         for key, value in added.items():
@@ -46,23 +44,34 @@ class CompiledUpdate:
             getattr(model, method)(*args, **kwargs)
         return output
 
-    def _recorded_step(self, batch: Any) -> tuple[Any, ...]:
-        assert Recording.current is not None
-        model, numbers = self._model, Recording.current.numbers
+    def on_all_ranks(self, condition: bool) -> bool:
+        return not distributed.maximum([not condition])[0]
+
+    def obstacle(self) -> str:
+        return obstacle_in(self._root.stepper.optimizations)
+
+    def settings(self) -> Iterator[dict[Any, Any]]:
+        for each in self._root.stepper.optimizations.values():
+            yield from (each.optimizer.state, *each.optimizer.state.values(), *each.optimizer.param_groups)
+
+    def _step_in_trial(self, batch: Any) -> tuple[Any, ...]:
+        model, trial, stepper = self._root, Trial.current, self._root.stepper
+        assert trial is not None
         recorded: list[tuple[str, Any]] = []
         logs: list[tuple[Any, ...]] = []
 
         def record(values: dict[str, Any]) -> None:
-            recorded.extend((name, mean_of(x) if isinstance(x, Tensor) else x) for name, x in values.items())
+            recorded.extend((name, mean_of(x).clone() if isinstance(x, Tensor) else x) for name, x in values.items())
 
-        def log(method: str, *args: Any, **kwargs: Any) -> None:
-            logs.append((method, args, kwargs))
+        def log(method: str, /, *args: Any, **kwargs: Any) -> None:
+            logs.append((method, *map_aggregate((args, kwargs), lambda x: x.clone() if isinstance(x, Tensor) else x)))
 
-        counters = [Varying(numbers, n, lambda i=i: self._counters[i]) for i, n in enumerate(self._counters)]  # type: ignore[misc]
-        before = _entries(batch)
-        stand_ins = {name: partial(log, name) for name in ("log", "log_dict")}
-        trainer = _StandIn(model, "trainer", model.trainer, numbers)
-        with setting(model, _trainer=trainer, **stand_ins), setting(model.metrics, add=record):
+        counters = [trial.follow(index, lambda: self._counters[0], is_coarse=False) for index in self._counters]
+        before, stand_ins = _entries(batch), {name: partial(log, name) for name in ("log", "log_dict")}
+        steps = {name: getattr(stepper, name, None) for name in ("optimize", "clip", "run")}
+        for name, allowed in {"trainer": {}, "metrics": {"add": record}, "stepper": steps}.items():
+            stand_ins[name.replace("trainer", "_trainer")] = _StandIn(model, name, allowed)  # type: ignore[assignment]
+        with setting(model, **stand_ins):
             output = self._step(batch, *counters)
         tensors = [(name, value.to(model.device)) for name, value in recorded if isinstance(value, Tensor)]
         means = torch.stack([value for _, value in tensors]) if tensors else None
@@ -79,21 +88,28 @@ def _entries(batch: Any) -> dict[Any, Any]:
 
 
 class _StandIn:
-    """Takes the Trainer's place in a recording, so that no number read through it is frozen into the graph."""
+    """Takes the place of something that changes with each update. A graph can follow its numbers, and nothing else."""
 
-    def __init__(self, model: Any, path: str, real: Any, numbers: Numbers) -> None:
-        vars(self).update(_model=model, _path=path, _numbers=numbers, _real=real)
+    def __init__(self, owner: Any, name: str, allowed: dict[str, Any], path: str = "self") -> None:
+        vars(self).update(allowed, _real=getattr(owner, name), _path=f"{path}.{name}")
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._real)
 
     def __getattr__(self, name: str) -> Any:
-        value, path = getattr(self._real, name), f"{self._path}.{name}"
-        read = partial(attrgetter(path), self._model)
-        if is_number(value):
-            return Varying(self._numbers, value, read, is_coarse=name not in _ALWAYS_CHANGING)
-        if isinstance(value, bool | str | torch.device | None):
-            return self._numbers.fix(read, value)
-        if name not in ("datamodule", "strategy", "state"):
-            raise UnrecordableError(f"uses self.{path}")
-        return _StandIn(self._model, path, value, self._numbers)
+        value, trial = getattr(self._real, name), Trial.current
+        if trial is None:
+            return value
+        if is_number(value) or isinstance(value, bool | str | torch.device | None):
+            is_coarse = name not in ("global_step", "env_steps")
+            return trial.follow(value, partial(attrgetter(name), self._real), is_coarse=is_coarse)
+        if name in ("datamodule", "strategy", "state"):
+            return _StandIn(self._real, name, {}, self._path)
+        trial.refuse(f"uses {self._path}.{name}")
+        return value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        raise UnrecordableError(f"sets self.{self._path}.{name}")
+        if Trial.current is not None:
+            Trial.current.refuse(f"sets {self._path}.{name}")
+        setattr(self._real, name, value)

@@ -14,7 +14,7 @@ from voltrl.graphs.function import History
 from voltrl.system.console import say
 from voltrl.system.temporary import setting
 from voltrl.training.compiled_update import CompiledUpdate
-from voltrl.training.short_loop import shorten_loop
+from voltrl.training.observers import acting_at_each_update
 from voltrl.training.stepping import hooks_within_an_update
 
 _NO_COMPILER = "needs a C++ compiler, such as g++"
@@ -57,29 +57,48 @@ class Compilation:
         if self._note:
             say(self._note)
         if self.is_on:
-            self.update.function.release()  # an earlier `fit` had other optimisers
             step = self._model.training_step
             undo.enter_context(setting(self._model, training_step=update_wrapper(partial(self.update.run, step), step)))
-            shorten_loop(self._model.trainer, undo)
+
+    @property
+    def seconds(self) -> float:
+        """The time that recording and compiling have taken so far."""
+        return self.update.history.seconds + self._acting.seconds
+
+    def renew(self, *, verify: bool = True) -> None:
+        """Drop all graphs, so that later calls record them again. First check that they were right until now."""
+        for function in (self.update, *self._acting.functions):
+            if verify:
+                function.verify()
+            function.release()
+
+    def report(self) -> None:
+        """`compile=eager` is a rehearsal, so it also tells of a success."""
+        for history in (self.update.history, self._acting) if self._backend == "eager" else ():
+            if (count := len(history.digests)) and history.refused is None:
+                say(f"{history.name} can be compiled, as {count} graph{'s' if count > 1 else ''}.")
 
     def release(self) -> None:
         """`destroy_process_group` hangs while a CUDA graph that captured NCCL is alive (pytorch/pytorch#115388).
 
         Lightning also calls it when the process exits. A model that is used again records its graphs again.
         """
-        self.update.function.release()
-        self._acting.release()
+        self.renew(verify=False)
+        self.update.history.runners.clear()
+        self._acting.runners.clear()
         torch.compiler.reset()
         gc.collect()
 
     def state_dict(self) -> dict[str, Any]:
-        graphs = {"update": self.update.function.history.state_dict(), "policy": self._acting.state_dict()}
-        return graphs | ({"pays": self._pays} if self._is_auto else {})
+        self.renew()
+        graphs = {"update": self.update.history.state_dict(), "policy": self._acting.state_dict()}
+        return {**graphs, "backend": self._backend} | ({"pays": self._pays} if self._is_auto else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A run keeps the decision that it began with, whatever its budget is now."""
-        self.update.function.history.load_state_dict(state["update"])
-        self._acting.load_state_dict(state["policy"])
+        if state["backend"] == self._backend:
+            self.update.history.load_state_dict(state["update"])
+            self._acting.load_state_dict(state["policy"])
         would_pay = self._pays
         if self._is_auto:
             self._pays = state.get("pays", would_pay)
@@ -88,7 +107,7 @@ class Compilation:
             self._note = "This run began too short to be compiled, and stays eager. Add compile=true to change that."
 
     def _settle(self) -> None:
-        obstacle = self._pays and _obstacle(self._model, needs_compiler=self._is_auto)
+        obstacle = self._pays and _obstacle(self._model, is_auto=self._is_auto)
         self._note = f"This run is eager, because {obstacle}." if obstacle else ""
         self.is_on, self._shared_policy = self._pays and not obstacle, None
 
@@ -101,16 +120,21 @@ def _pays(model: Any) -> bool:
     return model.total_updates is None or model.total_updates >= model.compile_pays_from
 
 
-def _obstacle(model: Any, *, needs_compiler: bool) -> str | None:
+def _obstacle(model: Any, *, is_auto: bool) -> str | None:
     trainer, hooks = model.trainer, hooks_within_an_update(model)
     if getattr(model.on_before_optimizer_step, "__qualname__", "") != "Algorithm.on_before_optimizer_step":
         hooks.append(f"{type(model).__name__}.on_before_optimizer_step")
     if hooks:
         return f"{hooks[0]} has to run in the middle of each update"
+    if hooks := acting_at_each_update(trainer):
+        declare = "If it changes nothing that the step reads, set only_observes = True in its class"
+        return f"{hooks[0]} may change the step at each update. {declare}"
+    if is_auto and trainer.strategy.root_device.type == "cuda":
+        return "compiling has not been tested on a real GPU. Add compile=true to try it"
     if trainer.precision not in ("32-true", "bf16-mixed"):
         return f"only float32 and bf16-mixed are compiled, and trainer.precision is {trainer.precision}"
     if trainer.strategy.root_device.type not in ("cpu", "cuda"):
         return f"only CPUs and CUDA are compiled for, and the device is {trainer.strategy.root_device.type}"
     if trainer._detect_anomaly:
         return "trainer.detect_anomaly has to see each operation"
-    return f"compiling {_NO_COMPILER}" if needs_compiler and not has_compiler() else None
+    return f"compiling {_NO_COMPILER}" if is_auto and not has_compiler() else None

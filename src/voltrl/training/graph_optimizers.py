@@ -3,12 +3,13 @@
 Each works on the optimiser's own state, in the form that torch gives it, so a run can move between compiled and eager.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from voltrl.graphs.recording import Recording
 from voltrl.graphs.tape import UnrecordableError
@@ -17,20 +18,27 @@ from voltrl.nn import LaProp
 Group = dict[str, Any]
 
 
+def obstacle_in(optimizations: Mapping[str, Any]) -> str:
+    """Say why these optimisers cannot be part of a graph, if they cannot."""
+    for name, optimization in optimizations.items():
+        optimizer = optimization.optimizer
+        if type(optimizer) not in _STEPS:
+            return f"steps {type(optimizer).__name__}, and only Adam, AdamW, SGD and LaProp are compiled"
+        is_replaced = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
+        if is_replaced or any(_hooks_of(optimizer)):
+            return f"steps the {name} optimiser, which has a hook"
+    return ""
+
+
 @torch.no_grad()
 def record_step(recording: Recording, name: str, optimizer: Optimizer) -> None:
     """The learning rates are inputs of the graph, so schedules and callbacks may change them."""
-    if type(optimizer) not in _STEPS:
-        raise UnrecordableError(f"steps {type(optimizer).__name__}, and only Adam, AdamW, SGD and LaProp are compiled")
-    if _has_hooks(optimizer):
-        raise UnrecordableError(f"steps the {name} optimiser, which has a hook")
-    groups, state = optimizer.param_groups, optimizer.state
-    recording.numbers.fix(lambda: optimizer.state is state and len(optimizer.param_groups), len(groups))
-    for number, group in enumerate(groups):
+    for number, group in enumerate(optimizer.param_groups):
+        recording.reads.append((f"optimizers.{name}.{number}", group, ("lr", "initial_lr", "step")))
         if weights := [weight for weight in group["params"] if weight.grad is not None]:
             _STEPS[type(optimizer)](recording, optimizer, group, weights)
-        recording.watch.follow(group, f"optimizers.{name}.{number}", but=("lr", "initial_lr", "step"))
-    recording.lasting_state.append(state)
+    recording.reads.append((f"optimizers.{name}", vars(optimizer), ("_opt_called",)))
+    recording.reads += [("the optimisers' hooks", hooks, ()) for hooks in _hooks_of(optimizer)]
 
 
 def _adam(recording: Recording, optimizer: Optimizer, group: Group, weights: list[Any]) -> None:
@@ -84,8 +92,9 @@ def _rate(recording: Recording, group: Group) -> Tensor:
     return recording.numbers.feed(lambda: (group["lr"],), [group["lr"]])[0]
 
 
-def _has_hooks(optimizer: Any) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+def _hooks_of(optimizer: Any) -> list[dict[int, Any]]:
+    own = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    return [*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
 
 
 _STEPS: dict[type, Callable[[Recording, Any, Group, list[Any]], None]] = {

@@ -42,6 +42,8 @@ def log_metrics(trainer: pl.Trainer, metrics: dict[str, float]) -> None:
 class UpdateLoop(pl.Callback):
     """Counts updates, logs what was recorded, and puts a resumed loop at the right place. `Algorithm` adds it."""
 
+    only_observes = True
+
     def __init__(self, model_metrics: Means, settings: TrainerSettings) -> None:
         self._means, self._settings = {"train": model_metrics}, settings
         self._latest: dict[str, float] = {}
@@ -69,6 +71,14 @@ class UpdateLoop(pl.Callback):
 
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: Any, *_: Any) -> None:
         _count_update(trainer)
+        pl_module.stepper.apply_schedules()
+
+    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: Any) -> None:
+        """Any hook may have changed anything since the last epoch, so the graphs are recorded again."""
+        if pl_module.is_compiled:
+            pl_module.compilation.renew(verify=False)
+
+    on_validation_end = on_train_epoch_start
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, *_: Any) -> None:
         data_of(trainer).after_update(outputs)
@@ -77,6 +87,8 @@ class UpdateLoop(pl.Callback):
         if not (is_due or is_last or trainer.is_last_batch):
             return
         if is_last or trainer.is_last_batch:
+            if pl_module.is_compiled:
+                pl_module.compilation.renew()
             data_of(trainer).share_statistics()
         means = {
             f"{prefix}/{name}": total / count
@@ -93,6 +105,8 @@ class UpdateLoop(pl.Callback):
                 recorded.reset()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if pl_module.is_compiled:
+            pl_module.compilation.report()
         total = data_of(trainer).total_updates
         if trainer.should_stop and trainer.global_step != total:
             reasons = [each.stopping_reason_message or "" for each in trainer.early_stopping_callbacks]

@@ -16,11 +16,14 @@ from torch.optim import Optimizer
 
 from voltrl.errors import DivergedError, require
 from voltrl.graphs.recording import Recording
+from voltrl.graphs.trial import Trial
 from voltrl.system import distributed
 from voltrl.system.console import say
 from voltrl.system.temporary import setting
 from voltrl.training.graph_optimizers import record_step
 from voltrl.training.optimizers import Optimization
+
+_NO_LENGTH = "The learning-rate schedule needs the length of the run. Set trainer.max_steps."
 
 
 class Stepper:
@@ -42,7 +45,7 @@ class Stepper:
             parameter.grad = None
         if not (parameters := [parameter for parameter in parameters if parameter.requires_grad]):
             return loss.detach().float().clone()
-        if Recording.current is not None or not self._needs_lightning:
+        if Trial.current is not None or not self._needs_lightning:
             loss.backward(inputs=parameters)
             return loss.detach().float().clone() if self._needs_lightning else loss
         strategy = self.model.trainer.strategy
@@ -58,14 +61,15 @@ class Stepper:
             distributed.average_([loss, *(p.grad for p in optimization.parameters if p.grad is not None)])
         self.model.record(**{f"{name}_loss": loss})
         if not any(parameter.requires_grad for parameter in optimization.parameters):
-            return None
-        if (recording := Recording.current) is not None:
-            return self._record_step(recording, name, optimization)
+            return
+        if isinstance(trial := Trial.current, Recording):
+            self.clip(optimization.optimizer)
+            record_step(trial, name, optimization.optimizer)
+            return
         if loss.is_cpu:  # this would make the host wait for a GPU, whose losses are checked when they are logged
             self._require_finite(name, loss.item())
-        self._apply_schedule(name, optimization)
         self._is_clipped = False
-        if self._needs_lightning:  # unlike Lightning's optimiser wrapper, this does not count a `global_step`
+        if self._needs_lightning and trial is None:  # unlike Lightning's wrapper, this counts no `global_step`
             hook = partial(self._before_step, self.model.on_before_optimizer_step)
             profile = self.model.trainer.profiler.profile(f"{name}.optimizer_step")
             with setting(self.model, on_before_optimizer_step=hook), profile:
@@ -73,13 +77,6 @@ class Stepper:
         else:
             self._before_step(self.model.on_before_optimizer_step, optimization.optimizer)
             optimization.optimizer.step()
-
-    def _record_step(self, recording: Recording, name: str, optimization: Optimization) -> None:
-        """The schedule stays in Python, and sets the learning rates before each run of the graph."""
-        if optimization.schedule is not None:
-            recording.numbers.before_each_run(partial(self._apply_schedule, name, optimization))
-        self.clip(optimization.optimizer)
-        record_step(recording, name, optimization.optimizer)
 
     def _before_step(self, hook: Callable[[Optimizer], None], optimizer: Optimizer) -> None:
         """`Algorithm`'s own hook clips. A subclass's may not call it."""
@@ -116,15 +113,16 @@ class Stepper:
         if not math.isfinite(loss):
             raise DivergedError(f"The {name} loss is {loss} at update {self.model.global_step}.")
 
-    def _apply_schedule(self, name: str, optimization: Optimization) -> None:
-        if optimization.schedule is None:
-            return
-        total, groups = self.model.total_updates, optimization.optimizer.param_groups
-        require(total is not None, "The learning-rate schedule needs the length of the run. Set trainer.max_steps.")
-        factor = optimization.schedule(self.model.global_step - 1, total)
-        for group in groups:
-            group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
-        self.model.record(**{f"{name}_lr": groups[0]["lr"]})
+    def apply_schedules(self) -> None:
+        """Set the learning rates for the current update."""
+        for name, optimization in self.optimizations.items():
+            if optimization.schedule is not None:
+                total, groups = self.model.total_updates, optimization.optimizer.param_groups
+                require(total is not None, _NO_LENGTH)
+                factor = optimization.schedule(self.model.global_step - 1, total)
+                for group in groups:
+                    group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
+                self.model.record(**{f"{name}_lr": groups[0]["lr"]})
 
 
 def _needs_lightning(model: Any) -> bool:
