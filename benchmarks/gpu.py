@@ -1,9 +1,10 @@
-"""Check every family on this machine's GPU, and print its speed in float32, in bf16 and compiled.
+"""Check every family on this machine's GPU, and print its speed in float32 and in bf16, eagerly and compiled.
 
-    python benchmarks/gpu.py [--accelerator cpu] [--backend NAME] [--minutes 9.5] [NAME ...]
+    python benchmarks/gpu.py [--accelerator cpu] [--devices N] [--backend NAME] [--minutes 9.5] [NAME ...]
 
 Each family is stopped and resumed, and timed eagerly. Then they all compile side by side, and are timed one after
-another. The tasks need no simulator, and the networks are those of the laptop recipes. Any failure gives exit status 1.
+another. Where there are two GPUs, each also runs on both. The tasks need no simulator, and the networks are those of
+the laptop recipes. Any failure gives exit status 1, and so does a step that stays eager or gets no CUDA graph.
 """
 
 import argparse
@@ -16,8 +17,9 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -48,7 +50,9 @@ TIMED = {  # short warm-ups, every phase within the first updates, and graphs th
     "ddcpg": ["data.num_envs=4", "data.aux_every=1", "data.aux_batch_size=128", "data.epochs=1"],
 }
 SHORT = ["callbacks.evaluation.episodes=1", "callbacks.evaluation.max_length=10", "callbacks.progress=null"]
-COLUMNS = ("resume", "fp32", "bf16", "compiled")
+COLUMNS = ("resume", "fp32", "bf16", "compiled", "compiled bf16")
+ON_TWO_DEVICES = ("two", "compiled two")
+FALLBACKS = ("runs eagerly", "This run is eager", "skipping cudagraphs")
 WARM_UPDATES, BLOCK = 20, 5
 
 
@@ -59,20 +63,25 @@ class StopAt(pl.Callback):
 
 
 class Clock(pl.Callback):
-    """After the first updates, notes the time every few, and ends the run once `seconds` have passed."""
+    """After the first updates, notes the time every few. After `seconds` it ends the run, and leaves `speed`."""
 
-    marks: list[float] = []  # noqa: RUF012 (the command builds the callback, and its caller reads these)
+    only_observes = True
 
     def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
-        self.marks.clear()
+        self.seconds, self.marks = seconds, []
 
     def on_train_batch_end(self, trainer: pl.Trainer, module: pl.LightningModule, *_: Any) -> None:
         if trainer.global_step >= WARM_UPDATES and trainer.global_step % BLOCK == 0:
             if module.device.type == "cuda":
                 torch.cuda.synchronize()
             self.marks.append(time.perf_counter())
-            trainer.should_stop = len(self.marks) > 1 and self.marks[-1] - self.marks[0] > self.seconds
+            is_over = len(self.marks) > 1 and self.marks[-1] - self.marks[0] > self.seconds
+            trainer.should_stop = trainer.strategy.broadcast(is_over)
+
+    def on_train_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        if trainer.is_global_zero:
+            speed = BLOCK / statistics.median(later - earlier for earlier, later in pairwise(self.marks))
+            Path(trainer.default_root_dir, "speed").write_text(f"{speed:.1f}")
 
 
 def check_resume(words: list[str], folder: Path) -> str:
@@ -93,7 +102,24 @@ def check_resume(words: list[str], folder: Path) -> str:
 def measure(words: list[str], folder: Path, seconds: float) -> str:
     clock = f"+callbacks.clock={{_target_:__main__.Clock,seconds:{seconds}}}"
     run([*words, clock, "trainer.max_steps=2000", "data.eval_every=2000", f"run_dir={folder}"])
-    return f"{BLOCK / statistics.median(later - earlier for earlier, later in pairwise(Clock.marks)):.1f}"
+    return (folder / "speed").read_text()
+
+
+@contextmanager
+def without_fallbacks(log: Path) -> Iterator[None]:
+    """Send the output of all ranks to `log`, and fail if it tells of work that was left to eager code."""
+    errors = os.dup(2)
+    try:
+        with log.open("w") as file:
+            os.dup2(file.fileno(), 1)
+            os.dup2(file.fileno(), 2)
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(errors, 2)
+        os.close(errors)
+    lines = [line for line in log.read_text().splitlines() if any(words in line for words in FALLBACKS)]
+    assert not lines, "\n".join(lines)
 
 
 def work(options: argparse.Namespace) -> None:
@@ -101,16 +127,19 @@ def work(options: argparse.Namespace) -> None:
     for cell in options.cells:
         name, column = cell.split("/")
         words = ["train", f"experiment={name}", f"trainer.accelerator={options.accelerator}", *FAMILIES[name], *SHORT]
-        words += TIMED.get(name, []) * (column != "resume") + ["trainer.precision=bf16-mixed"] * (column == "bf16")
-        words += [f"compile={options.backend if column in ('cache', 'compiled') else 'false'}"]
-        folder, started = options.folder / f"{name}-{column}", time.monotonic()
+        words += TIMED.get(name, []) * (column != "resume") + ["trainer.precision=bf16-mixed"] * ("bf16" in column)
+        words += [f"compile={options.backend if 'compiled' in column else 'false'}"]
+        words += ["trainer.devices=2"] * ("two" in column)
+        folder, started = options.folder / f"{name}-{column.replace(' ', '-')}", time.monotonic()
         try:
-            seconds = 0 if column == "cache" else options.seconds
-            outcome = {"cell": check_resume(words, folder) if column == "resume" else measure(words, folder, seconds)}
-        except Exception:
+            seconds = 0 if "cache" in column else options.seconds
+            with without_fallbacks(folder.with_suffix(".log")):
+                value = check_resume(words, folder) if column == "resume" else measure(words, folder, seconds)
+            outcome = {"cell": value}
+        except (Exception, SystemExit):
             outcome = {"cell": "FAILED", "error": traceback.format_exc()}
         print(f"{cell}: {outcome['cell']}, after {time.monotonic() - started:.0f} s", file=sys.stderr)
-        folder.with_suffix(".json").write_text(json.dumps(outcome))
+        folder.with_suffix(".json").write_text(json.dumps({**outcome, "name": cell}))
 
 
 def start(cells: list[str], folder: Path, deadline: float) -> None:
@@ -123,12 +152,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(FAMILIES)}")
     parser.add_argument("--accelerator", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--devices", type=int, default=torch.cuda.device_count(), help="with 2, both are checked too")
     parser.add_argument("--backend", default="inductor")
     parser.add_argument("--seconds", type=float, default=3, help="for each speed")
     parser.add_argument("--minutes", type=float, default=9.5, help="what has not run by then counts as failed")
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--cells", nargs="*", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    os.environ["TORCH_LOGS"] = "perf_hints"  # some versions of torch tell of a skipped CUDA graph only there
     if options.cells:
         return work(options)
     names, deadline = options.names or list(FAMILIES), time.monotonic() + 60 * options.minutes
@@ -138,18 +169,21 @@ def main() -> None:
         parser.error("torch finds no GPU. --accelerator cpu runs the same checks without one.")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        start([f"{name}/{column}" for column in COLUMNS[:-1] for name in names], folder, deadline)
+        columns = [*COLUMNS, *ON_TWO_DEVICES * (options.devices > 1)]
+        cells = [f"{name}/{column}" for column in columns for name in names]
+        compiled = [cell for cell in cells if "compiled" in cell]
+        start([cell for cell in cells if cell not in compiled], folder, deadline)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(lambda name: start([f"{name}/cache"], folder, deadline), names))
-        start([f"{name}/compiled" for name in names], folder, deadline)
-        outcomes = {path.stem: json.loads(path.read_text()) for path in folder.glob("*.json")}
+            list(pool.map(lambda cell: start([f"{cell} cache"], folder, deadline), compiled))
+        start(compiled, folder, deadline)
+        outcomes = {each["name"]: each for each in (json.loads(path.read_text()) for path in folder.glob("*.json"))}
     for cell, outcome in outcomes.items():
         print(f"{cell}:\n{outcome['error']}" if "error" in outcome else "", end="", file=sys.stderr)
     device = torch.cuda.get_device_name() if options.accelerator == "cuda" else "the CPU"
     print(f"Updates a second on {device}, with the collection between them, and torch {torch.__version__}:\n")
-    print(f"| Experiment | {' | '.join(COLUMNS)} |\n{'|---' * (len(COLUMNS) + 1)}|")
+    print(f"| Experiment | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
     rows = {
-        name: [outcomes.get(f"{name}-{column}", {"cell": "NOT RUN"})["cell"] for column in COLUMNS] for name in names
+        name: [outcomes.get(f"{name}/{column}", {"cell": "NOT RUN"})["cell"] for column in columns] for name in names
     }
     for name, cells in rows.items():
         print(f"| `{name}` | {' | '.join(cells)} |")
