@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from voltrl.graphs import snapshot
+
 GPU = torch.device("cuda", 0)
 WAITS = {
     "item",
@@ -158,4 +160,5 @@ def fake_gpu():
             patch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
         patch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: None)  # as in a CPU build of torch
         patch.setattr(torch._C, "_group_tensors_by_device_and_dtype", grouped)  # for clipping and fused optimisers
+        patch.setattr(snapshot, "_MACHINERY", (*snapshot._MACHINERY, "fake_cuda."))  # it stands in for a driver
         yield mode

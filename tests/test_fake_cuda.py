@@ -47,6 +47,8 @@ def gpu():
 class Waits(pl.Callback):
     """Notes what waits for the GPU within `training_step`."""
 
+    only_observes = True
+
     def on_train_batch_start(self, trainer, module, batch, index):
         assert module.device.type == "cuda"
         self.mode.waits.clear()
@@ -56,6 +58,8 @@ class Waits(pl.Callback):
 
 
 class LaterWaits(Waits):
+    only_observes = True
+
     def on_train_batch_end(self, trainer, *_):
         if trainer.global_step > 1:
             super().on_train_batch_end()
@@ -103,6 +107,12 @@ def test_a_compiled_update_does_not_wait_for_the_gpu_once_it_is_recorded(gpu, na
     assert last_checkpoint(train("run", *words, "compile=eager"))["voltrl"]["compilation"]["update"]["graphs"]
     assert "runs eagerly" not in capsys.readouterr().out
     assert Waits.in_updates == []
+
+
+def test_auto_is_eager_on_a_gpu_and_says_what_to_try(gpu, monkeypatch, capsys):
+    monkeypatch.setattr("voltrl.algorithms.sac.SAC.compile_pays_from", 1)
+    assert not last_checkpoint(train("run", *POINT, *SHORT, CUDA, "compile=auto"))["run"]["layout"]["compile"]
+    assert "Add compile=true to try it" in capsys.readouterr().out
 
 
 def test_collect_acts_on_the_gpu(gpu):

@@ -105,7 +105,7 @@ def test_an_environment_object_or_function_trains_as_its_id_does(make):
     assert metrics("named") == metrics("given")
     with pytest.raises(UserError, match=r"Set env\.id"):
         run(["eval", "ckpt_path=given/checkpoints/last.ckpt"])
-    run(["eval", "ckpt_path=given/checkpoints/last.ckpt", f"env.id={TASK}", "run_dir=evaluated"])
+    run(["eval", "ckpt_path=given/checkpoints/last.ckpt", f"env.id={TASK}", "run_dir=evaluated", "seed=0"])
     assert result("evaluated")["return_mean"] == float(metrics("given")[-1]["eval/return_mean"])
 
 
@@ -125,8 +125,9 @@ def test_validate_and_test_evaluate_and_leave_the_run_alone(method):
     model, data = sac()
     trainer = fit("run", model, data)
     returns, files = [float(row["eval/return_mean"]) for row in metrics("run")], snapshot("run")
-    assert getattr(trainer, method)(model, data)[0]["eval/return_mean"] == pytest.approx(returns[-1])
-    assert getattr(trainer, method)(ckpt_path="best")[0]["eval/return_mean"] == pytest.approx(max(returns))
+    latest, best = getattr(trainer, method)(model, data)[0], getattr(trainer, method)(ckpt_path="best")[0]
+    for logged, expected in ((latest, returns[-1]), (best, max(returns))):  # `test` plays new episodes
+        assert (logged["eval/return_mean"] == pytest.approx(expected)) == (method == "validate")
     assert snapshot("run") == files
     trainer.fit_loop.epoch_loop.max_steps = 30
     trainer.fit(model, data)

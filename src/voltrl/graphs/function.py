@@ -89,11 +89,7 @@ class GraphedFunction:
         except UnrecordableError as reason:
             return self._refuse(str(reason))
         key = structure, torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
-        for graph in self._graphs[key]:
-            if graph.numbers.hold():
-                break
-        else:
-            graph = None  # type: ignore[assignment]
+        graph: Any = next((each for each in self._graphs[key] if each.numbers.hold()), None)
         if self.on_all_ranks(graph is not None and graph.snapshot.holds()):
             history.debt, history.was_in_vain = history.debt and history.debt - 1, False
             return graph(tensors)

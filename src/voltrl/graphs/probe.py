@@ -66,7 +66,7 @@ class Tracer:
 
     def __enter__(self) -> None:
         handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-        self._handlers = {id(handler.__code__) for handler in handlers if hasattr(handler, "__code__")}
+        self._handlers = {id(getattr(handler, "__code__", None)) for handler in handlers}
         self._earlier: Any = sys.gettrace(), sys.getprofile(), gc.isenabled()
         gc.disable()  # finalisers are no part of the call
         sys._getframe().f_trace_opcodes = True  # Python 3.12 reports instructions only if that was asked for before

@@ -22,12 +22,12 @@ from voltrl.graphs import private
 
 _MACHINERY = ("voltrl.graphs.", "voltrl.training.", "voltrl.encoders.text.")
 _LIBRARIES = ("torch.", "tensordict.", "torchrl.", "numpy.", "pytorch_lightning.", "lightning_fabric.", "triton.")
-_LIBRARIES += ("voltrl.core.", "voltrl.system.", "voltrl.nn.laprop.", *_MACHINERY)  # type: ignore[assignment]
+_OUR_LIBRARIES = ("voltrl.core.", "voltrl.system.", "voltrl.nn.laprop.")
 _PLAIN = {"builtins", "types", "collections", "functools", "operator", "weakref"}
 _PURE = _PLAIN | {f"_{name}" for name in _PLAIN} | {"torch", "tensordict", "numpy", "math", "itertools", "re", "sys"}
 _PURE |= {"_abc", "_bisect", "_contextvars", "_thread", "_typing", "_warnings"}
 _CONSTANT = str | bytes | int | float | complex | None | range | CodeType | np.generic | np.dtype | np.ufunc
-_CONSTANT |= torch.dtype | torch.device | torch.Size | torch.layout | torch.memory_format  # type: ignore[assignment]
+_CONSTANT |= torch.dtype | torch.device | torch.Size | torch.layout | torch.memory_format
 _MOST_OBJECTS, _MOST_BYTES = 100_000, 1_000_000
 _IMMUTABLE_TYPE, _BETWEEN = 1 << 8, [None]
 _for_autograd = attrgetter("requires_grad", *private.HOOKS_OF_A_TENSOR)
@@ -35,7 +35,7 @@ _for_autograd = attrgetter("requires_grad", *private.HOOKS_OF_A_TENSOR)
 
 def is_library(module: str) -> bool:
     """Such code keeps no state of its own that decides a result. Our algorithms count as a user's code."""
-    return f"{module}.".startswith(_LIBRARIES)
+    return f"{module}.".startswith(_LIBRARIES + _OUR_LIBRARIES + _MACHINERY)
 
 
 def is_machinery(module: str) -> bool:

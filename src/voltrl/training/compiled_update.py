@@ -61,23 +61,32 @@ class CompiledUpdate(GraphedFunction):
         logs: list[tuple[Any, ...]] = []
 
         def record(values: dict[str, Any]) -> None:
-            recorded.extend((name, mean_of(x).clone() if isinstance(x, Tensor) else x) for name, x in values.items())
+            recorded.extend((name, _kept(mean_of(x) if isinstance(x, Tensor) else x)) for name, x in values.items())
 
         def log(method: str, /, *args: Any, **kwargs: Any) -> None:
-            logs.append((method, *map_aggregate((args, kwargs), lambda x: x.clone() if isinstance(x, Tensor) else x)))
+            logs.append((method, *map_aggregate((args, kwargs), _kept)))
 
         counters = [trial.follow(index, lambda: self._counters[0], is_coarse=False) for index in self._counters]
-        before, stand_ins = _entries(batch), {name: partial(log, name) for name in ("log", "log_dict")}
-        steps = {name: getattr(stepper, name, None) for name in ("optimize", "clip", "run")}
-        for name, allowed in {"trainer": {}, "metrics": {"add": record}, "stepper": steps}.items():
-            stand_ins[name.replace("trainer", "_trainer")] = _StandIn(model, name, allowed)  # type: ignore[assignment]
-        with setting(model, **stand_ins):
+        before, steps = _entries(batch), {name: getattr(stepper, name, None) for name in ("optimize", "clip", "run")}
+        with setting(
+            model,
+            log=partial(log, "log"),
+            log_dict=partial(log, "log_dict"),
+            _trainer=_StandIn(model, "trainer", {}),
+            metrics=_StandIn(model, "metrics", {"add": record}),
+            stepper=_StandIn(model, "stepper", steps),
+        ):
             output = self._step(batch, *counters)
         tensors = [(name, value.to(model.device)) for name, value in recorded if isinstance(value, Tensor)]
         means = torch.stack([value for _, value in tensors]) if tensors else None
         plain = [(name, value + 0.0) for name, value in recorded if not isinstance(value, Tensor)]
         added = {key: value for key, value in _entries(batch).items() if value is not before.get(key)}
         return output, "\n".join(name for name, _ in tensors), means, plain, logs, added
+
+
+def _kept(value: Any) -> Any:
+    """The step may go on to change a buffer that it has logged."""
+    return value.clone() if isinstance(value, Tensor) else value
 
 
 def _entries(batch: Any) -> dict[Any, Any]:

@@ -127,7 +127,7 @@ def _obstacle(model: Any, *, is_auto: bool) -> str | None:
     if hooks:
         return f"{hooks[0]} has to run in the middle of each update"
     if hooks := acting_at_each_update(trainer):
-        declare = "If it changes nothing that the step reads, set only_observes = True in its class"
+        declare = "If it changes nothing about learning, set only_observes = True in its class"
         return f"{hooks[0]} may change the step at each update. {declare}"
     if is_auto and trainer.strategy.root_device.type == "cuda":
         return "compiling has not been tested on a real GPU. Add compile=true to try it"

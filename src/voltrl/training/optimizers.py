@@ -73,7 +73,8 @@ def with_frozen_weights(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str
     ]
     if [len(each) for each in places if each] != [len(group["params"]) for group in saved["param_groups"]]:
         return saved
-    state, settings = {}, iter(saved["param_groups"])
+    state: dict[int, Any] = {}
+    settings = iter(saved["param_groups"])
     for group, trained in zip(own, places, strict=True):
         if trained:
             stored = next(settings)
