@@ -90,7 +90,7 @@ def dataset_env(datasets: str | Sequence[str], default: EnvConfig | None) -> Env
     None means that the datasets are known to have no environment here. Only a Minari dataset is downloaded to find out.
     """
     found = {name: _env(name, default) for name in ([datasets] if isinstance(datasets, str) else datasets)}
-    envs = [(name, env) for name, env in found.items() if env is not None and env is not _UNKNOWN]
+    envs = [(name, env) for name, env in found.items() if env is not None and env != _UNKNOWN]
     if not envs:
         return None if None in found.values() else default
     (first, first_env), *others = envs
@@ -128,7 +128,8 @@ def _env(dataset: str, default: EnvConfig | None) -> EnvConfig | None:
                 return env
     if default and default.id == adroit_env(dataset):
         return default
-    return d4rl_env(Path(dataset).name, default=_UNKNOWN)
+    env_id = d4rl_env(Path(dataset).name, default=_UNKNOWN.id)
+    return EnvConfig(env_id) if env_id else None
 
 
 def create_once(path: Path, create: Callable[[Path], None]) -> Path:

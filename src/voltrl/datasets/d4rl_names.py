@@ -1,10 +1,11 @@
-"""This module maps D4RL's dataset names to the files on its server, and to the environments that replace its own."""
+"""This module maps D4RL's dataset names to the files on its server, and to the environments that replace its own.
+
+Every command imports it, for `${for_data:…}`, so it must not import torch.
+"""
 
 import re
 from collections.abc import Iterator
 from pathlib import Path
-
-from voltrl.core.env_config import EnvConfig
 
 # D4RL recorded in Gym's v2 tasks, which no longer run. The v4 tasks are the closest. Other families have none.
 _LOCOMOTION = {"hopper": "Hopper-v4", "halfcheetah": "HalfCheetah-v4", "walker2d": "Walker2d-v4", "ant": "Ant-v4"}
@@ -25,12 +26,12 @@ _KITCHENS = {
 }
 
 
-def d4rl_env(name: str, default: EnvConfig) -> EnvConfig | None:
-    """Return the environment for a D4RL name or file name, or None if it has none. Other names get `default`."""
+def d4rl_env(name: str, default: str) -> str | None:
+    """Return the environment's id for a D4RL name or file name, or None if it has none. Other names get `default`."""
     named = re.match(r"([a-z2]+)[-_](random|medium|expert|mixed|full|human|cloned)", name)
     task = {"walker": "walker2d"}.get(named[1], named[1]) if named else None
     if task in _LOCOMOTION:
-        return EnvConfig(_LOCOMOTION[task])
+        return _LOCOMOTION[task]
     return None if task in _HAND or re.match(r"antmaze[-_]|Ant_maze_|maze2d[-_]|(mini_)?kitchen[-_]", name) else default
 
 

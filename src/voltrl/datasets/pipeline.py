@@ -9,8 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from tensordict import TensorDictBase
-
 from voltrl.core.env_config import EnvConfig
 from voltrl.core.spec import Spec
 from voltrl.datasets.cache import Store
@@ -31,7 +29,8 @@ from voltrl.errors import require
 
 LARGE_BYTES = 256_000_000  # A larger dataset is kept on disk, unless `storage` says otherwise.
 
-Dataset: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | TensorDictBase | Episodes
+Dataset: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Episodes
+"""A TensorDict is a `Mapping` too."""
 
 
 class Loaded(NamedTuple):
@@ -71,7 +70,7 @@ def members(dataset: Dataset | Sequence[Dataset]) -> list[Any]:
     require(listed, "data.dataset is an empty list. Name at least one dataset.")
     for member in listed:
         require(
-            isinstance(member, str | os.PathLike | Mapping | TensorDictBase | Episodes),
+            isinstance(member, str | os.PathLike | Mapping | Episodes),
             f"A dataset is a name, a path, a dict of arrays or a TensorDict, not a {type(member).__name__}.",
         )
     return [os.fspath(member) if isinstance(member, os.PathLike) else member for member in listed]

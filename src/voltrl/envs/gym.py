@@ -1,7 +1,6 @@
 """This file builds Gymnasium environments from their settings."""
 
 import inspect
-import math
 import sys
 import warnings
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from voltrl.envs.checks import Checks
 from voltrl.envs.masks import has_mask_key
 from voltrl.envs.spaces import action_space
 from voltrl.envs.suites import robotics
-from voltrl.envs.suites.defaults import action_repeat, is_atari, suite_of
+from voltrl.envs.suites.defaults import action_repeat, in_actions, is_atari, registered_time_limit, suite_of
 from voltrl.envs.suites.procgen_levels import is_procgen
 from voltrl.errors import UserError, did_you_mean, require, require_not_negative, require_positive
 from voltrl.limits import require_sizes
@@ -68,22 +67,13 @@ def env_facts(env: Any, config: EnvConfig, *, is_registered: bool = True) -> Spe
 
     is_registered = is_registered and env.spec is not None and not isinstance(config, EnvFromPython)
     limit = env.spec.max_episode_steps if is_registered else _time_limit(layers_of(env))
-    length = limit if is_atari(config) else _in_actions(limit, config)
+    length = limit if is_atari(config) else in_actions(limit, config)
     terminates = is_atari(config) or suite_of(config) is None
     return replace(spec_of(env, config.id), episode_length=length, terminates=terminates)
 
 
 def spec_of(env: Any, name: str) -> Spec:
     return Checks(name, env.observation_space, env.action_space).spec
-
-
-def registered_time_limit(config: EnvConfig) -> int | None:
-    """Return the time limit in actions, if it is known without building the environment."""
-    import gymnasium
-
-    suite, registration = suite_of(config), gymnasium.registry.get(config.id)
-    usual = suite.time_limit if suite else getattr(registration, "max_episode_steps", None)
-    return _in_actions(config.max_episode_steps or usual, config)
 
 
 def resolve(config: EnvConfig) -> Any:
@@ -266,10 +256,6 @@ def _as_tuple(value: Any) -> Any:
 def _time_limit(layers: list[Any]) -> int | None:
     """An environment that was not registered has no spec, but its `TimeLimit` wrapper knows the limit."""
     return next((layer._max_episode_steps for layer in layers if hasattr(layer, "_max_episode_steps")), None)
-
-
-def _in_actions(time_limit: int | None, config: EnvConfig) -> int | None:
-    return time_limit and math.ceil(time_limit / action_repeat(config))
 
 
 @contextmanager

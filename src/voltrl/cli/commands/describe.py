@@ -1,20 +1,19 @@
-"""`voltrl describe` shows what a dataset holds, and what was assumed in reading it."""
+"""`voltrl describe` shows what a dataset holds, and what was assumed in reading it. A file needs no Lightning."""
 
 import json as jsonlib
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from voltrl import envs
 from voltrl.cli.config.build import build_env, overlay_env, quieten_libraries
 from voltrl.cli.config.calling import call
 from voltrl.cli.config.compose import Config, Given
-from voltrl.data.generated import find_or_generate
-from voltrl.data.offline import AUTO
-from voltrl.datasets.catalog import dataset_env
+from voltrl.datasets.catalog import dataset_env, dataset_file, is_generated
 from voltrl.datasets.description import describe
 from voltrl.datasets.pipeline import load, members, name_of
 from voltrl.datasets.settings import ActionKind, Reading
-from voltrl.envs import env_spec
-from voltrl.envs.gym import registered_time_limit
+from voltrl.envs.suites.defaults import registered_time_limit
 from voltrl.errors import require
 from voltrl.system.console import say
 
@@ -34,15 +33,15 @@ def _describe(
     listed, reading = members(dataset), call(Reading, data, prefix="data.")
     require(len({actions, reading.actions} - {None}) < 2, "actions= and data.actions= differ. Give only one of them.")
     reading = replace(reading, actions=actions or reading.actions)
-    if env["id"] in (AUTO.id, None):
+    chosen = None if env["id"] == "auto" else build_env(env)
+    if chosen is None:
         found = dataset_env(listed, default=None) if env["id"] else None
         chosen, spec = build_env(overlay_env(found and found.to_dict(), env)), None  # type: ignore[arg-type]
         time_limit = registered_time_limit(chosen) if chosen else None
     else:
-        chosen = build_env(env)
-        spec = env_spec(chosen or AUTO)
+        spec = envs.env_spec(chosen)
         time_limit = spec.episode_length
-    loaded = load(listed, reading, find_or_generate, spec, time_limit, seed)
+    loaded = load(listed, reading, _find, spec, time_limit, seed)
     episodes, spec = loaded.fitted(name_of(listed), spec, chosen.id if chosen else "", chosen)
     facts = {"dataset": dataset, "format": loaded.format, **describe(episodes, spec, chosen)}
     if json:
@@ -51,6 +50,14 @@ def _describe(
     for label, lines in {"Dataset": [name_of(listed)], **_lines(facts)}.items():
         for number, line in enumerate(lines):
             say(f"{'' if number else label:<14}{line}")
+
+
+def _find(dataset: str, steps: int | None) -> Path:
+    if not is_generated(dataset):
+        return dataset_file(dataset)
+    from voltrl.data.generated import find_or_generate  # it plays a policy, which takes Lightning
+
+    return find_or_generate(dataset, steps)
 
 
 def _lines(facts: dict[str, Any]) -> dict[str, list[str]]:

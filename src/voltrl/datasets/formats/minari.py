@@ -18,7 +18,6 @@ from voltrl.datasets.formats import header, minari_spaces
 from voltrl.datasets.formats.columns import narrowed, open_column, unused_role_notes
 from voltrl.datasets.formats.source import Block, Column, Source, whole_episode
 from voltrl.datasets.settings import Reading
-from voltrl.envs.gym import make_env
 from voltrl.envs.scores import reference_returns
 from voltrl.errors import UserError, require
 from voltrl.limits import MAX_STORED_NESTING, parse_json
@@ -108,6 +107,8 @@ def write(
     """Write chunks of D4RL's arrays, an episode at a time. The folder appears whole or not at all."""
     from minari.data_collector import EpisodeBuffer
     from minari.dataset.minari_storage import MinariStorage
+
+    from voltrl.envs.gym import make_env
 
     config = EnvConfig(**origin["env"])
     facts = {
@@ -218,6 +219,8 @@ def _storage_with_spaces(folder: Path, facts: dict[str, Any]) -> Any:
     """
     from minari.dataset._storages import get_minari_storage
     from minari.serialization import deserialize_space
+
+    from voltrl.envs.gym import make_env
 
     with make_env(_env_of(facts["env_spec"], facts, folder)) as env:
         keys = ("observation_space", "action_space")

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tensordict import TensorDictBase
 
 from voltrl.core.spec import Spec
 from voltrl.datasets.containers import open_arrays
@@ -78,7 +77,7 @@ def read_path(path: Path, reading: Reading, spec: Spec | None = None) -> Source:
 
 def read_content(content: Any, name: object, reading: Reading, spec: Spec | None = None) -> Source:
     """`content` is a mapping of arrays, a TensorDict, or a list of mappings with one for each episode."""
-    if isinstance(content, TensorDictBase):
+    if hasattr(content, "batch_dims"):  # it is a TensorDict, whose library is slow to import
         content = _arrays_of(content)
     elif isinstance(content, Mapping) and not hasattr(content, "attrs"):
         content = _entries(content)
@@ -121,7 +120,7 @@ def _entries(mapping: Mapping[Any, Any]) -> dict[str, Any]:
     return entries
 
 
-def _arrays_of(steps: TensorDictBase) -> Any:
+def _arrays_of(steps: Any) -> Any:
     """Flatten the batch, so that its trajectories follow one another. Time is the last batch axis, as in TorchRL."""
     if steps.ndim < 2 or tdmpc2.recognizes(steps.to_dict()):
         return steps.to_dict()

@@ -1,5 +1,6 @@
 """This file has the customary settings of the suites that have their own id prefix."""
 
+import math
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -50,3 +51,16 @@ def is_atari(config: EnvConfig) -> bool:
 def action_repeat(config: EnvConfig) -> int:
     suite = suite_of(config)
     return config.action_repeat or (suite.action_repeat if suite else 1)
+
+
+def registered_time_limit(config: EnvConfig) -> int | None:
+    """Return the time limit in actions, if it is known without building the environment."""
+    import gymnasium
+
+    suite, registration = suite_of(config), gymnasium.registry.get(config.id)
+    usual = suite.time_limit if suite else getattr(registration, "max_episode_steps", None)
+    return in_actions(config.max_episode_steps or usual, config)
+
+
+def in_actions(time_limit: int | None, config: EnvConfig) -> int | None:
+    return time_limit and math.ceil(time_limit / action_repeat(config))
