@@ -1,12 +1,14 @@
-"""The largest sizes and the deepest nesting that voltrl takes. `docs/limits.md` lists them.
+"""The ranges of settings, and the deepest nesting that voltrl takes. `docs/limits.md` lists the limits.
 
+An argument states its range in its annotation: `discount: Fraction`, or `steps: Annotated[PositiveInt, Limit(1000)]`.
 Each limit is far above real use. It turns a slip, or a hostile file, into a quick refusal that names the cause.
 """
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import yaml
 
@@ -34,6 +36,65 @@ MAX_SIZES = {
 """By the last part of a setting's key."""
 
 _CONTAINERS = (dict, list, tuple, set, frozenset, yaml.CollectionNode)
+
+
+class Bound:
+    """A condition on a number, as part of an `Annotated` type. `system/arguments.py` applies it."""
+
+    def check(self, key: str, value: float) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Above(Bound):
+    low: float
+
+    def check(self, key: str, value: float) -> None:
+        require(value > self.low, f"{key} must be greater than {self.low:g}, not {value}.")
+
+
+@dataclass(frozen=True)
+class AtLeast(Bound):
+    low: float
+
+    def check(self, key: str, value: float) -> None:
+        rule = f"be at least {self.low:g}, not" if self.low else "not be negative, and is"
+        require(value >= self.low, f"{key} must {rule} {value}.")
+
+
+@dataclass(frozen=True)
+class Between(Bound):
+    low: float
+    high: float
+
+    def check(self, key: str, value: float) -> None:
+        require(self.low <= value <= self.high, f"{key} must be between {self.low:g} and {self.high:g}, not {value}.")
+
+
+@dataclass(frozen=True)
+class Limit(Bound):
+    """A size above this is taken for a slip."""
+
+    high: int
+
+    def check(self, key: str, value: float) -> None:
+        require(value <= self.high, f"{key}={value} is above the limit of {self.high:,}. Lower it.")
+
+
+Fraction = Annotated[float, Between(0, 1)]
+Positive = Annotated[float, Above(0)]
+NonNegative = Annotated[float, AtLeast(0)]
+PositiveInt = Annotated[int, Above(0)]
+NonNegativeInt = Annotated[int, AtLeast(0)]
+
+Width = Annotated[PositiveInt, Limit(65_536)]
+Layers = Annotated[PositiveInt, Limit(1000)]
+Horizon = Annotated[PositiveInt, Limit(1000)]
+ImageSize = Annotated[PositiveInt, Limit(4096)]
+BatchSize = Annotated[PositiveInt, Limit(10**7)]
+NumEnvs = Annotated[PositiveInt, Limit(65_536)]
+EvaluationEpisodes = Annotated[PositiveInt, Limit(10**6)]
+DatasetSteps = Annotated[PositiveInt, Limit(10**10)]
 
 
 def require_sizes(section: str, **sizes: int | None) -> None:
