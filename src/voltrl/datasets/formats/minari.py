@@ -1,6 +1,7 @@
 """This module reads and writes Minari datasets (Younis et al., 2024). It imports `minari` only when one is used."""
 
 import json
+import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib import metadata as packages
@@ -217,7 +218,7 @@ def _storage_with_spaces(folder: Path, facts: dict[str, Any]) -> Any:
 
     Minari would find the space by calling whatever the file names. `make_env` is safer: it builds only environments.
     """
-    from minari.dataset._storages import get_minari_storage
+    from minari.dataset.minari_storage import MinariStorage
     from minari.serialization import deserialize_space
 
     from voltrl.envs.gym import make_env
@@ -225,4 +226,6 @@ def _storage_with_spaces(folder: Path, facts: dict[str, Any]) -> Any:
     with make_env(_env_of(facts["env_spec"], facts, folder)) as env:
         keys = ("observation_space", "action_space")
         spaces = [deserialize_space(facts[key]) if key in facts else getattr(env, key) for key in keys]
-    return get_minari_storage(facts["data_format"])(folder, *spaces, bool(facts.get("jpeg_encoding", True)))
+    with tempfile.TemporaryDirectory() as empty:  # Minari has no public name for the class of each format
+        storage_class = type(MinariStorage.new(empty, *spaces, data_format=facts["data_format"]))
+    return storage_class(folder, *spaces, bool(facts.get("jpeg_encoding", True)))
