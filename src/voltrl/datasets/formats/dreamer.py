@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from voltrl.core.spec import Spec
-from voltrl.datasets.formats import marks
+from voltrl.datasets.formats import flags
 from voltrl.datasets.formats.columns import SPELLINGS, Choice, ignored_keys, open_column, unused_role_notes
 from voltrl.datasets.formats.source import Block, Column, Source, as_array, whole_episode
 from voltrl.datasets.settings import Reading
 from voltrl.errors import require
 
 _NOT_OBSERVED = ("action", "reward", "discount", "is_first", "is_last", "is_terminal", "logprob", "reset", "physics")
-_FLAT_ROLES = ("next_observations", "terminals", "timeouts", "dones")
+_FLAT_ROLES = ("next_observations", *flags.ROLES)
 _AS_FLAT = "If a row holds the action taken from its observation, name that array with +data.columns.actions=action."
 
 
@@ -38,12 +38,12 @@ def read(arrays: Mapping[str, Any], file: object, reading: Reading, spec: Spec |
         column.require_rows(actions.rows, "action")
 
     def blocks() -> Iterator[Block]:
-        terminals = end.flags() if end.key == "is_terminal" else end.scalars() == 0
+        terminals = end.flags()
         restarts = "is_first" in arrays and Column(arrays["is_first"], "is_first", file).flags()[1:].any()
         require(not (restarts or terminals[1:-1].any()), f"{file} holds several episodes, and not one.\n{_AS_FLAT}")
         require(_starts_padded(arrays), f"{file}: row 0's action and reward are not Dreamer's zeros.\n{_AS_FLAT}")
         others = Choice({"actions": "action", "terminals": end.key}, [*ignored_keys(reading.columns), *_NOT_OBSERVED])
-        marks.require_repeated(marks.unread_marks(arrays, others), file, terminals, np.arange(end.rows) == end.rows - 1)
+        flags.require_repeated(flags.unread_marks(arrays, others), file, terminals, np.arange(end.rows) == end.rows - 1)
         yield whole_episode(observations.read(), actions.read(1), rewards.scalars(1), terminals[-1])
 
     facts: dict[str, Any] = {"end_flags": "two", "normalized_actions": True, "choices": str(keys)}
@@ -61,6 +61,6 @@ def _end_key(arrays: Mapping[str, Any]) -> str:
 
 
 def _observation_keys(arrays: Mapping[str, Any]) -> str | list[str]:
-    flags = [key for role in _FLAT_ROLES for key in SPELLINGS[role]]
-    keys = [key for key in arrays if key not in (*_NOT_OBSERVED, *flags) and not key.startswith("log_")]
+    marks = [key for role in _FLAT_ROLES for key in SPELLINGS[role]]
+    keys = [key for key in arrays if key not in (*_NOT_OBSERVED, *marks) and not key.startswith("log_")]
     return keys[0] if len(keys) == 1 else keys

@@ -1,15 +1,15 @@
 """This reader takes arrays with one row per step, and episodes back to back. Most formats are a variant of this."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from voltrl.datasets.formats import marks, source
+from voltrl.datasets.formats import flags, source
 from voltrl.datasets.formats.columns import Choice
 from voltrl.datasets.formats.joining import without_unit_axes
 from voltrl.datasets.formats.source import END_OF_FILE, JUMP, MARKED, SEAMLESS, Block, Column, Source, is_inverted
-from voltrl.errors import UserError, require
+from voltrl.errors import require
 from voltrl.system.tree import Tree, leaves, map_tree
 
 _BOUNDARIES = ("timeouts", "dones", "starts", "episode_ids", "tasks")
@@ -19,29 +19,28 @@ def read(
     arrays: Mapping[str, Any], file: object, choice: Choice, *, format: str = "arrays", terminals_continue: bool = False
 ) -> Source:
     """With `terminals_continue`, a terminal stops bootstrapping but does not end the episode."""
-    marks.read_masks(arrays, file, choice)
+    flags.read_masks(arrays, file, choice)
     columns = choice.open(arrays, file)
     _check(columns, file)
-    marks.require_whole_steps(arrays, file, choice, columns["actions"])
-    has, notes = columns.keys(), list(choice.notes)
+    flags.require_whole_steps(arrays, file, choice, columns["actions"])
+    has, notes, steps = columns.keys(), list(choice.notes), columns["actions"].rows
     is_mask = "terminals" in has and is_inverted(key := columns["terminals"].key) and not key.startswith("not_")
     if is_mask:
         terminals_continue |= bool(has & set(_BOUNDARIES))
         notes.append(f"Bootstrapping stops where {key} is 0.")
-    if unread := marks.unread_marks(arrays, choice):
-        marks.require_repeated(unread, file, *_flags(columns, 0, columns["actions"].rows, terminals_continue))
-    flags = len(has & {"terminals", "timeouts", "dones"})
-    end_flags: Literal["two", "one", "none"] = "two" if flags > 1 or "timeouts" in has else "one" if flags else "none"
+    if unread := flags.unread_marks(arrays, choice):
+        ends = flags.last_rows(columns, 0, steps, terminals_continue=terminals_continue)
+        flags.require_repeated(unread, file, flags.terminations(columns, 0, steps), ends)
     if {"terminals", "dones"} <= has and "timeouts" not in has and (is_mask or format == "arrays"):
         notes.append(f"{columns['dones'].key} ends episodes, and {columns['terminals'].key} marks true terminations.")
     return Source(
         format,
-        columns["actions"].rows,
+        steps,
         columns["observations"].empty,
         columns["actions"].empty,
         lambda: _blocks(columns, terminals_continue),
-        marks_every_end=flags > 1 or bool(has & {"timeouts", "starts", "episode_ids"}),
-        end_flags=end_flags,
+        marks_every_end=flags.end_flags(has) == "two" or bool(has & {"starts", "episode_ids"}),
+        end_flags=flags.end_flags(has),
         has_tasks="tasks" in has,
         has_terminals=terminals_continue,
         linked=tuple({file for column in columns.values() for file in column.files}),
@@ -76,7 +75,8 @@ def _blocks(columns: dict[str, Column], terminals_continue: bool) -> Iterator[Bl
         stop = min(start + size, steps)
         count = stop - start
         observations = columns["observations"].read(start, stop + 1)  # the extra row shows a jump at the block's end
-        terminals, marked = _flags(columns, start, stop, terminals_continue)
+        terminals = flags.terminations(columns, start, stop)
+        marked = flags.last_rows(columns, start, stop, terminals_continue=terminals_continue)
         ends, seamless, following = marked.copy(), np.zeros_like(marked), None
         if "next_observations" in columns:  # in concatenated files, a new episode can start without a flag
             following = columns["next_observations"].read(start, stop)
@@ -99,31 +99,6 @@ def _blocks(columns: dict[str, Column], terminals_continue: bool) -> Iterator[Bl
             causes=causes,
             terminals=terminals if terminals_continue else None,
         )
-
-
-def _flags(columns: dict[str, Column], start: int, stop: int, terminals_continue: bool) -> tuple[np.ndarray, ...]:
-    """Return two masks: the rows that are terminations, and the rows that the file marks as an episode's last."""
-    nothing = np.zeros(stop - start, bool)
-    flags = {role: columns[role].flags(start, stop) for role in ("terminals", "timeouts", "dones") if role in columns}
-    timeouts, dones = flags.get("timeouts", nothing), flags.get("dones", nothing)
-    terminals = flags.get("terminals", dones & ~timeouts)
-    if "dones" in flags and not terminals_continue and (clashes := np.flatnonzero(terminals & ~dones)).size:
-        done, terminal = columns["dones"], columns["terminals"]
-        raise UserError(
-            f"{done.file}: {terminal.key} is set in row {start + clashes[0]}, and {done.key} is not.\n"
-            "If the recording goes on after a termination, set data.terminals=continue. If one of them is wrong, leave "
-            "it out with +data.columns.terminals=null or +data.columns.dones=null."
-        )
-    marked = timeouts | dones if "terminals" in flags else timeouts.copy()
-    if not terminals_continue:
-        marked |= terminals
-    if "starts" in columns:
-        starts = columns["starts"].flags(start, stop + 1)[1:]
-        marked[: len(starts)] |= starts
-    for role in columns.keys() & {"episode_ids", "tasks"}:
-        ids = columns[role].scalars(start, stop + 1)
-        marked[: len(ids) - 1] |= ids[1:] != ids[:-1]
-    return terminals, marked
 
 
 def _jumps(observations: np.ndarray, following: np.ndarray) -> np.ndarray:

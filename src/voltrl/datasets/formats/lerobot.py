@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +13,58 @@ import numpy as np
 from voltrl.core.spec import Spec
 from voltrl.datasets.containers import parquet
 from voltrl.datasets.containers.video import Video
-from voltrl.datasets.formats import source
-from voltrl.datasets.formats.lerobot_columns import Chosen, choose_features
+from voltrl.datasets.formats import flags, source
+from voltrl.datasets.formats.columns import unused_role_notes
 from voltrl.datasets.formats.lerobot_meta import INFO, Episode, Feature, Meta
-from voltrl.datasets.formats.source import Block, Column, Source
+from voltrl.datasets.formats.source import Block, Column, EndFlags, Source
 from voltrl.datasets.settings import Reading
-from voltrl.datasets.texts import STRINGS
-from voltrl.errors import UserError, require
+from voltrl.datasets.texts import INSTRUCTION, STRINGS
+from voltrl.errors import UserError, did_you_mean, require
 from voltrl.system.memory import require_memory
 from voltrl.system.tree import Tree
 
 _AGAIN = "The dataset is incomplete or damaged: get it again."
+_BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+_SPELLINGS = {
+    "actions": ("action", "actions"),
+    "rewards": ("next.reward", "reward", "rewards"),
+    "terminals": ("next.terminated", "terminated", "is_terminal"),
+    "timeouts": ("next.truncated", "truncated"),
+    "dones": ("next.done", "done"),
+    "success": ("next.success", "success", "is_success"),
+}
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """The keys of the features to read.
+
+    Attributes:
+        observations: The key of each part, by its name. A bare array has the name "", and the task has the key None.
+        rewards: If it is None, each episode's last step gets `final_reward`.
+        flags: The key of each of `flags.ROLES` that is read.
+    """
+
+    observations: dict[str, str | None]
+    actions: list[str]
+    rewards: str | None
+    final_reward: float
+    flags: dict[str, str]
+    end_flags: EndFlags
+
+    @property
+    def always_terminates(self) -> bool:
+        return not self.flags and self.end_flags == "exact"
+
+    @property
+    def keys(self) -> list[str]:
+        keys = (*self.observations.values(), *self.actions, self.rewards, *self.flags.values())
+        return list(dict.fromkeys(key for key in keys if key is not None))
 
 
 def read(root: Path, reading: Reading, spec: Spec | None) -> Source:
     meta = Meta(root)
-    chosen, notes = choose_features(meta.features, root, reading)
+    chosen, notes = _choose_features(meta.features, root, reading)
     deep = {name: key for name, key in chosen.observations.items() if key and meta.features[key].bits > 8}
     for name, key in deep.items():
         feature = meta.features[key]
@@ -51,6 +88,88 @@ def read(root: Path, reading: Reading, spec: Spec | None) -> Source:
         choices=f"{chosen} {reader.terminals_continue} {[meta.features[key].bits for key in deep.values()]}",
         notes=tuple(notes),
     )
+
+
+def _choose_features(features: dict[str, Feature], root: object, reading: Reading) -> tuple[Chosen, list[str]]:
+    given = reading.columns
+    notes = list(unused_role_notes(given, "observations", *_SPELLINGS))
+    found = {role: _feature_keys(role, features, root, reading) for role in _SPELLINGS}
+    require(
+        found["actions"],
+        f"{root} lacks actions: it has {', '.join(features)}.\nName their features with +data.columns.actions=[KEY,…].",
+    )
+    rewards, terminals, timeouts, dones, success = (next(iter(found[role]), None) for role in list(_SPELLINGS)[1:])
+    is_demonstration = not (rewards or success or "rewards" in given)
+    otherwise = "+data.columns.rewards=KEY reads another feature, and =null reads every reward as 0."
+    if is_demonstration:
+        notes.append(f"It has no rewards, so each episode is taken to succeed: its last step gets 1. {otherwise}")
+    elif not rewards and "rewards" in given:
+        notes.append("Every reward is read as 0.")
+    elif not rewards:
+        rewards = success
+        notes.append(f"It has no rewards, so a step gets 1 if {success} is set. {otherwise}")
+    prefers_dones = dones and (timeouts or "dones" in given or reading.terminals == "terminate")
+    if not terminals and success and not prefers_dones and "terminals" not in given:
+        terminals = success
+        if reading.terminals != "truncate":
+            notes.append(
+                f"An episode is read as terminated if {success} is set in its last step, and otherwise as cut short. "
+                "+data.columns.terminals=KEY names another flag."
+            )
+    roles = {"terminals": terminals} if terminals else {"dones": dones, "timeouts": timeouts}
+    flag_keys = {role: key for role, key in roles.items() if key}
+    end_flags: EndFlags = "exact"
+    if not terminals and (rewards or flag_keys):
+        end_flags = flags.end_flags(flag_keys) if dones else "none"
+    observations = _observations(features, root, given.get("observations"))
+    chosen = Chosen(observations, found["actions"], rewards, is_demonstration, flag_keys, end_flags)
+    if chosen.always_terminates and reading.terminals is None:
+        notes.append("It has no flags, so every episode is read as terminated. data.terminals=truncate changes that.")
+    if unread := [key for key in features if key not in (*chosen.keys, timeouts, *_BOOKKEEPING)]:
+        notes.append(f"These features are not read: {', '.join(unread)}.")
+    if None not in observations.values():
+        notes.append(f"The tasks are left out. To read them, list {INSTRUCTION} in data.columns.observations.")
+    return chosen, notes
+
+
+def _feature_keys(role: str, features: dict[str, Feature], root: object, reading: Reading) -> list[str]:
+    given = reading.columns.get(role, [key for key in _SPELLINGS[role] if key in features][:1])
+    keys = [given] if isinstance(given, str) else given or []
+    require(role == "actions" or len(keys) < 2, f"data.columns.{role} takes one key, not {len(keys)}.")
+    for key in keys:
+        require(key in features, f"{root} has no feature {key}: it has {', '.join(features)}.")
+        is_numbers = not features[key].is_image and features[key].dtype != "string"
+        require(
+            is_numbers and (role == "actions" or math.prod(features[key].shape) == 1),
+            f"{root}: {key} is {features[key].dtype} {list(features[key].shape)}, which cannot be the {role}.\n"
+            f"Name another feature with +data.columns.{role}=KEY.",
+        )
+    return keys
+
+
+def _observations(features: dict[str, Feature], root: object, given: str | list[str] | None) -> dict[str, str | None]:
+    """Name each part by the last word of its key, such as `wrist` for `observation.images.wrist`, if that is unique."""
+    usual = [
+        key
+        for key, feature in features.items()
+        if key.startswith("observation") or key == "state" or (feature.is_image and not key.startswith("next"))
+    ]
+    require(usual or given, f"{root} lacks observations. Name them with +data.columns.observations=[KEY,…].")
+    words = [key.rpartition(".")[2] for key in usual]
+    names: dict[str | None, str] = {key: key.replace(".", "_").replace("/", "_") for key in features}
+    for key, word in zip(usual, words, strict=True):
+        names[key] = word if words.count(word) == 1 and word != INSTRUCTION and "/" not in word else names[key]
+    names[None] = INSTRUCTION
+    known = {name: key for key, name in names.items()} | {key: key for key in features if key != INSTRUCTION}
+    for name in [given] if isinstance(given, str) else given or []:
+        require(
+            name in known,
+            f"{root} has no feature {name}.{did_you_mean(name, known)} It has {', '.join(features)} and {INSTRUCTION}.",
+        )
+    if isinstance(given, str):
+        return {"": known[given]}
+    keys = [known[name] for name in given] if given else [*usual, None]
+    return {names[key]: key for key in sorted(keys, key=names.__getitem__)}
 
 
 class _Reader:
@@ -119,15 +238,13 @@ class _Reader:
     def _block(self, episode: Episode, rows: Any, is_last: bool, videos: dict[str, Video]) -> Block:
         chosen, count = self.chosen, len(rows)
         start = rows["frame_index"][0].as_py()
-        where = f"{episode.rows}, episode {episode.number}{f' from frame {start}' * bool(start)}"
+        where = f"{episode.rows}, episode {episode.number}" + (f" from frame {start}" if start else "")
         values = {key: self._values(key, episode, rows, videos, where) for key in self.features}
         last = np.array([count - 1] if is_last else [], np.int64)
-        rewards, terminals = np.zeros(count), np.zeros(count, bool)
-        rewards[last], terminals[last] = chosen.final_reward, chosen.always_terminates
-        if chosen.terminals:
-            terminals = Column(values[chosen.terminals], chosen.terminals, where).flags()
-        if chosen.timeouts and chosen.end_flags == "two":
-            terminals &= ~Column(values[chosen.timeouts], chosen.timeouts, where).flags()
+        columns = {role: Column(values[key], key, where) for role, key in chosen.flags.items()}
+        rewards, terminals = np.zeros(count), flags.terminations(columns, 0, count)
+        rewards[last] = chosen.final_reward
+        terminals[last] |= chosen.always_terminates
         return Block(
             self.observations(values, self._instructions(rows, where)),
             self.actions(values),

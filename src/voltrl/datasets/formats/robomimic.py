@@ -14,7 +14,7 @@ import numpy as np
 from voltrl.core.spaces import Box
 from voltrl.core.spec import Spec
 from voltrl.datasets.containers.hdf5 import require_no_links, require_own_values
-from voltrl.datasets.formats import marks, source
+from voltrl.datasets.formats import flags, source
 from voltrl.datasets.formats.columns import SPELLINGS, Choice, choose, find, unused_role_notes
 from voltrl.datasets.formats.source import Block, Column, Source
 from voltrl.datasets.settings import Columns, Reading
@@ -26,8 +26,7 @@ from voltrl.system.tree import Tree, leaves
 if TYPE_CHECKING:
     import h5py
 
-_FLAGS = ("terminals", "timeouts", "dones")
-_ROLES = ("observations", "next_observations", "actions", "rewards", *_FLAGS)
+_ROLES = ("observations", "next_observations", "actions", "rewards", *flags.ROLES)
 
 
 def recognizes(arrays: Any) -> bool:
@@ -55,19 +54,19 @@ def read(arrays: h5py.File, file: object, reading: Reading, spec: Spec | None) -
     data, names = arrays["data"], _episode_names(arrays, file, reading.columns.get("episode_ids"), notes)
     first, where = data[names[0]], f"{file}: data/{names[0]}"
     choice = choose(first, where, _given_keys(first, reading.columns), spec)
-    marks.read_masks(first, where, choice)
+    flags.read_masks(first, where, choice)
     model = _open(first, where, choice)
     instructions = _instructions(data, names, file, model["observations"].empty, reading.columns, notes)
     lengths, flagged_early = [], 0
+    without_observations = Choice({role: key for role, key in choice.keys.items() if role in ("actions", *flags.ROLES)})
     for name in names:
-        flags = {role: key for role, key in choice.keys.items() if role in ("actions", *_FLAGS)}
-        columns = _open(data[name], f"{file}: data/{name}", Choice(flags))
+        columns = _open(data[name], f"{file}: data/{name}", without_observations)
         lengths.append(columns["actions"].rows)
-        terminals = _terminals(columns)
+        terminals = flags.terminations(columns, 0, lengths[-1])
         flagged_early += bool(terminals[:-1].any())
-        if unread := marks.unread_marks(data[name], choice):
+        if unread := flags.unread_marks(data[name], choice):
             ends = np.arange(len(terminals)) == len(terminals) - 1
-            marks.require_repeated(unread, f"{file}: data/{name}", terminals, ends)
+            flags.require_repeated(unread, f"{file}: data/{name}", terminals, ends)
     stops_early = reading.terminals == "terminate"
     if flagged_early and stops_early:
         notes.append(f"{flagged_early:,} episodes go on after a terminal step. Their later steps are left out.")
@@ -84,14 +83,14 @@ def read(arrays: h5py.File, file: object, reading: Reading, spec: Spec | None) -
             columns = _open(data[name], f"{file}: data/{name}", choice)
             yield from _blocks(columns, instructions.get(name), stops_early)
 
-    observations, has = _instructed(model["observations"].empty, instructions.get(names[0])), choice.keys.keys()
+    observations = _instructed(model["observations"].empty, instructions.get(names[0]))
     return Source(
         "robomimic",
         sum(lengths),
         observations,
         model["actions"].empty,
         blocks,
-        end_flags="two" if "timeouts" in has else "one" if has & set(_FLAGS) else "none",
+        end_flags=flags.end_flags(choice.keys),
         has_terminals=True,
         prefers_disk=any(Box(array.shape[1:], array.dtype.name).image_shape for _, array in leaves(observations)),
         choices=f"{choice.keys} {reading.columns.get('episode_ids')} {bool(instructions)} {stops_early}",
@@ -185,15 +184,9 @@ def _from_json(group: h5py.Group, attribute: str, key: str, file: object) -> str
         raise UserError(f"{where} is not a JSON object. Repair it, or delete it.") from None
 
 
-def _terminals(columns: dict[str, Column]) -> np.ndarray:
-    flags = {role: columns[role].flags() for role in _FLAGS if role in columns}
-    nothing = np.zeros(columns["actions"].rows, bool)
-    return flags.get("terminals", flags.get("dones", nothing) & ~flags.get("timeouts", nothing))
-
-
 def _blocks(columns: dict[str, Column], instruction: str | None, stops_early: bool) -> Iterator[Block]:
     """Yield one episode in pieces. Only one row of `next_obs` is read, because the others repeat `obs`."""
-    seen, terminals = columns["observations"], _terminals(columns)
+    seen, terminals = columns["observations"], flags.terminations(columns, 0, columns["actions"].rows)
     steps = int(terminals.argmax()) + 1 if stops_early and terminals.any() else len(terminals)
     final = None
     if steps and "next_observations" in columns:

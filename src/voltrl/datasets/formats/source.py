@@ -29,6 +29,13 @@ MARKED, JUMP, END_OF_FILE, SEAMLESS = range(4)
 `SEAMLESS`: the file marks the end, but the next episode starts from this episode's stored final observation.
 """
 
+EndFlags = Literal["exact", "two", "one", "none"]
+"""What a file says about how episodes end.
+
+`exact`: its format keeps terminations and time limits apart. `two`: it has flags that may do so. `one`: it has one flag
+for both. `none`: it has no flag.
+"""
+
 
 class Block(NamedTuple):
     """Consecutive steps, and the E episodes that end among them. An episode may span several blocks.
@@ -57,9 +64,6 @@ class Source:
     Attributes:
         observations, actions: Arrays with zero rows, which give the shapes and types of one step.
         marks_every_end: If this is False, what is read as one episode may be several that ended at a time limit.
-        end_flags: What the file says about how episodes end. With `exact`, its format keeps terminations and time
-            limits apart. With `two`, it has flags that may do so. With `one`, it has one flag for both. With `none`, it
-            has no flag.
         normalized_actions: Whether the actions span [−1, 1], whatever the environment's bounds are.
         prefers_disk: Whether the steps go to the cache, however few they are.
         env: The environment that the file says it was recorded in.
@@ -76,7 +80,7 @@ class Source:
     actions: np.ndarray
     blocks: Callable[[], Iterator[Block]]
     marks_every_end: bool = True
-    end_flags: Literal["exact", "two", "one", "none"] = "exact"
+    end_flags: EndFlags = "exact"
     normalized_actions: bool = False
     has_tasks: bool = False
     has_terminals: bool = False

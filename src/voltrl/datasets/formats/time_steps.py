@@ -50,7 +50,7 @@ def read(arrays: Mapping[str, Any], file: object, reading: Reading, spec: Spec |
                 f"is not known which observation they belong to.\n{_REWRITE}",
             )
             if stop - start > 1:
-                terminated = columns["discount"].scalars(stop - 1, stop)[0] == 0
+                terminated = columns["discount"].flags(stop - 1, stop)[0]
                 yield whole_episode(columns["observations"].read(start, stop), acted[1:], rewards[1:], terminated)
 
     return Source(

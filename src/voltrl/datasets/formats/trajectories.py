@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from voltrl.core.spec import Spec
-from voltrl.datasets.formats import flat
+from voltrl.datasets.formats import flags, flat
 from voltrl.datasets.formats.columns import SPELLINGS, choose, open_column
 from voltrl.datasets.formats.joining import join
 from voltrl.datasets.formats.source import END_OF_FILE, MARKED, Block, Source
@@ -38,7 +38,7 @@ def read(content: list[Mapping[str, Any]], file: object, reading: Reading, spec:
 def _episode(arrays: Mapping[str, Any], name: str, reading: Reading, spec: Spec | None) -> Source:
     choice = choose(arrays, name, reading.columns, spec)
     observations, actions = (open_column(arrays, choice.keys[role], name) for role in ("observations", "actions"))
-    for role in ("terminals", "timeouts", "dones"):  # a scalar flag applies to the episode's last step
+    for role in flags.ROLES:  # a scalar flag applies to the episode's last step
         for key in (key for key in SPELLINGS[role] if key in arrays and np.shape(arrays[key]) == ()):
             arrays = {**arrays, key: (np.arange(actions.rows) == actions.rows - 1) & bool(arrays[key])}
             choice = choose(arrays, name, reading.columns, spec)

@@ -1,18 +1,21 @@
-"""No array that says where episodes end, or where bootstrapping stops, is passed over.
+"""This module reads the arrays that flag terminations and episodes' ends, for every format that has such arrays.
 
-Such an array is read, or it only repeats those that are read. Otherwise the file is refused.
+No array that looks like such a mark is passed over. It is read, or it only repeats those that are read. Otherwise the
+file is refused.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
 
 from voltrl.datasets.formats.columns import Choice, find, open_column
-from voltrl.datasets.formats.source import Column, as_array, is_inverted
+from voltrl.datasets.formats.source import Column, EndFlags, as_array, is_inverted
 from voltrl.errors import UserError
+
+ROLES = ("terminals", "timeouts", "dones")
 
 _EPISODE = "(episode|eps?|traj|trajectory|demo|rollout|path)"
 _NUMBERING = re.compile(rf"{_EPISODE}s?(_?(id|idx|inde?x|indice|num|number|no|name)s?)?")
@@ -23,6 +26,45 @@ _FLAG = re.compile(
     r"|(^|[_.])(mask|last|first|reset|end|start|cont|continue|valid|alive|finished)s?($|_)"
 )
 _OF_SOMETHING_ELSE = re.compile(r"action|reward|obs|effector")
+
+
+def end_flags(roles: Collection[str]) -> EndFlags:
+    """Return what a file with arrays for these roles says about how its episodes end."""
+    count = sum(role in roles for role in ROLES)
+    if count > 1 or "timeouts" in roles:
+        return "two"
+    return "one" if count else "none"
+
+
+def terminations(columns: Mapping[str, Column], start: int, stop: int) -> np.ndarray:
+    """Return which of these rows stop bootstrapping: the `terminals`, or else the `dones` that are no `timeouts`."""
+    if "terminals" in columns:
+        return columns["terminals"].flags(start, stop)
+    return _flagged(columns, "dones", start, stop) & ~_flagged(columns, "timeouts", start, stop)
+
+
+def last_rows(columns: Mapping[str, Column], start: int, stop: int, *, terminals_continue: bool) -> np.ndarray:
+    """Return which of these rows are marked as an episode's last."""
+    terminals, dones = terminations(columns, start, stop), _flagged(columns, "dones", start, stop)
+    if "dones" in columns and not terminals_continue and (clashes := np.flatnonzero(terminals & ~dones)).size:
+        done, terminal = columns["dones"], columns["terminals"]
+        raise UserError(
+            f"{done.file}: {terminal.key} is set in row {start + clashes[0]}, and {done.key} is not.\n"
+            "If the recording goes on after a termination, set data.terminals=continue. If one of them is wrong, leave "
+            "it out with +data.columns.terminals=null or +data.columns.dones=null."
+        )
+    marked = _flagged(columns, "timeouts", start, stop)
+    if "terminals" in columns:
+        marked |= dones
+    if not terminals_continue:
+        marked |= terminals
+    if "starts" in columns:
+        starts = columns["starts"].flags(start, stop + 1)[1:]
+        marked[: len(starts)] |= starts
+    for role in columns.keys() & {"episode_ids", "tasks"}:
+        ids = columns[role].scalars(start, stop + 1)
+        marked[: len(ids) - 1] |= ids[1:] != ids[:-1]
+    return marked
 
 
 def unread_marks(arrays: Mapping[str, Any], choice: Choice) -> dict[str, np.ndarray]:
@@ -46,7 +88,7 @@ def unread_marks(arrays: Mapping[str, Any], choice: Choice) -> dict[str, np.ndar
 
 def read_masks(arrays: Mapping[str, Any], file: object, choice: Choice) -> None:
     """Beside one flag for an episode's end, `masks` is 0 at each termination, as in jaxrl, OGBench and FQL."""
-    flags = choice.keys.keys() & {"terminals", "timeouts", "dones"}
+    flags = choice.keys.keys() & ROLES
     if len(flags) != 1 or (masks := unread_marks(arrays, choice).get("masks")) is None:
         return
     ends = open_column(arrays, choice.keys[role := flags.pop()], file).flags()
@@ -87,6 +129,10 @@ def require_repeated(marks: dict[str, np.ndarray], file: object, terminals: np.n
                 ]
             )
         )
+
+
+def _flagged(columns: Mapping[str, Column], role: str, start: int, stop: int) -> np.ndarray:
+    return columns[role].flags(start, stop) if role in columns else np.zeros(stop - start, bool)
 
 
 def _neighbours(arrays: Mapping[str, Any], choice: Choice) -> Iterator[str]:
