@@ -7,7 +7,7 @@ import pytest
 from voltrl.core import Box, Discrete, Spec
 from voltrl.data import OfflineDataModule
 from voltrl.data.buffers.episode_sampler import EpisodeSampler
-from voltrl.datasets.validation import fit_to_spec
+from voltrl.datasets.compatibility import fit_to_spec
 from voltrl.errors import UserError
 
 from support import read, write_hdf5

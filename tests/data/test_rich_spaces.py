@@ -18,8 +18,8 @@ from voltrl.core.spaces import Mask, MultiDiscrete, Text
 from voltrl.data import OfflineDataModule
 from voltrl.data.buffers.episode_sampler import EpisodeSampler
 from voltrl.data.dataset_writer import record_dataset
+from voltrl.datasets.compatibility import fit_to_spec
 from voltrl.datasets.formats import d4rl, minari
-from voltrl.datasets.validation import fit_to_spec
 from voltrl.envs import env_spec
 from voltrl.errors import UserError
 

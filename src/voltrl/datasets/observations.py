@@ -6,17 +6,38 @@ from dataclasses import replace
 import numpy as np
 
 from voltrl.core.spaces import Box, Text
-from voltrl.core.spec import Spec
+from voltrl.core.spec import BESIDE_MASK, MASK, Spec
 from voltrl.datasets.episodes import Episodes, step_bytes
 from voltrl.system.tree import Tree, leaves, map_tree
 
 _ANT_V2_COLUMNS, _ANT_V4_COLUMNS = 111, 27
 
 
-def adapt_observations(episodes: Episodes, spec: Spec) -> Episodes:
+def adapt_observations(episodes: Episodes, spec: Spec, env: str) -> Episodes:
+    """Convert the observations where a known conversion suits, and add or drop masks that only one side has."""
+    stored = episodes.observations
+    has_mask = isinstance(stored, dict) and MASK in stored
+    if has_mask and MASK not in spec.parts:
+        episodes = _without_masks(episodes, spec).noting(f"The action masks are dropped, because {env} has none.")
+    if has_mask or not spec.has_mask:
+        return _adapt(episodes, spec)
+    assert isinstance(spec.observation, dict)
+    others = {key: space for key, space in spec.observation.items() if key != MASK}
+    is_bare = others.keys() == {BESIDE_MASK} and not (isinstance(stored, dict) and BESIDE_MASK in stored)
+    episodes = _adapt(episodes, replace(spec, observation=others[BESIDE_MASK] if is_bare else others))
+
+    def with_mask(tree: Tree) -> Tree:
+        allowed = np.broadcast_to(True, (len(next(leaves(tree))[1]), *spec.parts[MASK].shape))
+        return {**(tree if isinstance(tree, dict) else {BESIDE_MASK: tree}), MASK: allowed}
+
+    note = f"The data has no action masks, and {env} has. Every action is taken to be allowed in the data."
+    return map_observations(episodes, "every action allowed", with_mask).noting(note)
+
+
+def _adapt(episodes: Episodes, spec: Spec) -> Episodes:
     """Apply each conversion that suits the observations, and note it. If none suits, they stay as they are."""
     if _lacks_both(episodes, spec):
-        return _as_pixels_and_state(episodes, spec, adapt_observations)
+        return _as_pixels_and_state(episodes, spec, _adapt)
     for adapt in (_keep_observed_keys, _put_channels_first, _drop_contact_forces):
         episodes = adapt(episodes, spec)
     return episodes
@@ -32,6 +53,13 @@ def map_observations(episodes: Episodes, change: str, function: Callable[[Tree],
         pairs = ((path, old) for path, array in leaves(observations) for old in texts if array is before[old])
         texts = {path: texts[old] for path, old in pairs}
     return episodes.changed(change, observations=observations, final_observations=final, texts=texts)
+
+
+def _without_masks(episodes: Episodes, spec: Spec) -> Episodes:
+    keys = [key for key in episodes.observations if key != MASK]
+    if keys == [BESIDE_MASK] and not isinstance(spec.observation, dict):
+        return map_observations(episodes, "no masks", lambda tree: tree[BESIDE_MASK])
+    return map_observations(episodes, "no masks", lambda tree: {key: tree[key] for key in keys})
 
 
 def _keep_observed_keys(episodes: Episodes, spec: Spec) -> Episodes:
@@ -66,9 +94,7 @@ def join_state_keys(episodes: Episodes, spec: Spec) -> Episodes:
     Dreamer's files need this. They store dm_control's observations under separate keys, in order, beside an image.
     """
     if _lacks_both(episodes, spec):
-        return _as_pixels_and_state(
-            episodes, spec, lambda part, own: adapt_observations(join_state_keys(part, own), own)
-        )
+        return _as_pixels_and_state(episodes, spec, lambda part, own: _adapt(join_state_keys(part, own), own))
     stored = episodes.observations
     if not isinstance(stored, dict) or any(isinstance(array, dict) for array in stored.values()):
         return episodes

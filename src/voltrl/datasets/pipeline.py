@@ -12,8 +12,10 @@ from typing import Any, NamedTuple, TypeAlias
 from voltrl.core.env_config import EnvConfig
 from voltrl.core.spec import Spec
 from voltrl.datasets.cache import Store
+from voltrl.datasets.compatibility import fit_to_spec
 from voltrl.datasets.conversion import convert, size_of, source_of
 from voltrl.datasets.d4rl_names import d4rl_name
+from voltrl.datasets.episode_ends import resolve_episode_ends
 from voltrl.datasets.episodes import Episodes
 from voltrl.datasets.formats.joining import join
 from voltrl.datasets.formats.recognition import files_of, read_content, read_path
@@ -23,8 +25,6 @@ from voltrl.datasets.observations import join_state_keys
 from voltrl.datasets.recording import check_action_repeat
 from voltrl.datasets.selection import select_episodes
 from voltrl.datasets.settings import Reading
-from voltrl.datasets.terminations import resolve_episode_ends
-from voltrl.datasets.validation import fit_to_spec
 from voltrl.errors import require
 
 LARGE_BYTES = 256_000_000  # A larger dataset is kept on disk, unless `storage` says otherwise.

@@ -5,19 +5,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from voltrl import envs
 from voltrl.cli.config.build import build_env, overlay_env, quieten_libraries
 from voltrl.cli.config.calling import call
 from voltrl.cli.config.compose import Config, Given
+from voltrl.core import Box, EnvConfig, Spec
 from voltrl.datasets.catalog import dataset_env, dataset_file, is_generated
-from voltrl.datasets.description import describe
+from voltrl.datasets.episodes import Episodes, chunks
 from voltrl.datasets.pipeline import load, members, name_of
 from voltrl.datasets.settings import ActionKind, Reading
+from voltrl.envs.scores import normalized_score
 from voltrl.envs.suites.defaults import registered_time_limit
 from voltrl.errors import require
 from voltrl.system.console import say
+from voltrl.system.tree import leaves, map_tree
 
 _BAR_WIDTH = 30
+_QUANTILES = {"min": 0, "10%": 0.1, "25%": 0.25, "median": 0.5, "75%": 0.75, "90%": 0.9, "max": 1}
 
 
 def run(config: Config, given: Given) -> None:
@@ -43,7 +49,7 @@ def _describe(
         time_limit = spec.episode_length
     loaded = load(listed, reading, _find, spec, time_limit, seed)
     episodes, spec = loaded.fitted(name_of(listed), spec, chosen.id if chosen else "", chosen)
-    facts = {"dataset": dataset, "format": loaded.format, **describe(episodes, spec, chosen)}
+    facts = {"dataset": dataset, "format": loaded.format, **_statistics(episodes, spec, chosen)}
     if json:
         print(jsonlib.dumps(facts))
         return
@@ -58,6 +64,59 @@ def _find(dataset: str, steps: int | None) -> Path:
     from voltrl.data.generated import find_or_generate  # it plays a policy, which takes Lightning
 
     return find_or_generate(dataset, steps)
+
+
+def _statistics(episodes: Episodes, spec: Spec, env: EnvConfig | None) -> dict[str, Any]:
+    """Return the statistics as plain Python values. `json=true` prints these keys."""
+    returns, tasks = episodes.returns, episodes.tasks
+    bins, low, high = min(10, len(np.unique(returns.astype(np.float32)))), returns.min(), returns.max()
+    margin = max(0.5, abs(high) * 1e-9) * (low == high)  # rounding loses NumPy's own ±0.5 if the return is large
+    counts, edges = np.histogram(returns, bins, (low - margin, high + margin))
+    terminals = [] if episodes.terminals is None else chunks(episodes.terminals)
+    return {
+        "env": env and env.id,
+        "episodes": len(returns),
+        "steps": episodes.steps,
+        "terminated": int(episodes.terminated.sum()),
+        "final_observations": int(episodes.known_finals.sum()),
+        "terminals_within_episodes": sum(int(rows.sum()) for rows in terminals),
+        "observation_shape": map_tree(lambda array: list(array.shape[1:]), episodes.observations),
+        "action_shape": list(episodes.actions.shape[1:]),
+        "action_bounds": [list(spec.action.low), list(spec.action.high)] if isinstance(spec.action, Box) else None,
+        "arrays": {name: _arrays(episodes, name) for name in ("observations", "actions", "rewards")},
+        "texts": {path: {"count": len(texts), "first": list(texts[:3])} for path, texts in episodes.texts.items()},
+        "lengths": _quantiles(episodes.lengths),
+        "return_mean": float(returns.mean()),
+        "return_std": float(returns.std()),
+        "score": env and normalized_score(float(returns.mean()), env),
+        "returns": _quantiles(returns),
+        "return_histogram": {"edges": edges.tolist(), "counts": counts.tolist()},
+        "tasks": {
+            str(task): {"episodes": int((tasks == task).sum()), "return_mean": float(returns[tasks == task].mean())}
+            for task in ([] if tasks is None else np.unique(tasks))
+        },
+        "assumed": list(episodes.notes),
+        "open": list(episodes.questions),
+    }
+
+
+def _arrays(episodes: Episodes, name: str) -> dict[str, Any]:
+    least, greatest = (dict(leaves(extreme)) for extreme in episodes.extremes(name))
+    return {
+        key: {
+            "shape": list(array.shape[1:]),
+            "dtype": array.dtype.name,
+            "min": float(least[key].min()) if array.size else 0.0,
+            "max": float(greatest[key].max()) if array.size else 0.0,
+            "constant": int((least[key] == greatest[key]).sum()),
+        }
+        for key, array in leaves(getattr(episodes, name))
+        if name != "observations" or key not in episodes.texts
+    }
+
+
+def _quantiles(values: np.ndarray) -> dict[str, float]:
+    return dict(zip(_QUANTILES, np.quantile(values, list(_QUANTILES.values())).tolist(), strict=True))
 
 
 def _lines(facts: dict[str, Any]) -> dict[str, list[str]]:

@@ -7,12 +7,11 @@ import numpy as np
 
 from voltrl.core.composite import Composite
 from voltrl.core.spaces import Box, Discrete, Mask, MultiDiscrete, Space, Text
-from voltrl.core.spec import Spec
+from voltrl.core.spec import MASK, Spec
 from voltrl.datasets.episodes import Episodes, chunks
 from voltrl.datasets.formats.joining import without_unit_axes
-from voltrl.datasets.masks import adapt_with_masks, check_forbidden_actions
 from voltrl.datasets.multitask import check_tasks
-from voltrl.datasets.observations import map_observations
+from voltrl.datasets.observations import adapt_observations, map_observations
 from voltrl.errors import UserError, require
 from voltrl.system.tree import leaves, map_tree
 
@@ -29,7 +28,7 @@ def fit_to_spec(episodes: Episodes, spec: Spec, dataset: str, env: str, *, norma
     `normalized` says whether the actions span [−1, 1] instead of the environment's bounds. It is None if that is
     unknown.
     """
-    episodes = _with_shapes(_from_one_hot(adapt_with_masks(episodes, spec, env), spec), spec, dataset, env)
+    episodes = _with_shapes(_from_one_hot(adapt_observations(episodes, spec, env), spec), spec, dataset, env)
     subject, arrays = f"{dataset} does not fit {env}:", dict(leaves(episodes.observations))
     for name, space in spec.parts.items():
         part, is_bytes = f"{subject} observation {name}".strip(), arrays[name].dtype == np.uint8
@@ -46,7 +45,7 @@ def fit_to_spec(episodes: Episodes, spec: Spec, dataset: str, env: str, *, norma
             else:
                 episodes = episodes.noting(f"Observation {name} is bytes, and {env} gives floats. It is not rescaled.")
     episodes = _fit_actions(check_tasks(episodes, spec, dataset, env), spec, f"{subject} the action", env, normalized)
-    return check_forbidden_actions(episodes, spec)
+    return _check_forbidden_actions(episodes, spec)
 
 
 def _with_shapes(episodes: Episodes, spec: Spec, dataset: str, env: str) -> Episodes:
@@ -180,3 +179,25 @@ def _clip(episodes: Episodes, space: Box, env: str) -> Episodes:
             "set data.strict=false."
         )
     return episodes.noting(f"{outside_bounds}, and are clipped to them.")
+
+
+def _check_forbidden_actions(episodes: Episodes, spec: Spec) -> Episodes:
+    """Count the steps whose action their own mask forbids. The actions must already fit `spec`."""
+    if not spec.has_mask:
+        return episodes
+    offsets = np.cumsum([0, *spec.action.choices[:-1]])
+
+    def produce() -> Iterator[dict[str, np.ndarray]]:
+        start = 0
+        for masks in chunks(episodes.observations[MASK]):
+            rows = spec.action.encode(episodes.actions[start : start + len(masks)]).reshape(len(masks), -1)
+            chosen = rows[:, spec.action.continuous :].astype(np.int64) + offsets
+            yield {"count": np.array([(np.take_along_axis(masks, chosen, 1) == 0).any(1).sum()])}
+            start += len(masks)
+
+    count = episodes.store.after(repr(spec.action)).keep("forbidden", produce)["count"].sum()
+    question = (
+        f"{count:,} steps take an action that their mask forbids. A mask is true where an action is allowed, and "
+        "belongs to the observation before the action. Correct the masks, or keep the steps with data.strict=false."
+    )
+    return episodes.asking(question) if count else episodes
