@@ -6,11 +6,12 @@ import gymnasium
 import minari
 import numpy as np
 import pytest
+import torch
 from minari.data_collector import EpisodeBuffer
 
 from voltrl.cli.main import run
 from voltrl.data import OfflineDataModule
-from voltrl.envs import VectorEnv
+from voltrl.envs import make_envs
 from voltrl.errors import UserError
 
 from support import described, read, result, train
@@ -60,9 +61,9 @@ def test_an_unregistered_environment_is_rebuilt_with_its_wrappers():
     )
     env = gymnasium.wrappers.ClipReward(gymnasium.make(spec), -0.001, 0)
     create("swing-v0", counting, env=env)
-    with VectorEnv(OfflineDataModule("swing-v0").env) as envs:
-        envs.reset(np.array([0]), [0])
-        assert (envs.step(np.array([0]), np.ones((1, 1))).reward[0], envs.max_episode_steps) == (-0.001, 4)
+    with make_envs(OfflineDataModule("swing-v0").env, is_training=True) as envs:
+        envs.reset(torch.tensor([True]), [0])
+        assert (envs.step(torch.ones(1, 1)).reward.item(), envs.spec.episode_length) == (pytest.approx(-0.001), 4)
 
 
 @pytest.mark.parametrize("has_spaces", [True, False])
@@ -75,6 +76,15 @@ def test_a_dataset_cannot_name_a_function_to_call(root, has_spaces):
     with pytest.raises(UserError, match=r"os:mkdir is not a gymnasium.Env"):
         OfflineDataModule("swing-v0", *[] if has_spaces else [None]).prepare_data()
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+def test_spaces_that_the_metadata_lacks_come_from_its_environment(root, data_format):
+    create("swing-v0", counting, 3, env="Pendulum-v1", data_format=data_format)
+    file = root / "swing-v0/data/metadata.json"
+    file.write_text(json.dumps({k: v for k, v in json.loads(file.read_text()).items() if "_space" not in k}))
+    episodes = read("swing-v0")
+    assert (episodes.spec.action.high, episodes.final_observations[:, 0].tolist()) == ((2,), [1, 2, 3])
 
 
 def test_dict_observations_with_tuples_images_and_text(capsys):
