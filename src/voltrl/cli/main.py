@@ -4,8 +4,11 @@ import importlib
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
+from voltrl.cli.run.allocator import lasting_imports
 from voltrl.errors import UserError, did_you_mean, explaining_memory, require
 
 COMMANDS = {
@@ -33,7 +36,6 @@ def run(arguments: Sequence[str]) -> None:
     """Run a command line, such as `["train", "experiment=sac"]`. Mistakes raise `UserError`."""
     from voltrl.cli.config.compose import experiment_list, run_with_config
     from voltrl.cli.config.overrides import is_sweep
-    from voltrl.cli.run.sweep import run_sweep
 
     if list(arguments) in ([], ["-h"], ["--help"], ["train"]):
         usage = "\n".join(f"  voltrl {command:<9}{keys}" for command, keys in COMMANDS.items())
@@ -51,9 +53,14 @@ def run(arguments: Sequence[str]) -> None:
         run_with_config(command, others, lambda config, _: show_settings(command, COMMANDS[command], config))
     elif command == "train" and is_sweep(rest):
         from voltrl.cli.commands import train
+        from voltrl.cli.run.sweep import run_sweep
 
         run_sweep(rest, partial(train.run, apart=True))
     else:
-        run_with_config(
-            command, rest, lambda *args: importlib.import_module(f"voltrl.cli.commands.{command}").run(*args)
-        )
+        run_with_config(command, rest, partial(_run_command, command))
+
+
+def _run_command(command: str, *arguments: Any) -> None:
+    with nullcontext() if "torch" in sys.modules or command == "train" else lasting_imports():
+        module = importlib.import_module(f"voltrl.cli.commands.{command}")
+    module.run(*arguments)

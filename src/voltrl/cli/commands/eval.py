@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import NonNegativeFloat
 
 from voltrl.callbacks import Evaluation
 from voltrl.cli.commands.acting import acting_precision, model_settings, open_policy
@@ -19,11 +19,11 @@ from voltrl.cli.run.text_files import stored_result
 from voltrl.core import EnvConfig
 from voltrl.envs import make_envs
 from voltrl.envs.suites.procgen_levels import is_procgen, levels_to_test
-from voltrl.errors import require, require_positive
+from voltrl.errors import require
 from voltrl.evaluation.baselines import baselines_in, is_known_simulator
 from voltrl.evaluation.filming import film
 from voltrl.evaluation.playing import fresh_seed
-from voltrl.limits import require_sizes
+from voltrl.limits import EvaluationEpisodes, PositiveInt
 from voltrl.paths import user_path
 from voltrl.system.arguments import convert
 from voltrl.system.console import say
@@ -37,10 +37,10 @@ def run(config: Config, given: Given) -> None:
 
 def _evaluate(
     ckpt_path: Path,
-    episodes: int | None,
+    episodes: EvaluationEpisodes | None,
     seed: int | None,
     run_dir: Path | None,
-    max_length: int | None,
+    max_length: PositiveInt | None,
     baseline_seconds: float | None,
     video: bool,
     device: str,
@@ -51,8 +51,6 @@ def _evaluate(
 ) -> None:
     """With the run's own `seed`, this repeats the evaluation that was logged for the checkpoint, batch for batch."""
     started = time.monotonic()
-    require_positive(max_length=max_length)
-    require_sizes("", episodes=episodes)
     if run_dir is not None:
         _require_room(user_path(run_dir), video)
     policy, chosen, checkpoint = open_policy(ckpt_path, env, model_settings(model, mpc), acting_device(device))

@@ -10,7 +10,7 @@ from voltrl.cli.run.allocator import lasting_imports
 from voltrl.cli.run.job_server import launch_job
 from voltrl.cli.run.launch import launch, started_ranks, take_gpus
 from voltrl.errors import Interrupted, explaining_memory
-from voltrl.limits import require_sizes
+from voltrl.limits import Limit
 from voltrl.system.console import label_lines
 
 
@@ -25,7 +25,7 @@ def run(config: Config, given: Given, *, apart: bool = False) -> None:
         from voltrl.cli.run.devices import bare_trainer  # only Lightning can count `auto`, −1 or a list
 
         processes = bare_trainer(config["trainer"]).num_devices
-    require_sizes("trainer", devices=processes)
+    Limit(256).check("trainer.devices", processes)
     if apart or processes * nodes > 1:
         start = partial(launch_job, given.sweep) if given.sweep else launch
         late_signal = start(_run_rank, (config, given), processes, nodes)
