@@ -3,6 +3,8 @@
 CI records each family and runs its tapes as they are. It has Inductor compile PPO, and the others count as slow.
 """
 
+import re
+import time
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ from torch._dynamo.utils import counters
 
 import voltrl
 from voltrl.algorithms.dreamer.heads import TwoHot
+from voltrl.algorithms.ppo.networks import Actor
 from voltrl.algorithms.sac import SAC
 from voltrl.cli.main import run
 from voltrl.errors import UserError
@@ -33,6 +36,7 @@ from support import (
     train,
     train_until,
 )
+from toy_envs import Point
 
 TOY = "env.id=toy_envs:Point-v0"
 SHORT = ("trainer.max_steps=12", "data.eval_every=6", "callbacks.evaluation.episodes=3")
@@ -212,3 +216,34 @@ def test_cuda_graphs_with_the_replay_on_the_device(name, capsys):
     assert is_compiled(train("compiled", *words, "compile=true"))
     assert "runs eagerly" not in capsys.readouterr().out
     assert not counters["inductor"]["cudagraph_skips"]
+
+
+class Limiting(Point):
+    """An environment of the user's, which changes what the policy reads in the middle of a rollout."""
+
+    limit = 1.0
+
+    def step(self, action):
+        assert abs(action[0]) <= Limiting.limit
+        Limiting.limit = 1.0 if Limiting.limit < 1 else 1e-3
+        return super().step(action)
+
+
+def test_a_policy_follows_what_an_environment_changes_between_two_steps(monkeypatch):
+    monkeypatch.setattr(Actor, "clip", lambda _, draw: draw.clamp(-Limiting.limit / 2, Limiting.limit / 2))
+    words = ["env.id=Limiting-v0", f"env.entry_point={__name__}:Limiting", "env.max_episode_steps=5", "data.num_envs=1"]
+    words += ["data.batch_size=8", "callbacks.values=null"]
+    folder = train(
+        "run", "experiment=ppo_hopper", *words, "trainer.max_steps=1", "callbacks.evaluation=null", "compile=eager"
+    )
+    assert len(last_checkpoint(folder)["voltrl"]["compilation"]["policy"]["graphs"]) == 2
+
+
+def test_the_time_left_ignores_compiling(monkeypatch, capsys):
+    def an_hour_long(*arguments):
+        monkeypatch.setattr(time, "monotonic", lambda earlier=time.monotonic: earlier() + 3600)
+        return build(*arguments)
+
+    monkeypatch.setattr(function, "build", an_hour_long)
+    train("run", *POINT, "trainer.max_steps=2", "data.eval_every=1", "callbacks.evaluation=null", "compile=eager")
+    assert set(re.findall(r"(\d+:\d\d):\d\d left", capsys.readouterr().out)) == {"0:00"}

@@ -134,8 +134,10 @@ def test_a_diverging_loss_is_named_on_a_gpu_too(gpu, name):
 
 
 @pytest.mark.slow
-def test_the_check_for_real_gpus_runs_on_the_cpu_too_and_can_fail():
-    check = [sys.executable, ROOT / "benchmarks" / "gpu.py", "sac", "--accelerator=cpu", "--seconds=0"]
-    done = shell([*check, "--backend=no-such-backend"])
-    assert re.search(r"\| `sac` \| same bits \| [\d.]+ \| [\d.]+ \| FAILED \|", done.stdout)
-    assert (done.returncode, "no-such-backend" in done.stderr) == (1, True)
+def test_the_check_for_real_gpus_runs_on_the_cpu_too_and_fails_on_an_eager_step(tmp_path, monkeypatch):
+    (cache := tmp_path / "open_to_all").mkdir()
+    cache.chmod(0o777)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(cache))
+    done = shell([sys.executable, ROOT / "benchmarks" / "gpu.py", "sac", "--accelerator=cpu", "--seconds=0"])
+    assert re.search(r"\| `sac` \| same bits \| [\d.]+ \| [\d.]+ \| FAILED \| FAILED \|", done.stdout)
+    assert (done.returncode, "runs eagerly" in done.stderr) == (1, True)

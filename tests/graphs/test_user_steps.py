@@ -20,7 +20,7 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import LambdaCallback
 from tensordict import TensorDict
-from torch.distributions import Categorical, Normal
+from torch.distributions import Categorical, MultivariateNormal, Normal
 from torch.utils.checkpoint import checkpoint
 
 from voltrl.core import Algorithm, Optimization, Policy
@@ -174,6 +174,7 @@ FOLLOWED = {
     "a cached property": (lambda m, loss, _: loss * m.cached, 1),
     "a memo": (lambda m, loss, _: loss * remembered(m), 1),
     "a distribution": (lambda m, loss, _: -Categorical(logits=Normal(loss, 1.0).rsample([3])).entropy() + loss, 1),
+    "a covariance": (lambda m, x, _: -MultivariateNormal(x.expand(2), torch.eye(2)).log_prob(torch.zeros(2)), 1),
     "one that is told to validate": (lambda m, x, _: -Normal(x, 1.0, validate_args=True).log_prob(x.new_zeros(())), 1),
     "a variable of the environment": (lambda m, loss, _: loss * float(os.getenv("NO_SUCH_FACTOR", "2")), 1),
     "noise": (lambda m, loss, _: loss * torch.rand(()), 1),

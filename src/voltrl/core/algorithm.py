@@ -153,6 +153,13 @@ class Algorithm(pl.LightningModule):
         """Return a line for each part of the observation, by its path. A run prints them when it starts."""
         return {name: describe(space) for name, space in self.spec.parts.items()}
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Lightning notes its current hook 18 times in each update. A Module's own checks would add a tenth to one."""
+        if name == "_current_fx_name":
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as that of weight averaging, leaves out what belongs to the running Trainer."""
         running = ("stepper", "trainer_settings", "training_step", "on_before_optimizer_step", "compilation", "policy")

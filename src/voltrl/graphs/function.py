@@ -42,6 +42,16 @@ class History:
         self.runners: dict[str, Runner] = {}
         self.name, self.is_broken = "", False
         self.refused: str | None = None
+        self.is_undisturbed = False
+        self.checked: Graph | None = None
+
+    def undisturbed(self, work: Callable[[], Any]) -> Any:
+        """Do work that runs no code of the user's between its calls of a graph. One check is then enough for all."""
+        self.is_undisturbed = True
+        try:
+            return work()
+        finally:
+            self.is_undisturbed, self.checked = False, None
 
     def state_dict(self) -> dict[str, Any]:
         return {"graphs": sorted(self.digests), "debt": self.debt, "was_in_vain": self.was_in_vain}
@@ -89,8 +99,14 @@ class GraphedFunction:
         except UnrecordableError as reason:
             return self._refuse(str(reason))
         key = structure, torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
-        graph: Any = next((each for each in self._graphs[key] if each.numbers.hold()), None)
-        if self.on_all_ranks(graph is not None and graph.snapshot.holds()):
+        graph: Any = None
+        for each in self._graphs[key]:
+            if each.numbers.hold():
+                graph = each
+                break
+        is_checked = graph is not None and graph is history.checked
+        if self.on_all_ranks(is_checked or (graph is not None and graph.snapshot.holds())):
+            history.checked = graph if history.is_undisturbed else None
             history.debt, history.was_in_vain = history.debt and history.debt - 1, False
             return graph(tensors)
         started = time.monotonic()
@@ -176,7 +192,7 @@ class GraphedFunction:
             second.undo()
             for probe in (second, first):
                 probe.snapshot.restore_dicts()
-            raise UnrecordableError(first.reason)
+            raise UnrecordableError(second.reason or first.reason)
         return second
 
     def _new_graph(self, probe: Probe, structure: Structure, arguments: Any, tensors: list[Tensor]) -> Graph:

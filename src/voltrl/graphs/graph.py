@@ -50,7 +50,10 @@ class Graph:
                 outputs = self._run(inputs)
         else:
             outputs = self._run(inputs)
-        result, gradients = self._join(outputs)
+        result = self._join(outputs)
+        if not self._weights:
+            return result
+        result, gradients = result
         for weight, gradient in zip(self._weights, gradients, strict=True):
             weight.grad = gradient
         return result

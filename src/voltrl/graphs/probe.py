@@ -92,6 +92,7 @@ class Tracer:
             return None
         if is_library(_module_of(_caller(frame, is_standard))):
             return None
+        frame.f_trace = self._on_instruction  # Python 3.13 needs this before the next line
         frame.f_trace_opcodes, frame.f_trace_lines = True, False
         return self._on_instruction
 

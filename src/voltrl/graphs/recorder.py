@@ -116,7 +116,7 @@ class Bypasses(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name in _LEAVE_TORCH:
             raise UnrecordableError(_READS_A_VALUE)
-        if name == "_is_all_true":  # with this, torch.distributions validates its arguments
+        if name == "_is_all_true":  # a distribution that is told to validate its arguments
             return True
         if name in ("__get__", "__set__"):
             self._access(func.__self__.__name__, args[0], is_set=name == "__set__")  # type: ignore[attr-defined]

@@ -41,7 +41,8 @@ class Recording(Trial):
             self.run(function, joiner(structure)(self.arguments), self.journal, self.recorder, bypasses, tracer)
             self.weights = list(bypasses.gradients)
             with self.recorder, torch.no_grad():
-                self.results = split((self.result, [weight.grad for weight in self.weights]), outputs)
+                gradients = [weight.grad for weight in self.weights]
+                self.results = split((self.result, gradients) if gradients else self.result, outputs)
                 self.tape.outputs = [self.recorder.slot(each.detach().clone()) for each in outputs]
         except (UnrecordableError, UserError):
             raise

@@ -8,6 +8,7 @@ import gc
 import pickle
 import sys
 import weakref
+from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from operator import attrgetter, is_
@@ -24,7 +25,8 @@ _MACHINERY = ("voltrl.graphs.", "voltrl.training.", "voltrl.encoders.text.")
 _LIBRARIES = ("torch.", "tensordict.", "torchrl.", "numpy.", "pytorch_lightning.", "lightning_fabric.", "triton.")
 _OUR_LIBRARIES = ("voltrl.core.", "voltrl.system.", "voltrl.nn.laprop.")
 _PLAIN = {"builtins", "types", "collections", "functools", "operator", "weakref"}
-_PURE = _PLAIN | {f"_{name}" for name in _PLAIN} | {"torch", "tensordict", "numpy", "math", "itertools", "re", "sys"}
+_PLAIN |= {f"_{name}" for name in _PLAIN}
+_PURE = _PLAIN | {"torch", "tensordict", "numpy", "math", "itertools", "re", "sys"}
 _PURE |= {"_abc", "_bisect", "_contextvars", "_thread", "_typing", "_warnings"}
 _CONSTANT = str | bytes | int | float | complex | None | range | CodeType | np.generic | np.dtype | np.ufunc
 _CONSTANT |= torch.dtype | torch.device | torch.Size | torch.layout | torch.memory_format
@@ -63,6 +65,7 @@ class Snapshot:
         self._seen: dict[int, Any] = {}
         self._modules: list[ModuleType] = []
         self._names: set[str] = set()
+        self._namespaces: set[int] = set()  # the dicts that hold attributes
         self._watched: list[tuple[str, Any, Any, Any]] = []  # a path, an object, what reads its state, and that state
         self._entries: dict[tuple[int, Any], tuple[str, dict[Any, Any], Any, Any]] = {}
         self._copies: dict[int, dict[Any, Any]] = {}
@@ -121,20 +124,34 @@ class Snapshot:
                 restore(value, self._copies[id(value)])
 
     def freeze(self) -> None:
-        """Take the present state as the one to keep, and lay it out so that `holds` takes some microseconds."""
+        """Take the present state as the one to keep, and lay it out so that `holds` takes some microseconds.
+
+        Most of it is attributes, whose dicts Python compares fastest by itself. That would take an equal value for the
+        same one, so the values for which this matters are also compared one by one.
+        """
         holders = [value for _, value, read, _ in self._watched if read is _contents]
-        self._empty = [each for each in holders if not gc.get_referents(each) and isinstance(each, dict | list | set)]
-        empty = set(map(id, self._empty))
-        self._full = [part for each in holders if id(each) not in empty for part in (each, _BETWEEN)]
+        self._empty = [each for each in holders if isinstance(each, dict | list | set) and not gc.get_referents(each)]
+        done = set(map(id, self._empty))
+        self._attributes = [each for each in holders if id(each) in self._namespaces and id(each) not in done]
+        places = [(holder, key) for _, holder, key, _ in self._entries.values()]
+        for holder in self._attributes:
+            keys = [key for key, value in holder.items() if not isinstance(value, str | FunctionType | None)]
+            places += [(holder, key) for key in keys if id(holder[key]) not in done]
+        done |= self._namespaces
+        self._full = [part for each in holders if id(each) not in done for part in (each, _BETWEEN)]
         self._dicts = [each for each in self._full if isinstance(each, dict)]
         self._others = [(read, value) for _, value, read, _ in self._watched if read in (len, _bytes_of)]
-        self._places = [[entry[index] for entry in self._entries.values()] for index in (1, 2)]
+        self._places = [[place[index] for place in places] for index in (0, 1)]
         self._weights = [each for each in self.tensors if each.requires_grad or isinstance(each, torch.nn.Parameter)]
         self._held, self._equal = self._state()
+        self._equal[0] = [dict(each) for each in self._attributes]
 
     def holds(self) -> bool:
-        held, equal = self._state()
-        return _same_items(held, self._held) and equal == self._equal
+        try:
+            held, equal = self._state()
+            return _same_items(held, self._held) and equal == self._equal
+        except Exception:  # as when an array has taken the place of None
+            return False
 
     def _state(self) -> tuple[list[Any], list[Any]]:
         """The first part is compared by identity, and the second by value."""
@@ -142,7 +159,7 @@ class Snapshot:
         held += map(dict.get, *self._places)
         keys, others = list(chain.from_iterable(self._dicts)), [read(value) for read, value in self._others]
         tensors = list(map(Tensor.data_ptr, self.tensors)), list(map(_for_autograd, self._weights))
-        return held, [any(self._empty), keys, others, tensors]
+        return held, [self._attributes, any(self._empty), keys, others, tensors]
 
     def _visit(self, value: Any, path: str) -> Iterable[tuple[str, Any]]:
         """Watch the object itself, and return what it leads to."""
@@ -151,7 +168,8 @@ class Snapshot:
             return []
         if issubclass(kind, ModuleType | type):
             return self._visit_definition(value)
-        attributes = [vars(value)] if kind.__dictoffset__ else []
+        attributes = [vars(value)] if kind.__dictoffset__ and kind is not OrderedDict else []
+        self._namespaces.update(map(id, attributes))
         if issubclass(kind, Tensor):
             self._watch(path, value, lambda each: (each.data_ptr(), each.requires_grad, _has_hooks(each)))
             self.tensors.append(value)
@@ -180,7 +198,9 @@ class Snapshot:
         if is_library(module):
             return []
         if not is_standard(module):
-            self._watch(name, vars(value) if isinstance(value, ModuleType) else _dict_of(value), _contents)
+            namespace = vars(value) if isinstance(value, ModuleType) else gc.get_referents(vars(value))[0]
+            self._namespaces.add(id(namespace))
+            self._watch(name, namespace, _contents)
         if isinstance(value, ModuleType):
             self._modules.append(value)
             for used in self._names & vars(value).keys():
@@ -210,10 +230,6 @@ def _base_in_c(kind: type) -> type:
         for base in kind.__mro__
         if base.__flags__ & _IMMUTABLE_TYPE or isinstance(vars(base).get("__new__"), BuiltinFunctionType)
     )
-
-
-def _dict_of(kind: type) -> dict[str, Any]:
-    return gc.get_referents(vars(kind))[0]
 
 
 def _has_hooks(tensor: Tensor) -> bool:

@@ -2,13 +2,14 @@
 
 import pickle
 import random
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from voltrl.graphs import private
 from voltrl.graphs.snapshot import restore
@@ -40,6 +41,7 @@ class Trial:
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))  # a probe sees only this thread
             torch.clear_autocast_cache()  # a weight that autocast had cast before would be frozen into a tape
             stack.callback(torch.clear_autocast_cache)
+            stack.enter_context(_without_validation())
             stack.callback(setattr, Trial, "current", None)
             Trial.current = self
             for mode in modes:
@@ -121,6 +123,17 @@ class Journal(private.TorchDispatchMode):
         if not is_new and address not in self.saved:
             memory = tensor.new_empty(0).set_(tensor.untyped_storage())
             self.saved[address] = memory, memory.clone()
+
+
+@contextmanager
+def _without_validation() -> Iterator[None]:
+    """A distribution would read its arguments' values in Python."""
+    earlier = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(earlier)
 
 
 def _other_generators() -> bytes:

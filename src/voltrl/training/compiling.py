@@ -3,6 +3,7 @@
 import gc
 from contextlib import ExitStack
 from functools import partial, update_wrapper
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -59,6 +60,9 @@ class Compilation:
         if self.is_on:
             step = self._model.training_step
             undo.enter_context(setting(self._model, training_step=update_wrapper(partial(self.update.run, step), step)))
+            data = self._model.trainer.datamodule
+            if _collects_with_known_code(data):
+                undo.enter_context(setting(data, next_batch=partial(self._acting.undisturbed, data.next_batch)))
 
     @property
     def seconds(self) -> float:
@@ -110,6 +114,11 @@ class Compilation:
         obstacle = self._pays and _obstacle(self._model, is_auto=self._is_auto)
         self._note = f"This run is eager, because {obstacle}." if obstacle else ""
         self.is_on, self._shared_policy = self._pays and not obstacle, None
+
+
+def _collects_with_known_code(data: Any) -> bool:
+    is_known = resolve_name("voltrl.evaluation.baselines:is_known_simulator")
+    return data.collects and type(data).__module__.startswith("voltrl.") and is_known(data.env)
 
 
 def _pays(model: Any) -> bool:
