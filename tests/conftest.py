@@ -1,13 +1,15 @@
+import gc
 import multiprocessing
 import os
 from pathlib import Path
 
 import pytest
+import shortcuts
 import torch
 from hypothesis import settings
 
 from voltrl.cli.config.build import quieten_libraries
-from voltrl.cli.run import launch
+from voltrl.cli.run import fit, launch, outputs
 from voltrl.datasets import download
 
 FOLDERS = (
@@ -43,7 +45,7 @@ def sealed_environment(tmp_path_factory):
         patch.setattr(download, "PAUSES", (0, 0, 0))
         if not torch.cuda.is_available():  # ranks then share one import of torch; commands in subprocesses still spawn
             patch.setattr(launch, "START_METHOD", "forkserver")
-            multiprocessing.set_forkserver_preload(["voltrl.cli.run.fit", "torch._dynamo", "matplotlib.figure"])
+            multiprocessing.set_forkserver_preload(["warm_start"])
         patch.setenv("WANDB_MODE", "offline")
         patch.setenv("WANDB_ERROR_REPORTING", "false")
         patch.setenv("OMP_NUM_THREADS", "1")
@@ -52,10 +54,22 @@ def sealed_environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quick_runs():
+    gc.freeze()  # or each full collection goes through all that the imports have made
+    with pytest.MonkeyPatch.context() as patch:
+        shortcuts.take(patch)
+        yield
+    gc.unfreeze()
+
+
+@pytest.fixture
+def figures(monkeypatch):
+    monkeypatch.setattr(fit, "draw_curve", outputs.draw_curve)
+
+
 @pytest.fixture(autouse=True)
-def working_folder(tmp_path, monkeypatch, request):
-    if "capfd" in request.fixturenames:  # a fork server's ranks write to wherever it first did
-        monkeypatch.setattr(launch, "START_METHOD", "spawn")
+def working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     quieten_libraries()
 

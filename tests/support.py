@@ -109,9 +109,9 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-def replay_rows(folder):
+def replay_rows(folder, checkpoint=None):
     """The rows that each rank of an online run has saved."""
-    checkpoint, directory = last_checkpoint(folder), Path(folder) / "checkpoints"
+    checkpoint, directory = checkpoint or last_checkpoint(folder), Path(folder) / "checkpoints"
     states = [state for state in checkpoint.values() if isinstance(state, dict) and "ranks" in state]
     return [
         map_tree(lambda *columns: np.concatenate(columns), *read_rows(rank["replay"], directory))
@@ -121,9 +121,10 @@ def replay_rows(folder):
     ]
 
 
-def saved_rollouts(folder):
+def saved_rollouts(folder, checkpoint=None):
     """The rollouts that each rank of an on-policy run has saved, by number, and the rest of its data's state."""
-    directory, state = Path(folder) / "checkpoints", last_checkpoint(folder).get("RolloutDataModule", {"ranks": []})
+    checkpoint, directory = checkpoint or last_checkpoint(folder), Path(folder) / "checkpoints"
+    state = checkpoint.get("RolloutDataModule", {"ranks": []})
     return [
         {
             "rollouts": {number: read_tensors(directory / name) for number, name in rank["buffer"]["rollouts"].items()},
@@ -140,8 +141,8 @@ def learned_state(folder):
     return {
         "weights": dict(checkpoint["state_dict"]),
         "optimizers": dict(enumerate(checkpoint["optimizer_states"])),
-        "replay": dict(enumerate(replay_rows(folder))),
-        "rollouts": dict(enumerate(saved_rollouts(folder))),
+        "replay": dict(enumerate(replay_rows(folder, checkpoint))),
+        "rollouts": dict(enumerate(saved_rollouts(folder, checkpoint))),
         "counters": (checkpoint["global_step"], checkpoint["run"]["env_steps"]),
     }
 
@@ -261,7 +262,7 @@ class SlowToClose(pl.Callback):
 
     def on_exception(self, trainer, *_):
         if trainer.is_global_zero:
-            time.sleep(4)
+            time.sleep(2.5)  # longer than the ranks get after a failure
             Path("closed").touch()
 
 

@@ -7,6 +7,7 @@ import math
 import os
 from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import gymnasium
 import numpy as np
@@ -18,6 +19,7 @@ from voltrl.checkpoint.format import read_checkpoint
 from voltrl.cli.config.compose import CONFIGS, run_with_config
 from voltrl.cli.config.rules import settle_budget
 from voltrl.cli.main import run
+from voltrl.cli.run import fit, outputs
 from voltrl.cli.run.fit import build_experiment
 from voltrl.cli.run.plan import settle_env, with_types
 from voltrl.core import Text
@@ -85,7 +87,8 @@ def experiment(request):
 @pytest.fixture(scope="module")
 def straight(experiment, tmp_path_factory):
     """The uninterrupted run that the others are held to."""
-    return train(tmp_path_factory.mktemp("straight"), *experiment, *callback("Probe"))
+    with patch.object(fit, "draw_curve", outputs.draw_curve):
+        return train(tmp_path_factory.mktemp("straight"), *experiment, *callback("Probe"))
 
 
 @pytest.fixture(scope="module")

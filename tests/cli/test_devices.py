@@ -4,11 +4,14 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+from jobs import Job, is_running, wait_for
 from pytorch_lightning.plugins import TorchCheckpointIO
 
 from voltrl.cli.main import run
@@ -35,6 +38,7 @@ from support import (
 )
 
 TWO = (*POINT, "trainer.devices=2")
+ENDLESS = tiny(*TWO, "run_dir=run", "trainer.max_steps=100000")
 
 
 @pytest.fixture(scope="module")
@@ -49,12 +53,8 @@ def free_port():
 
 
 def run_together(*jobs):
-    processes = [subprocess.Popen(arguments, env={**os.environ, **variables}) for arguments, variables in jobs]
-    try:
-        return [process.wait(200) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
+    with ExitStack() as stack:
+        return [job.wait() for job in [*map(stack.enter_context, jobs)]]
 
 
 def test_ranks_play_different_episodes(straight):
@@ -70,30 +70,33 @@ def test_a_signal_to_one_rank_stops_all_at_the_same_update(straight):
     assert_same_run(straight, train("run", *TWO))
 
 
-@pytest.mark.parametrize(
-    ("number", "whole_group"),
-    [
-        (signal.SIGTERM, False),
-        (signal.SIGINT, True),
-        (signal.SIGKILL, False),
-    ],
-)
-def test_a_signal_from_outside_ends_every_process(number, whole_group):
-    arguments = command(*tiny(*TWO, "run_dir=run", "trainer.max_steps=100000"))
+def test_ctrl_c_saves_the_run_and_ends_every_process():
+    """These ranks are new Python processes, as a user's are."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(arguments, start_new_session=True, **pipes) as job:
+    with subprocess.Popen(command(*ENDLESS), start_new_session=True, **pipes) as job:
         try:
             next(line for line in job.stdout if line.startswith("20/"))
-            ranks = psutil.Process(job.pid).children()
-            (os.killpg if whole_group else os.kill)(job.pid, number)
+            os.killpg(job.pid, signal.SIGINT)
             output, errors = job.communicate(timeout=60)  # returns once no rank holds the pipes
         finally:
             job.kill()
+    assert (job.returncode, "Traceback" in errors) == (130, False)
+    assert f"Update {last_checkpoint('run')['global_step']:,} is saved" in output
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_to_the_parent_ends_every_process(number):
+    with Job(ENDLESS) as job:
+        wait_for(lambda: "\n20/" in job.stdout)
+        ranks = [child.pid for child in psutil.Process(job.pid).children()]
+        os.kill(job.pid, number)
+        status = job.wait()
+    wait_for(lambda: not any(map(is_running, ranks)), 60)
     assert len(ranks) >= 2
-    assert "Traceback" not in errors
-    if number != signal.SIGKILL:
-        assert job.returncode == 128 + number
-        assert f"Update {last_checkpoint('run')['global_step']:,} is saved" in output
+    assert "Traceback" not in job.stderr
+    if number == signal.SIGTERM:
+        assert status == 143
+        assert f"Update {last_checkpoint('run')['global_step']:,} is saved" in job.stdout
 
 
 def test_a_bug_on_one_rank_ends_the_job_with_that_rank_s_error():
@@ -108,10 +111,10 @@ def test_a_rank_that_is_killed_is_named():
 
 
 def test_a_mistake_is_reported_once_not_by_each_rank():
-    done = shell(command(*tiny(*TWO, "model.lr=1e30")))
-    assert done.returncode == 2
-    assert done.stderr.count("loss is") == 1
-    assert len(done.stderr.splitlines()) == 2
+    job = Job(tiny(*TWO, "model.lr=1e30"))
+    assert job.wait() == 2
+    assert job.stderr.count("loss is") == 1
+    assert len(job.stderr.splitlines()) == 2
 
 
 def steps_in(folder):
@@ -124,16 +127,17 @@ def steps_in(folder):
     return steps
 
 
-def test_changing_the_number_of_devices_loses_and_doubles_no_step(capfd):
+def test_changing_the_number_of_devices_loses_and_doubles_no_step():
     stored = steps_in(train_until(5, "run", *POINT))
     for devices, update in ((3, 12), (2, 19), (1, 25)):
-        train_until(update, "run", *POINT, f"trainer.devices={devices}")
+        stop = callback("SignalAt", update=update, name="SIGTERM", ranks="all")
+        job = Job(tiny(*POINT, "run_dir=run", f"trainer.devices={devices}", *stop))
+        assert (job.wait(), last_checkpoint("run")["global_step"]) == (143, update)
         earlier, stored = stored, steps_in("run")
         assert set(earlier) < set(stored)
         assert len(set(stored)) == len(stored) == last_checkpoint("run")["run"]["env_steps"]
-        output = capfd.readouterr().out
-        assert "no longer bit-identical" in output
-        assert ("batch_size is rounded up from 16 to 18" in output) == (devices == 3)
+        assert "no longer bit-identical" in job.stdout
+        assert ("batch_size is rounded up from 16 to 18" in job.stdout) == (devices == 3)
     steps = [int(row["step"]) for row in metrics(train("run", *POINT))]
     assert steps == sorted({*range(4, 30, 4), 10, 20, 30})
 
@@ -147,11 +151,23 @@ def test_four_devices_with_fewer_episodes_than_ranks_and_an_uneven_budget(monkey
     assert [differences(probes(folder)[0]["weights"], probe["weights"]) for probe in probes(folder)] == [[]] * 4
 
 
+@pytest.mark.slow
 def test_two_nodes_under_torchrun_give_the_bits_of_two_devices(straight):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
     torchrun += [f"--master-port={free_port()}"]
     job = ["-m", "voltrl", *tiny(*POINT, "trainer.num_nodes=2")]
-    assert run_together(*[([*torchrun, f"--node-rank={node}", *job], {}) for node in range(2)]) == [0, 0]
+    with ThreadPoolExecutor(2) as pool:
+        nodes = pool.map(shell, [[*torchrun, f"--node-rank={node}", *job] for node in range(2)])
+    assert [node.returncode for node in nodes] == [0, 0]
+    (folder,) = Path("runs").iterdir()
+    assert_same_run(straight, folder)
+
+
+def test_two_nodes_started_as_torchrun_starts_them_give_the_same_bits(straight):
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "TORCHELASTIC_RUN_ID": "none"}
+    shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0"}
+    nodes = [Job(tiny(*POINT, "trainer.num_nodes=2"), **shared, RANK=node, GROUP_RANK=node) for node in "01"]
+    assert run_together(*nodes) == [0, 0]
     (folder,) = Path("runs").iterdir()
     assert_same_run(straight, folder)
 
@@ -166,18 +182,18 @@ def test_two_nodes_under_torchrun_give_the_bits_of_two_devices(straight):
 def test_tasks_started_as_srun_starts_them_give_the_same_bits(straight, allocation):
     job = {"SLURM_JOB_ID": "5", "SLURM_NODEID": "0", "SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", **allocation}
     job |= {"SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_STEP_NUM_NODES": "1", "MASTER_PORT": str(free_port())}
-    tasks = [(command(*tiny(*TWO)), {**job, "SLURM_PROCID": task, "SLURM_LOCALID": task}) for task in "01"]
+    tasks = [Job(tiny(*TWO), **job, SLURM_PROCID=task, SLURM_LOCALID=task) for task in "01"]
     assert run_together(*tasks) == [0, 0]
     (folder,) = Path("runs").iterdir()
     assert_same_run(straight, folder)
 
 
-def test_tasks_with_different_settings_do_not_become_one_run(capfd):
+def test_tasks_with_different_settings_do_not_become_one_run():
     job = {"SLURM_JOB_ID": "5", "SLURM_NODEID": "0", "SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2"}
     job |= {"SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_JOB_NAME": "job", "MASTER_PORT": str(free_port())}
-    tasks = [(command(*tiny(*TWO, f"seed={n}")), {**job, "SLURM_PROCID": n, "SLURM_LOCALID": n}) for n in "01"]
+    tasks = [Job(tiny(*TWO, f"seed={n}"), **job, SLURM_PROCID=n, SLURM_LOCALID=n) for n in "01"]
     assert run_together(*tasks) == [2, 2]
-    assert "different values of seed.\nFor a run in each process" in capfd.readouterr().err
+    assert "different values of seed.\nFor a run in each process" in tasks[0].stderr
     assert not Path("runs").exists()
 
 

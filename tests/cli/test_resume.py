@@ -3,12 +3,11 @@ import io
 import os
 import shutil
 import signal
-import subprocess
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
+from jobs import Job, wait_for
 
 from voltrl.checkpoint.format import read_checkpoint
 from voltrl.cli.main import run
@@ -18,7 +17,6 @@ from support import (
     POINT,
     assert_same_run,
     callback,
-    command,
     differences,
     last_checkpoint,
     learned_state,
@@ -100,30 +98,21 @@ def test_replay_files_that_no_checkpoint_needs_are_removed():
     assert len(needed) < 10
 
 
-class Killed(BaseException):
-    pass
-
-
+@pytest.mark.usefixtures("figures")
 def test_dying_before_any_one_file_is_moved_into_place_loses_nothing(monkeypatch):
     """Covers every gap between the writes of a run: shards, best, last, metrics, the curve and the result."""
     short, moves, replace = (*ONLINE, "trainer.max_steps=12"), [], os.replace
+
+    def copy_and_replace(*paths):
+        moves.append(shutil.copytree("straight", f"killed{len(moves)}"))  # as a kill would leave the folder
+        replace(*paths)
+
     with monkeypatch.context() as patch:
-        patch.setattr(os, "replace", lambda *paths: (moves.append(paths), replace(*paths)))
+        patch.setattr(os, "replace", copy_and_replace)
         straight = train("straight", *short)
     assert len(moves) >= 10
-    for fatal in range(len(moves)):
-        remaining = iter(range(fatal))
-
-        def replace_or_die(*paths, remaining=remaining):
-            if next(remaining, None) is None:
-                raise Killed
-            replace(*paths)
-
-        with monkeypatch.context() as patch:
-            patch.setattr(os, "replace", replace_or_die)
-            with pytest.raises(Killed):
-                train(f"run{fatal}", *short)
-        assert_same_run(straight, train(f"run{fatal}", *short))
+    for folder in moves:
+        assert_same_run(straight, train(folder, *short))
 
 
 @pytest.mark.parametrize("victim", [".pt.partial", "last.ckpt.partial"])
@@ -151,17 +140,10 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(straight, monkeypatch,
 
 def test_a_live_run_holds_its_folder_and_sigkill_frees_it():
     long = (*POINT, "data.eval_every=100000", "callbacks.checkpoints.every_seconds=0.05")
-    with subprocess.Popen(
-        command(*tiny(*long, "run_dir=run", "trainer.max_steps=100000")), stdout=subprocess.DEVNULL
-    ) as job:
-        try:
-            deadline = time.monotonic() + 120
-            while not Path("run/checkpoints/last.ckpt").exists() and job.poll() is None and time.monotonic() < deadline:
-                time.sleep(0.05)  # only the wall-clock period can write it
-            with pytest.raises(UserError, match="Another process is training"):
-                train("run", *long)
-        finally:
-            job.kill()
+    with Job(tiny(*long, "run_dir=run", "trainer.max_steps=100000")):
+        wait_for(Path("run/checkpoints/last.ckpt").exists)  # only the wall-clock period can write it
+        with pytest.raises(UserError, match="Another process is training"):
+            train("run", *long)
     budget = f"trainer.max_steps={last_checkpoint('run')['global_step'] + 10}"
     assert_same_run(train("straight", *long, budget), train("run", *long, budget))
 

@@ -57,7 +57,6 @@ def traps(monkeypatch, tmp_path):
     Path("program/__main__.py").write_text("import os\nos.makedirs('marker')\n")
     monkeypatch.setenv("VOLTRL_SECRET", SECRET)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("voltrl.cli.run.fit.draw_curve", lambda *_: None)
     yield
     for name in ("program", "stranger", "source", "down-v0", "down-v0.data"):
         sys.modules.pop(name, None)

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -13,6 +12,7 @@ import psutil
 import pytest
 import pytorch_lightning as pl
 import torch
+from jobs import Job, is_running, wait_for
 
 from voltrl.cli.main import run
 from voltrl.core import EnvConfig
@@ -20,27 +20,13 @@ from voltrl.envs import make_envs
 from voltrl.envs.shard import WorkerError
 from voltrl.errors import UserError
 
-from support import assert_same_run, command, differences, last_checkpoint, result, shell, tiny, train, train_until
+from support import assert_same_run, differences, last_checkpoint, result, shell, tiny, train, train_until
 
 FRAGILE = ("experiment=sac", "env.id=user_envs:Fragile-v0", "data.num_envs=2")
 
 
-def wait_for(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def pids():
     return {int(path.name) for path in Path("pids").iterdir()}
-
-
-def is_running(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 class Trouble(pl.Callback):
@@ -158,17 +144,16 @@ def test_a_stop_that_waits_for_a_hung_worker_says_so_and_ctrl_c_ends_it(monkeypa
 def test_a_signal_to_every_process_saves_the_run_and_no_process_outlives_a_kill():
     """The first is what a scheduler does. For the second, a worker is stuck and has a child process of its own."""
     arguments = tiny(*FRAGILE, "env.workers=2", "+env.kwargs.with_server=true", "run_dir=run", "trainer.max_steps=1e6")
-    with subprocess.Popen(command(*arguments), stdout=subprocess.DEVNULL, start_new_session=True) as job:
+    with Job(arguments) as job:
         wait_for(Path("run/checkpoints/last.ckpt").exists)
         os.killpg(job.pid, signal.SIGTERM)
-        assert job.wait(60) == 143
+        assert job.wait() == 143
     saved = last_checkpoint("run")["global_step"]
-    with subprocess.Popen(command(*arguments), stdout=subprocess.DEVNULL) as job:
+    with Job(arguments) as job:
         wait_for(lambda: last_checkpoint("run")["global_step"] > saved)
         Path("trouble").write_text("hang")
         wait_for(Path("hanging").exists)
         family = {child.pid for child in psutil.Process(job.pid).children(recursive=True)}
-        job.kill()
     assert len(family & pids()) == 8
     wait_for(lambda: not any(map(is_running, family)), 20)
 
