@@ -15,7 +15,7 @@ import pytest
 
 from support import ROOT, result, shell
 
-pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")]
 
 
 def succeed(*command):
@@ -24,7 +24,7 @@ def succeed(*command):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_trains_on_two_devices_and_with_a_user_s_configs(source, monkeypatch):
     environment, offline = Path("an environnement é").absolute(), ["--no-deps", "--no-index", "--no-build-isolation"]
     succeed(sys.executable, "-m", "venv", "--without-pip", environment)
@@ -47,7 +47,6 @@ def test_an_installed_copy_trains_on_two_devices_and_with_a_user_s_configs(sourc
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_plain_install_into_an_empty_environment_runs_the_main_command_and_its_advice_works(source):
     """This one downloads the dependencies, at their pinned versions."""
