@@ -1,6 +1,6 @@
 """Kill runs at random moments, run the same command again, and compare the outcome with a run that was left alone.
 
-    python benchmarks/faults.py [--kills 50] [--seed 0]
+    python tests/faults.py [--kills 50] [--seed 0]
 
 Weights, optimisers, replay, best.ckpt, metrics.csv and result.json must be equal bit for bit.
 """
@@ -18,8 +18,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support import assert_same_run, command, tiny
 
