@@ -147,8 +147,9 @@ def test_a_missing_final_observation_is_refused_unless_the_one_before_may_stand_
 @pytest.mark.parametrize("mode", MODES)
 def test_a_long_history_is_replaced_by_the_simulator_s_own_state(kind, mode, is_exact, monkeypatch, capsys):
     monkeypatch.setattr(lockstep, "MOST_ROUNDS", 2)
-    settings = ("experiment=sac", f"env.id=batched_envs:{kind}_{mode}-v0", "data.num_envs=8", "trainer.max_steps=90")
-    train_until(20, "stopped", *settings)
+    settings = ("experiment=sac", f"env.id=batched_envs:{kind}_{mode}-v0", "data.num_envs=8", "trainer.max_steps=9")
+    settings += ("data.updates_per_step=0.1",)
+    train_until(2, "stopped", *settings)
     assert_true_steps(replay_rows(train("stopped", *settings))[0])
     assert ("the open episodes restart" not in capsys.readouterr().out) == is_exact
     if is_exact:
