@@ -10,7 +10,6 @@ from hypothesis import settings
 
 from voltrl.cli.config.build import quieten_libraries
 from voltrl.cli.run import fit, launch, outputs
-from voltrl.datasets import download
 
 FOLDERS = (
     *("VOLTRL_DATA_DIR", "VOLTRL_CACHE_DIR", "D4RL_DATASET_DIR", "MINARI_DATASETS_PATH", "XDG_STATE_HOME"),
@@ -42,7 +41,6 @@ def sealed_environment(tmp_path_factory):
             patch.setenv(name, (home / "no-mirror").as_uri())
         patch.setenv("MINARI_REMOTE", "none://none")
         patch.setenv("HF_HUB_OFFLINE", "1")
-        patch.setattr(download, "PAUSES", (0, 0, 0))
         if not torch.cuda.is_available():  # ranks then share one import of torch; commands in subprocesses still spawn
             patch.setattr(launch, "START_METHOD", "forkserver")
             multiprocessing.set_forkserver_preload(["warm_start"])

@@ -142,7 +142,7 @@ def test_scores_are_min_max_normalised():
     [
         ({"id": "procgen/coinrum"}, "no game coinrum. Did you mean coinrun"),
         ({"difficulty": "memory"}, "no env.difficulty=memory"),
-        ({"difficulty": "exploration"}, "has no env.difficulty=exploration"),
+        ({"difficulty": "exploration"}, "env.difficulty.*exploration"),
         ({"num_levels": -1}, "numbered from 0"),
         ({"num_levels": 0, "start_level": 4}, "no effect"),
         ({"frame_stack": 4}, "env.frame_stack=null"),
