@@ -193,7 +193,7 @@ def test_an_option_changes_what_sac_learns(option):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ([*POINT, "data.n_step=0"], "from 1 to 1,000"),
+        ([*POINT, "data.n_step=0"], "data.n_step must be greater than 0"),
         ([*POINT, "data.her_fraction=0.5"], "no effect without data.her=true"),
         ([*POINT, "data.her=true"], "keys achieved_goal and desired_goal"),
         ([*POINT, "data.prioritized=true", f"model._target_={__name__}.OneStepSAC"], "needs the TD errors"),

@@ -28,9 +28,11 @@ from voltrl.callbacks.signals import REQUEUE_SIGNAL, StopRequest, requeue_slurm_
 from voltrl.checkpoint.format import Checkpoint, read_checkpoint, require_storable
 from voltrl.core import EnvConfig
 from voltrl.envs.suites.procgen_levels import unseen_levels
-from voltrl.errors import DivergedError, Interrupted, OutOfTime, require, require_positive
+from voltrl.errors import DivergedError, Interrupted, OutOfTime, require
 from voltrl.identity import Identity
+from voltrl.limits import Positive
 from voltrl.system import distributed
+from voltrl.system.arguments import check_arguments
 from voltrl.system.console import say
 from voltrl.training.loop import data_of, is_finished
 
@@ -78,17 +80,16 @@ class Checkpoints(pl.callbacks.Checkpoint):
 
     def __init__(
         self,
-        every_seconds: float | None = 600,
+        every_seconds: Positive | None = 600,
         monitor: str | None = None,
         config: dict[str, Any] | None = None,
         mode: Literal["max", "min"] = "max",
         keep: int | bool | Literal["all"] = 0,
     ) -> None:
+        check_arguments(self, "callbacks.checkpoints.")
         is_count = isinstance(keep, int) and keep >= 0
         require(is_count or keep == "all", f"callbacks.checkpoints.keep is a count of checkpoints or all, not {keep}.")
         self.keep: int | Literal["all"] = "all" if keep is True else keep
-        require_positive(every_seconds=every_seconds)
-        require(mode in ("max", "min"), f"callbacks.checkpoints.mode is max or min, not {mode}.")
         self.every_seconds, self.monitor, self.config, self.mode = every_seconds, monitor or "", config, mode
         self.best: dict[str, Any] | None = None
         self.deadline = math.inf

@@ -15,11 +15,12 @@ from voltrl.data.collector import require_statistics
 from voltrl.envs import BatchedEnv, env_for_spec, make_envs
 from voltrl.envs.scores import reference_returns
 from voltrl.envs.task_sets import tasks_of
-from voltrl.errors import require, require_positive
+from voltrl.errors import require
 from voltrl.evaluation.playing import MAX_LENGTH, EpisodeResult, evaluate, fresh_seed
 from voltrl.evaluation.summary import splits_of, summarize_splits
-from voltrl.limits import require_sizes
+from voltrl.limits import EvaluationEpisodes, NumEnvs, PositiveInt
 from voltrl.system import distributed
+from voltrl.system.arguments import check_arguments
 from voltrl.system.console import say
 from voltrl.system.temporary import setting
 from voltrl.training.lightning_logs import publish
@@ -40,9 +41,10 @@ class Evaluation(pl.Callback):
         max_length: Cuts an episode after this many actions. By default, only one without a time limit, after 27,000.
     """
 
-    def __init__(self, episodes: int = 10, num_envs: int = 10, max_length: int | None = None) -> None:
-        require_sizes("callbacks.evaluation", episodes=episodes, num_envs=min(num_envs, episodes))
-        require_positive(max_length=max_length)
+    def __init__(
+        self, episodes: EvaluationEpisodes = 10, num_envs: NumEnvs = 10, max_length: PositiveInt | None = None
+    ) -> None:
+        check_arguments(self, "callbacks.evaluation.")
         self.episodes, self.num_envs, self.max_length = episodes, num_envs, max_length
         self.latest: dict[str, Any] = {}
         self.played: list[EpisodeResult] = []

@@ -12,10 +12,11 @@ from pytorch_lightning.loggers import Logger, TensorBoardLogger, WandbLogger
 from voltrl.callbacks.checkpoints import stoppable
 from voltrl.envs import BatchedEnv, make_envs
 from voltrl.envs.suites.procgen_levels import unseen_levels
-from voltrl.errors import require, require_positive
+from voltrl.errors import require
 from voltrl.evaluation.filming import film, read_mp4
-from voltrl.limits import require_sizes
+from voltrl.limits import ImageSize, PositiveInt
 from voltrl.system import distributed
+from voltrl.system.arguments import check_arguments
 from voltrl.training.loop import data_of
 
 _GIF_RATE = 25
@@ -32,9 +33,8 @@ class Video(pl.Callback):
         max_frames: A video ends after so many frames.
     """
 
-    def __init__(self, enabled: bool = True, size: int = 256, max_frames: int = 1000) -> None:
-        require_sizes("callbacks.video", size=size)
-        require_positive(max_frames=max_frames)
+    def __init__(self, enabled: bool = True, size: ImageSize = 256, max_frames: PositiveInt = 1000) -> None:
+        check_arguments(self, "callbacks.video.")
         self.enabled, self.size, self.max_frames = enabled, size, max_frames
         self._envs: BatchedEnv | None = None
 

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field, fields
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 from voltrl.errors import UserError, require
+from voltrl.limits import ImageSize, Limit, NonNegativeInt, PositiveInt
 from voltrl.system.console import say
 from voltrl.system.threads import keeping_thread_count
 
@@ -49,19 +50,19 @@ class EnvConfig:
 
     id: str
     kwargs: dict[str, Any] = field(default_factory=dict)
-    max_episode_steps: int | None = None
+    max_episode_steps: PositiveInt | None = None
     reference_returns: tuple[float, float] | None = None
     entry_point: str | None = None
     wrappers: list[dict[str, Any]] | None = None
-    action_repeat: int | None = None
+    action_repeat: Annotated[PositiveInt, Limit(4096)] | None = None
     obs: Literal["state", "pixels", "both"] | None = None
-    image_size: int | None = None
-    frame_stack: int | None = None
+    image_size: ImageSize | None = None
+    frame_stack: Annotated[PositiveInt, Limit(256)] | None = None
     tasks: list[str | dict[str, Any]] | None = None
     num_levels: int | None = None
     start_level: int | None = None
     difficulty: Literal["easy", "hard", "extreme", "memory"] | None = None
-    workers: int | None = field(default=None, compare=False)
+    workers: Annotated[NonNegativeInt, Limit(256)] | None = field(default=None, compare=False)
     action_masks: bool | None = None
     autoreset_mode: Literal["NEXT_STEP", "SAME_STEP", "DISABLED"] | None = None
     final_obs: Literal["previous"] | None = None

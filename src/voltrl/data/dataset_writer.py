@@ -23,7 +23,8 @@ from voltrl.datasets.formats import d4rl
 from voltrl.datasets.texts import STRINGS
 from voltrl.envs import BatchedEnv, make_envs
 from voltrl.errors import require
-from voltrl.limits import require_sizes
+from voltrl.limits import DatasetSteps
+from voltrl.system.arguments import convert
 from voltrl.system.console import task_bar
 from voltrl.system.files import write_error
 from voltrl.system.memory import require_disk
@@ -54,7 +55,7 @@ def record_dataset(
     `steps` setting in error messages. A task set divides the steps evenly among its tasks, and each task may have its
     own single-task policy.
     """
-    require_sizes("", steps=steps)
+    steps = convert(key, steps, DatasetSteps)
     seed_generators(seed, "recording")
     episodes, total_reward = 0, 0.0
 

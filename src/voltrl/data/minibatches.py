@@ -8,8 +8,7 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 
 from voltrl.core.seeding import derive_seed
-from voltrl.errors import require, require_positive
-from voltrl.limits import require_sizes
+from voltrl.errors import require
 from voltrl.system import distributed
 
 
@@ -66,9 +65,6 @@ class Schedule:
         aux_batch_size: int | None = None,
         aux_length: int | None = None,
     ) -> None:
-        require_sizes("data", num_envs=num_envs, batch_size=batch_size, aux_batch_size=aux_batch_size)
-        require_positive(length=length, epochs=epochs, aux_every=aux_every, aux_rollouts=aux_rollouts)
-        require_positive(aux_epochs=aux_epochs, aux_length=aux_length)
         self.num_envs, self.policy = num_envs, Passes(epochs, num_envs * length, batch_size)
         rollout = f"a rollout's steps (data.num_envs × data.length = {num_envs} × {length})"
         require(self.policy.steps > 1, "Advantages cannot be standardised over one step. Raise data.length.")

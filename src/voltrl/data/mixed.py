@@ -11,7 +11,8 @@ from voltrl.core.record import to_device, unchecked
 from voltrl.data.buffers.episode_sampler import EpisodeSampler
 from voltrl.data.off_policy import ReplayDataModule
 from voltrl.data.offline import OfflineDataModule
-from voltrl.errors import require, require_fraction
+from voltrl.errors import require
+from voltrl.limits import Fraction
 from voltrl.system.tree import Tree, map_tree
 
 
@@ -26,9 +27,8 @@ class MixedDataModule(ReplayDataModule):
 
     prefills = False
 
-    def __init__(self, env: AnyEnv, *, dataset_fraction: float = 0.5, **settings: Any) -> None:
+    def __init__(self, env: AnyEnv, *, dataset_fraction: Fraction = 0.5, **settings: Any) -> None:
         super().__init__(env, **settings)
-        require_fraction(dataset_fraction=dataset_fraction)
         self._sampling.require_single_steps(False)
         self.dataset_fraction = dataset_fraction
 

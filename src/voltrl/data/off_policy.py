@@ -1,13 +1,13 @@
 """Off-policy methods learn online from a `ReplayDataModule`."""
 
+import fractions
 import math
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from fractions import Fraction
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Annotated, Any, Literal, cast
 
 import numpy as np
 import torch
@@ -29,8 +29,8 @@ from voltrl.data.replay_options import ReplayOptions, Sampling
 from voltrl.data.windowed import WindowedDataModule
 from voltrl.datasets.pipeline import Dataset
 from voltrl.datasets.settings import ActionUnits, Columns, Select, Terminals
-from voltrl.errors import UserError, require, require_not_negative, require_positive
-from voltrl.limits import require_sizes
+from voltrl.errors import UserError, require
+from voltrl.limits import DatasetSteps, Fraction, Horizon, Limit, NonNegativeInt, NumEnvs, PositiveInt, UpdatesPerStep
 from voltrl.system import distributed
 from voltrl.system.console import format_bytes
 from voltrl.system.memory import require_gpu_memory
@@ -76,24 +76,24 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
         self,
         env: AnyEnv,
         *,
-        env_steps: int | None = None,
-        num_envs: int = 1,
-        warmup_steps: int = 1000,
-        warmup_updates: int = 0,
-        updates_per_step: float = 1.0,
-        burst: int = 1,
-        capacity: int = 1_000_000,
+        env_steps: PositiveInt | None = None,
+        num_envs: NumEnvs = 1,
+        warmup_steps: Annotated[NonNegativeInt, Limit(10**9)] = 1000,
+        warmup_updates: NonNegativeInt = 0,
+        updates_per_step: UpdatesPerStep = 1.0,
+        burst: Annotated[PositiveInt, Limit(10**6)] = 1,
+        capacity: PositiveInt = 1_000_000,
         storage: Literal["memory", "disk", "device"] = "memory",
         batch_size: int = 256,
         eval_every: int = 1000,
         seed: int = 0,
         random_warmup: bool | None = None,
-        n_step: int = 1,
+        n_step: Horizon = 1,
         prioritized: bool = False,
-        priority_exponent: float = 0.6,
-        importance_exponent: float = 0.4,
+        priority_exponent: Fraction = 0.6,
+        importance_exponent: Fraction = 0.4,
         her: bool = False,
-        her_fraction: float = 0.8,
+        her_fraction: Fraction = 0.8,
         her_keeps_ends: bool = False,
         dataset: Dataset | Sequence[Dataset] | None = None,
         columns: Columns | None = None,
@@ -103,21 +103,13 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
         num_episodes: int | None = None,
         select: Select | None = None,
         select_seed: int | None = None,
-        generated_steps: int | None = None,
+        generated_steps: DatasetSteps | None = None,
         strict: bool = True,
     ) -> None:
         super().__init__(env, batch_size=batch_size, eval_every=eval_every, seed=seed)
-        require_positive(env_steps=env_steps, updates_per_step=updates_per_step, capacity=capacity)
-        require_not_negative(warmup_steps=warmup_steps, warmup_updates=warmup_updates)
-        require_sizes("data", num_envs=num_envs, burst=burst, warmup_steps=warmup_steps or None)
-        require(
-            1e-5 <= updates_per_step <= 1e6,
-            f"data.updates_per_step must be between 1e-5 and 1e6, not {updates_per_step:g}. Dreamer derives it from "
-            "data.train_ratio.",
-        )
         self.budget = None if env_steps is None else env_steps // self._repeat  # in actions, as all counts here
         self.num_envs, self.warmup_steps, self.warmup_updates = num_envs, warmup_steps, warmup_updates
-        self.updates_per_step = Fraction(updates_per_step).limit_denominator(100_000)
+        self.updates_per_step = fractions.Fraction(updates_per_step).limit_denominator(100_000)
         self.burst, self.capacity, self.storage = burst, capacity, storage
         if random_warmup is not None:
             self.random_warmup = random_warmup

@@ -27,6 +27,8 @@ from voltrl.datasets.recording import RewardComparison
 from voltrl.datasets.settings import ActionKind, ActionUnits, Bounds, Columns, Reading, Select, Storage, Terminals
 from voltrl.envs import env_spec
 from voltrl.errors import UserError, require
+from voltrl.limits import DatasetSteps
+from voltrl.system.arguments import check_arguments
 from voltrl.system.console import say
 from voltrl.system.tree import leaves, map_tree
 
@@ -74,12 +76,13 @@ class OfflineDataModule(WindowedDataModule):
         select: Select | None = None,
         select_seed: int | None = None,
         storage: Storage | None = None,
-        generated_steps: int | None = None,
+        generated_steps: DatasetSteps | None = None,
         strict: bool = True,
         batch_size: int = 128,
         eval_every: int = 1000,
         seed: int = 0,
     ) -> None:
+        check_arguments(self, "data.")
         self._members = members(dataset)
         self.dataset = name_of(self._members)
         if env in (AUTO, AUTO.id):

@@ -21,9 +21,11 @@ from voltrl.data.collector import Transition
 from voltrl.data.lockstep import aligned
 from voltrl.data.minibatches import Schedule
 from voltrl.data.online import OnlineDataModule
-from voltrl.errors import require, require_fraction, require_positive
+from voltrl.errors import require
 from voltrl.functional.returns import running_sum
+from voltrl.limits import BatchSize, Fraction, NumEnvs, PositiveInt
 from voltrl.system import distributed
+from voltrl.system.arguments import check_arguments
 from voltrl.system.console import format_bytes, say, say_once
 from voltrl.system.tree import Tree, map_tree
 
@@ -71,24 +73,23 @@ class RolloutDataModule(OnlineDataModule):
         self,
         env: AnyEnv,
         *,
-        env_steps: int | None = None,
-        num_envs: int = 64,
-        length: int = 256,
-        epochs: int = 3,
-        batch_size: int = 2048,
-        aux_every: int | None = None,
-        aux_rollouts: int | None = None,
-        aux_epochs: int = 6,
-        aux_batch_size: int | None = None,
-        aux_length: int | None = None,
-        reward_discount: float = 0.99,
+        env_steps: PositiveInt | None = None,
+        num_envs: NumEnvs = 64,
+        length: PositiveInt = 256,
+        epochs: PositiveInt = 3,
+        batch_size: BatchSize = 2048,
+        aux_every: PositiveInt | None = None,
+        aux_rollouts: PositiveInt | None = None,
+        aux_epochs: PositiveInt = 6,
+        aux_batch_size: BatchSize | None = None,
+        aux_length: PositiveInt | None = None,
+        reward_discount: Fraction = 0.99,
         storage: Literal["memory", "disk"] = "memory",
-        eval_rollouts: int = 32,
-        eval_every: int | None = None,
+        eval_rollouts: PositiveInt = 32,
+        eval_every: PositiveInt | None = None,
         seed: int = 0,
     ) -> None:
-        require_positive(env_steps=env_steps, eval_rollouts=eval_rollouts, eval_every=eval_every)
-        require_fraction(reward_discount=reward_discount)
+        check_arguments(self, "data.")  # the schedule needs them before the base class has checked them
         auxiliary = (aux_every, aux_rollouts, aux_epochs, aux_batch_size, aux_length)
         self.schedule = schedule = Schedule(num_envs, length, epochs, batch_size, *auxiliary)
         self.num_envs, self.length, self.rollout_size = num_envs, length, num_envs * length

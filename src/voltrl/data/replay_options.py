@@ -12,11 +12,9 @@ from voltrl.data.buffers.priorities import Priorities
 from voltrl.data.buffers.replay import Replay
 from voltrl.data.buffers.steps import StepSampler
 from voltrl.envs.goals import Goals
-from voltrl.errors import UserError, require, require_fraction
+from voltrl.errors import UserError, require
 from voltrl.system import distributed
 from voltrl.system.console import say
-
-MAX_N_STEP = 1000
 
 _SWITCHES = {
     "priority_exponent": "prioritized",
@@ -39,8 +37,6 @@ class ReplayOptions:
     her_keeps_ends: bool = False
 
     def __post_init__(self) -> None:
-        require(1 <= self.n_step <= MAX_N_STEP, f"data.n_step must be from 1 to {MAX_N_STEP:,}, not {self.n_step}.")
-        require_fraction(**{f"data.{name}": getattr(self, name) for name in _SWITCHES})
         for name in self.changed:
             if switch := _SWITCHES.get(name):
                 require(getattr(self, switch), f"data.{name} has no effect without data.{switch}=true.")

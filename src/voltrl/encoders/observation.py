@@ -11,7 +11,8 @@ from voltrl.core.spaces import Box
 from voltrl.core.spec import Spec
 from voltrl.encoders.convolutions import Shape, random_shift
 from voltrl.encoders.settings import Encoding
-from voltrl.errors import require
+from voltrl.limits import NonNegativeInt
+from voltrl.system.arguments import check_arguments
 from voltrl.system.tree import Tree
 
 
@@ -54,14 +55,14 @@ class ObservationEncoder(nn.Module):
         *,
         width: int = 64,
         normalized: bool = False,
-        shift: int | None = 0,
+        shift: NonNegativeInt | None = 0,
         image_network: Callable[[Shape], nn.Module] | None = None,
         vector_network: Callable[[int], nn.Module] | None = None,
         conditioned: bool = False,
     ) -> None:
         super().__init__()
+        check_arguments(self)
         self.encoding = encoding = encoding or Encoding()
-        require(shift is None or shift >= 0, f"model.random_shift must not be negative, and is {shift}.")
         self.spec = spec = flattened(spec) if encoding.encoder == "mlp" else spec
         kinds = {name: space.kind for name, space in spec.parts.items()}
         self.images: dict[str, Any] = {name: spec.parts[name] for name in kinds if kinds[name] == "image"}

@@ -11,7 +11,7 @@ from voltrl.core import Spec
 from voltrl.encoders.convolutions import DrQConv, ImageNetwork, Impala, NatureConv, Shape, SmallConv
 from voltrl.encoders.foreign import own_network, timm_network
 from voltrl.encoders.text import Sentences, TextEncoder, Words
-from voltrl.errors import did_you_mean, require, require_positive
+from voltrl.errors import did_you_mean, require
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -43,7 +43,6 @@ class Encoding:
             f"model.encoder is {', '.join(names)}, timm/NAME or my_module:MyEncoder, not {self.encoder}."
             f"{did_you_mean(self.encoder, names)}",
         )
-        require_positive(**{"model.encoder_lr": self.encoder_lr})
         require(
             not (self.encoder_frozen and self.encoder_lr),
             "model.encoder_lr has no use with model.encoder_frozen=true. Give only one of them.",

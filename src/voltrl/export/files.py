@@ -19,7 +19,8 @@ from voltrl.checkpoint.format import PathLike
 from voltrl.core import Policy
 from voltrl.errors import UserError, require
 from voltrl.export.standalone import Standalone
-from voltrl.limits import require_sizes
+from voltrl.limits import BatchSize
+from voltrl.system.arguments import convert
 from voltrl.system.extras import install_extra
 from voltrl.system.files import write_file
 
@@ -41,7 +42,7 @@ def export_policy(
     require(path.suffix in (".pt2", ".onnx"), f"{path} must end in .pt2, for torch.export, or in .onnx.")
     if path.suffix != ".pt2" and not find_spec("onnxscript"):
         raise UserError(f"Exporting to ONNX needs two more packages. To install them, run: {install_extra('onnx')}")
-    require_sizes("", batch_size=batch_size)
+    batch_size = convert("batch_size", batch_size, BatchSize | None)
     policy.spec.warn_of_wrappers()
     policy = copy.deepcopy(policy).cpu().eval().requires_grad_(False)
     module = Standalone(policy, policy.task_number(task))

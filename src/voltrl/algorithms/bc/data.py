@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 from voltrl.core.env_config import AnyEnv
 from voltrl.core.spec import Spec
@@ -11,6 +11,7 @@ from voltrl.data.offline import AUTO
 from voltrl.datasets.pipeline import Dataset
 from voltrl.datasets.selection import select_episodes
 from voltrl.errors import require
+from voltrl.limits import Above, Fraction
 
 
 class BCDataModule(OfflineDataModule):
@@ -25,11 +26,10 @@ class BCDataModule(OfflineDataModule):
         dataset: Dataset | Sequence[Dataset],
         env: AnyEnv | None = AUTO,
         *,
-        best_fraction: float = 1.0,
+        best_fraction: Annotated[Fraction, Above(0)] = 1.0,
         **settings: Any,
     ) -> None:
         super().__init__(dataset, env, **settings)
-        require(0 < best_fraction <= 1, f"data.best_fraction must be above 0 and at most 1, not {best_fraction}.")
         self.best_fraction = best_fraction
 
     def bootstraps(self) -> bool:

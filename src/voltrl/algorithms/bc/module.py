@@ -9,8 +9,7 @@ from torch import Tensor
 from voltrl.algorithms.bc.policy import BCPolicy
 from voltrl.core import Optimization, Spec
 from voltrl.encoders import EncoderAlgorithm, StandardizedEncoder
-from voltrl.errors import require_positive
-from voltrl.limits import require_sizes
+from voltrl.limits import Layers, NonNegativeInt, Positive, Width
 
 
 class BC(EncoderAlgorithm):
@@ -27,16 +26,14 @@ class BC(EncoderAlgorithm):
         self,
         spec: Spec,
         *,
-        width: int = 256,
-        layers: int = 2,
-        lr: float = 3e-4,
+        width: Width = 256,
+        layers: Layers = 2,
+        lr: Positive = 3e-4,
         standardize: bool = True,
-        random_shift: int | None = None,
+        random_shift: NonNegativeInt | None = None,
         **encoding: Any,
     ) -> None:
         super().__init__(spec, **encoding)
-        require_sizes("model", width=width, layers=layers)
-        require_positive(lr=lr)
         self.lr = lr
         options: dict[str, Any] = {"standardize": standardize, "normalized": True, "shift": random_shift}
         self.encoder = StandardizedEncoder(self.spec, self.encoding, **options)

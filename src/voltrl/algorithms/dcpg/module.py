@@ -10,8 +10,8 @@ from torch import Tensor
 from voltrl.algorithms.ppo.module import PolicyGradient
 from voltrl.algorithms.ppo.networks import Scalar
 from voltrl.core import Discrete, Spec
-from voltrl.errors import require_not_negative, require_positive
 from voltrl.functional.distributions import draw_category
+from voltrl.limits import NonNegative, Positive
 from voltrl.system.tree import Tree
 
 
@@ -26,11 +26,9 @@ class DAAC(PolicyGradient):
     shares_encoder, auxiliary_purpose = False, "the critic"
 
     def __init__(
-        self, spec: Spec, *, advantage_weight: float = 0.25, value_clip: float | None = 0.2, **shared: Any
+        self, spec: Spec, *, advantage_weight: NonNegative = 0.25, value_clip: Positive | None = 0.2, **shared: Any
     ) -> None:
         super().__init__(spec, **shared)
-        require_not_negative(advantage_weight=advantage_weight)
-        require_positive(value_clip=value_clip)
         self.advantage_weight, self.value_clip = advantage_weight, value_clip
         self.advantage = Scalar(self.feature_size + spec.action.size)
 
@@ -58,9 +56,8 @@ class PPG(PolicyGradient):
 
     shares_encoder, auxiliary_purpose = False, "the actor's value head"
 
-    def __init__(self, spec: Spec, *, policy_drift_weight: float = 1.0, **shared: Any) -> None:
+    def __init__(self, spec: Spec, *, policy_drift_weight: NonNegative = 1.0, **shared: Any) -> None:
         super().__init__(spec, **shared)
-        require_not_negative(policy_drift_weight=policy_drift_weight)
         self.policy_drift_weight = policy_drift_weight
         self.auxiliary_value = Scalar(self.feature_size)
 
@@ -87,10 +84,14 @@ class DCPG(PolicyGradient):
     auxiliary_purpose = "the critic"
 
     def __init__(
-        self, spec: Spec, *, value_drift_weight: float = 1.0, policy_drift_weight: float = 1.0, **shared: Any
+        self,
+        spec: Spec,
+        *,
+        value_drift_weight: NonNegative = 1.0,
+        policy_drift_weight: NonNegative = 1.0,
+        **shared: Any,
     ) -> None:
         super().__init__(spec, **shared)
-        require_not_negative(value_drift_weight=value_drift_weight, policy_drift_weight=policy_drift_weight)
         self.value_drift_weight, self.policy_drift_weight = value_drift_weight, policy_drift_weight
 
     def policy_loss(self, batch: TensorDict) -> Tensor:
@@ -117,9 +118,8 @@ class DDCPG(DCPG):
 
     needs_transitions = True
 
-    def __init__(self, spec: Spec, *, dynamics_weight: float = 1.0, **shared: Any) -> None:
+    def __init__(self, spec: Spec, *, dynamics_weight: NonNegative = 1.0, **shared: Any) -> None:
         super().__init__(spec, **shared)
-        require_not_negative(dynamics_weight=dynamics_weight)
         self.dynamics_weight, width = dynamics_weight, self.width
         self.discriminator = Scalar(2 * self.feature_size + spec.action.size, width, width)
 

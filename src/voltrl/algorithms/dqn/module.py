@@ -1,7 +1,7 @@
 """DQN (Mnih et al., 2015), with double Q-learning (van Hasselt et al., 2016) and duelling (Wang et al., 2016)."""
 
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from tensordict import TensorDict
@@ -12,9 +12,9 @@ from voltrl.algorithms.dqn.networks import QNetwork
 from voltrl.algorithms.dqn.policy import DQNPolicy, best_action
 from voltrl.core import Discrete, Optimization, Spec, td_errors, td_mean, td_target
 from voltrl.encoders import EncoderAlgorithm, ObservationEncoder
-from voltrl.errors import require, require_fraction, require_positive
+from voltrl.errors import require
 from voltrl.functional import warmup_cosine
-from voltrl.limits import require_sizes
+from voltrl.limits import Fraction, Limit, NonNegativeInt, Positive, PositiveInt, Width
 from voltrl.nn import Target
 
 
@@ -40,18 +40,18 @@ class DQN(EncoderAlgorithm):
         self,
         spec: Spec,
         *,
-        width: int = 256,
-        layers: int = 2,
-        lr: float = 1e-4,
-        discount: float = 0.99,
+        width: Width = 256,
+        layers: Annotated[NonNegativeInt, Limit(1000)] = 2,
+        lr: Positive = 1e-4,
+        discount: Fraction = 0.99,
         double: bool = True,
         duelling: bool = True,
-        target_every: int = 1000,
-        initial_epsilon: float = 1.0,
-        final_epsilon: float = 0.05,
-        epsilon_updates: int = 10_000,
-        eval_epsilon: float = 0.0,
-        max_grad_norm: float | None = 10.0,
+        target_every: PositiveInt = 1000,
+        initial_epsilon: Fraction = 1.0,
+        final_epsilon: Fraction = 0.05,
+        epsilon_updates: PositiveInt = 10_000,
+        eval_epsilon: Fraction = 0.0,
+        max_grad_norm: Positive | None = 10.0,
         lr_decay: bool = False,
         **encoding: Any,
     ) -> None:
@@ -61,10 +61,6 @@ class DQN(EncoderAlgorithm):
             f"DQN needs an action that is one choice among several, and this task's are {spec.action}. "
             "experiment=sac takes continuous ones, and ppo any kind.",
         )
-        require_sizes("model", width=width, layers=layers or None)
-        require_positive(lr=lr, target_every=target_every, epsilon_updates=epsilon_updates, max_grad_norm=max_grad_norm)
-        require_fraction(discount=discount, eval_epsilon=eval_epsilon)
-        require_fraction(initial_epsilon=initial_epsilon, final_epsilon=final_epsilon)
         self.lr, self.lr_decay, self.max_grad_norm = lr, lr_decay, max_grad_norm
         self.discount, self.is_double, self.target_every = discount, double, target_every
         self.initial_epsilon, self.final_epsilon, self.epsilon_updates = initial_epsilon, final_epsilon, epsilon_updates

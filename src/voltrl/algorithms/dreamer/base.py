@@ -13,8 +13,7 @@ from voltrl.algorithms.dreamer.parts import Parts
 from voltrl.algorithms.dreamer.policy import DreamerPolicy
 from voltrl.algorithms.dreamer.world_model import State, WorldModel
 from voltrl.encoders import EncoderAlgorithm
-from voltrl.errors import require, require_fraction
-from voltrl.limits import require_sizes
+from voltrl.errors import require
 
 
 class Filtered(NamedTuple):
@@ -43,9 +42,6 @@ class Dreamer(EncoderAlgorithm):
     exploration_std = 0.0
 
     def build(self, parts: Parts, horizon: int, discount: float, td_lambda: float) -> None:
-        require_fraction(discount=discount, td_lambda=td_lambda)
-        require(horizon >= 2, f"model.horizon must be at least 2, not {horizon}.")
-        require_sizes("model", horizon=horizon)
         self.horizon, self.discount, self.td_lambda = horizon, discount, td_lambda
         self.model = WorldModel(self.spec, parts, self.encoding)
         self.actor, self.critic = parts.actor(self.spec.action), parts.critic()

@@ -14,9 +14,11 @@ from voltrl.callbacks.video import log_image, log_video
 from voltrl.core.seeding import episode_seed, seed_generators
 from voltrl.envs import BatchedEnv, make_envs
 from voltrl.envs.suites.defaults import action_repeat
-from voltrl.errors import require, require_positive
+from voltrl.errors import require
 from voltrl.evaluation.filming import write_mp4
+from voltrl.limits import PositiveInt
 from voltrl.system import distributed
+from voltrl.system.arguments import check_arguments
 from voltrl.system.files import replacing
 from voltrl.system.tree import Tree
 from voltrl.training.loop import data_of, log_metrics
@@ -36,8 +38,8 @@ class Dreams(pl.Callback):
         clips: How many consecutive clips are cut from the episode. A short episode gives fewer, or one shorter clip.
     """
 
-    def __init__(self, context: int = 10, horizon: int = 15, clips: int = 6) -> None:
-        require_positive(context=context, horizon=horizon, clips=clips)
+    def __init__(self, context: PositiveInt = 10, horizon: PositiveInt = 15, clips: PositiveInt = 6) -> None:
+        check_arguments(self)
         self.context, self.horizon, self.clips = context, horizon, clips
         self._envs: BatchedEnv | None = None
 

@@ -1,7 +1,7 @@
 """Dreamer trains on long windows `[B, T]`. Each window comes with the state that it starts from."""
 
 from fractions import Fraction
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -13,9 +13,10 @@ from voltrl.core.env_config import AnyEnv
 from voltrl.data import ReplayDataModule, Window
 from voltrl.data.buffers.online_queue import OnlineQueue
 from voltrl.data.buffers.replay import Rows
-from voltrl.errors import require, require_positive
-from voltrl.limits import require_sizes
+from voltrl.errors import require
+from voltrl.limits import AtLeast, BatchSize, Limit, NumEnvs, Positive, UpdatesPerStep
 from voltrl.system import distributed
+from voltrl.system.arguments import check_arguments, convert
 
 
 class DreamerDataModule(ReplayDataModule):
@@ -38,10 +39,10 @@ class DreamerDataModule(ReplayDataModule):
         self,
         env: AnyEnv,
         *,
-        batch_size: int = 16,
-        length: int = 64,
-        train_ratio: float = 32.0,
-        num_envs: int = 16,
+        batch_size: BatchSize = 16,
+        length: Annotated[int, AtLeast(2), Limit(65_536)] = 64,
+        train_ratio: Positive = 32.0,
+        num_envs: NumEnvs = 16,
         warmup_steps: int | None = None,
         random_warmup: bool = False,
         across_episodes: bool | None = True,
@@ -49,9 +50,7 @@ class DreamerDataModule(ReplayDataModule):
         replay_context: bool = True,
         **settings: Any,
     ) -> None:
-        require_sizes("data", batch_size=batch_size, length=length, num_envs=num_envs)
-        require_positive(train_ratio=train_ratio)
-        require(length >= 2, f"data.length must be at least 2, not {length}.")
+        check_arguments(self, "data.")  # the schedule needs them before the base class has checked them
         require(
             "updates_per_step" not in settings,
             "Set data.train_ratio, not data.updates_per_step. Dreamer derives the second from the first.",
@@ -59,7 +58,8 @@ class DreamerDataModule(ReplayDataModule):
         if warmup_steps is None:
             warmup_steps = (batch_size + num_envs) * length if settings.get("dataset") is None else 0
         settings |= {"batch_size": batch_size, "num_envs": num_envs, "warmup_steps": warmup_steps}
-        super().__init__(env, updates_per_step=train_ratio / (batch_size * length), **settings)
+        ratio = convert("data.train_ratio / (batch_size × length)", train_ratio / (batch_size * length), UpdatesPerStep)
+        super().__init__(env, updates_per_step=ratio, **settings)
         self.length, self.random_warmup, self.across_episodes = length, random_warmup, across_episodes
         self.fresh_first, self.replay_context = fresh_first, replay_context
         self._saved_fresh: list[dict[str, Any]] = []

@@ -14,8 +14,6 @@ from voltrl.algorithms.dreamer.images import Shape
 from voltrl.algorithms.dreamer.latents import Latent
 from voltrl.core.composite import Action
 from voltrl.core.spaces import SMALLEST_SIDE
-from voltrl.errors import require_positive
-from voltrl.limits import MAX_SIZES, require_sizes
 
 
 @dataclass(frozen=True)
@@ -36,10 +34,6 @@ class Parts:
 
     error_weight: ClassVar[float]
     """The reconstruction loss is this times the summed squared error."""
-
-    def __post_init__(self) -> None:
-        require_positive(**{f"model.{name}": value for name, value in vars(self).items()})
-        require_sizes("model", **{name: value for name, value in vars(self).items() if name in MAX_SIZES})
 
     @property
     def feature_size(self) -> int:

@@ -4,7 +4,7 @@ Sequences have time first: `[T, B, ...]`.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from tensordict import TensorDict
@@ -20,8 +20,9 @@ from voltrl.algorithms.dreamer.parts import Parts
 from voltrl.algorithms.dreamer.world_model import State
 from voltrl.core import Optimization, Spec
 from voltrl.core.composite import Action
-from voltrl.errors import require, require_not_negative, require_positive
+from voltrl.errors import require
 from voltrl.functional.returns import lambda_return
+from voltrl.limits import AtLeast, Fraction, Horizon, Limit, NonNegative, Positive, PositiveInt, Width
 from voltrl.nn import Float32Linear
 
 
@@ -98,28 +99,25 @@ class DreamerV1(Dreamer):
         self,
         spec: Spec,
         *,
-        state_size: int = 200,
-        width: int = 400,
-        rssm_width: int = 200,
-        depth: int = 32,
-        latents: int = 30,
-        horizon: int = 15,
-        discount: float = 0.99,
-        td_lambda: float = 0.95,
-        free_nats: float = 3.0,
-        kl_weight: float = 1.0,
-        reconstruction_weight: float = 1.0,
-        lr: float = 6e-4,
-        actor_lr: float = 8e-5,
-        critic_lr: float = 8e-5,
-        max_grad_norm: float = 100.0,
-        exploration_std: float = 0.0,
+        state_size: Width = 200,
+        width: Width = 400,
+        rssm_width: Width = 200,
+        depth: Annotated[PositiveInt, Limit(4096)] = 32,
+        latents: Annotated[PositiveInt, Limit(4096)] = 30,
+        horizon: Annotated[Horizon, AtLeast(2)] = 15,
+        discount: Fraction = 0.99,
+        td_lambda: Fraction = 0.95,
+        free_nats: NonNegative = 3.0,
+        kl_weight: NonNegative = 1.0,
+        reconstruction_weight: NonNegative = 1.0,
+        lr: Positive = 6e-4,
+        actor_lr: Positive = 8e-5,
+        critic_lr: Positive = 8e-5,
+        max_grad_norm: Positive = 100.0,
+        exploration_std: NonNegative = 0.0,
         **encoding: Any,
     ) -> None:
         super().__init__(spec, **encoding)
-        require_positive(lr=lr, actor_lr=actor_lr, critic_lr=critic_lr, max_grad_norm=max_grad_norm)
-        require_not_negative(free_nats=free_nats, exploration_std=exploration_std)
-        require_not_negative(kl_weight=kl_weight, reconstruction_weight=reconstruction_weight)
         self.build(self.parts_class(state_size, width, rssm_width, depth, latents), horizon, discount, td_lambda)
         self.free_nats, self.max_grad_norm = free_nats, max_grad_norm
         self.weights = {"kl": kl_weight, "reconstruction": reconstruction_weight}

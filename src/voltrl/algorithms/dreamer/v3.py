@@ -5,7 +5,7 @@ Sequences have time first: `[T, B, ...]`.
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import torch
 from tensordict import TensorDict
@@ -20,11 +20,12 @@ from voltrl.algorithms.dreamer.layers import BLOCKS, BlockGRUCore, normed_layer,
 from voltrl.algorithms.dreamer.parts import Parts
 from voltrl.core import Discrete, Optimization, Spec
 from voltrl.core.composite import Action
-from voltrl.errors import require, require_fraction, require_not_negative, require_positive
+from voltrl.errors import require
 from voltrl.functional.percentiles import outer_percentiles
 from voltrl.functional.returns import lambda_return
 from voltrl.functional.schedules import warmup_cosine
 from voltrl.functional.two_hot import symexp, symlog
+from voltrl.limits import AtLeast, Fraction, Horizon, Limit, NonNegative, NonNegativeInt, Positive, PositiveInt, Width
 from voltrl.nn import Float32Linear, LaProp, Target
 from voltrl.system import distributed
 
@@ -56,7 +57,6 @@ class V3Parts(Parts):
         return truncated(Float32Linear(inputs, outputs))
 
     def latent(self) -> Latent:
-        require(self.classes >= 2, f"model.classes must be at least 2, not {self.classes}.")
         return CategoricalLatent(self.classes, self.latents)
 
     def core(self, action_size: int) -> nn.Module:
@@ -138,34 +138,31 @@ class DreamerV3(Dreamer):
         spec: Spec,
         *,
         size: str = "200m",
-        state_size: int | None = None,
-        width: int | None = None,
-        depth: int | None = None,
-        latents: int | None = None,
-        classes: int | None = None,
-        horizon: int = 15,
-        discount: float = 1 - 1 / 333,
-        td_lambda: float = 0.95,
-        free_nats: float = 1.0,
-        reconstruction_weight: float = 1.0,
-        reward_weight: float = 1.0,
-        continuation_weight: float = 1.0,
-        dynamics_weight: float = 1.0,
-        representation_weight: float = 0.1,
-        replay_critic_weight: float = 0.3,
-        entropy_weight: float = 3e-4,
-        target_rate: float = 0.02,
-        range_rate: float = 0.01,
-        lr: float = 4e-5,
-        lr_warmup: int = 1000,
+        state_size: Width | None = None,
+        width: Width | None = None,
+        depth: Annotated[PositiveInt, Limit(4096)] | None = None,
+        latents: Annotated[PositiveInt, Limit(4096)] | None = None,
+        classes: Annotated[int, AtLeast(2), Limit(4096)] | None = None,
+        horizon: Annotated[Horizon, AtLeast(2)] = 15,
+        discount: Fraction = 1 - 1 / 333,
+        td_lambda: Fraction = 0.95,
+        free_nats: NonNegative = 1.0,
+        reconstruction_weight: NonNegative = 1.0,
+        reward_weight: NonNegative = 1.0,
+        continuation_weight: NonNegative = 1.0,
+        dynamics_weight: NonNegative = 1.0,
+        representation_weight: NonNegative = 0.1,
+        replay_critic_weight: NonNegative = 0.3,
+        entropy_weight: NonNegative = 3e-4,
+        target_rate: Fraction = 0.02,
+        range_rate: Fraction = 0.01,
+        lr: Positive = 4e-5,
+        lr_warmup: NonNegativeInt = 1000,
         lr_decay: bool = False,
-        adaptive_clip: float = 0.3,
+        adaptive_clip: Positive = 0.3,
         **encoding: Any,
     ) -> None:
         super().__init__(spec, **encoding)
-        require_positive(lr=lr, adaptive_clip=adaptive_clip)
-        require_fraction(target_rate=target_rate, range_rate=range_rate)
-        require_not_negative(lr_warmup=lr_warmup, free_nats=free_nats, entropy_weight=entropy_weight)
         sizes = {"state_size": state_size, "width": width, "rssm_width": width, "depth": depth}
         self.build(
             self.parts_class.of_size(size, **sizes, latents=latents, classes=classes), horizon, discount, td_lambda
@@ -181,7 +178,6 @@ class DreamerV3(Dreamer):
             "representation": representation_weight,
             "replay_critic": replay_critic_weight,
         }
-        require_not_negative(**{f"{name}_weight": weight for name, weight in self.weights.items()})
         self.schedule = partial(warmup_cosine, warmup_fraction=0) if lr_decay else None
         self.lr, self.lr_warmup, self.adaptive_clip = lr, lr_warmup, adaptive_clip
 

@@ -4,7 +4,7 @@ A flow clones the data's actions, with all their modes. A one-step actor stays n
 """
 
 from functools import partial
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from tensordict import TensorDict
@@ -14,8 +14,7 @@ from voltrl.algorithms.fql.networks import Critics, Network
 from voltrl.algorithms.fql.policy import FQLPolicy
 from voltrl.core import Optimization, Spec, td_errors, td_mean, td_target
 from voltrl.encoders import EncoderAlgorithm, StandardizedEncoder
-from voltrl.errors import require, require_fraction, require_not_negative, require_positive
-from voltrl.limits import require_sizes
+from voltrl.limits import Fraction, Layers, Limit, NonNegative, NonNegativeInt, Positive, PositiveInt, Width
 from voltrl.nn import Target
 
 
@@ -40,27 +39,22 @@ class FQL(EncoderAlgorithm):
         self,
         spec: Spec,
         *,
-        width: int = 512,
-        layers: int = 4,
-        lr: float = 3e-4,
-        discount: float = 0.99,
-        alpha: float = 10.0,
+        width: Width = 512,
+        layers: Layers = 4,
+        lr: Positive = 3e-4,
+        discount: Fraction = 0.99,
+        alpha: NonNegative = 10.0,
         normalize_q: bool = False,
         reward_shift: float = 0.0,
-        flow_steps: int = 10,
+        flow_steps: Annotated[PositiveInt, Limit(1000)] = 10,
         target_value: Literal["mean", "min"] = "mean",
-        target_rate: float = 0.005,
+        target_rate: Fraction = 0.005,
         standardize: bool = False,
-        random_shift: int | None = None,
+        random_shift: NonNegativeInt | None = None,
         **encoding: Any,
     ) -> None:
         super().__init__(spec, **encoding)
         spec.require_continuous_actions(type(self).__name__)
-        require_sizes("model", width=width, layers=layers, flow_steps=flow_steps)
-        require_positive(lr=lr)
-        require_fraction(discount=discount, target_rate=target_rate)
-        require_not_negative(alpha=alpha)
-        require(target_value in ("mean", "min"), f"model.target_value is mean or min, not {target_value}.")
         self.lr, self.discount, self.alpha, self.normalize_q = lr, discount, alpha, normalize_q
         self.reward_shift, self.flow_steps, self.target_value = reward_shift, flow_steps, target_value
         options: dict[str, Any] = {"standardize": standardize, "normalized": True, "shift": random_shift}

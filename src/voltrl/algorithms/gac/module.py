@@ -4,7 +4,7 @@ The Q-gradient G(s, a) is a policy's discounted sum of ∇_θ r_θ from (s, a) o
 likelihood is the expert's G minus the learner's, at the starts of episodes.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -16,9 +16,10 @@ from voltrl.algorithms.gac.networks import QGradient
 from voltrl.algorithms.gac.reward import Reward, encode_pairs
 from voltrl.algorithms.sac import SAC
 from voltrl.core import Optimization, Spec
-from voltrl.errors import require, require_not_negative, require_positive
-from voltrl.limits import require_sizes
+from voltrl.errors import require
+from voltrl.limits import Limit, NonNegativeInt, Positive, PositiveInt, Width
 from voltrl.nn import Target
+from voltrl.system.arguments import convert
 
 
 class GAC(SAC):
@@ -45,20 +46,17 @@ class GAC(SAC):
         self,
         spec: Spec,
         *,
-        reward_width: int = 64,
+        reward_width: Width = 64,
         reward_network: str | None = None,
         reward_kwargs: dict[str, Any] | None = None,
-        reward_lr: float = 1e-5,
-        reward_every: int = 20,
-        reward_stop: int | None = None,
-        q_gradient_steps: int = 1,
-        head_start: int = 100,
+        reward_lr: Positive = 1e-5,
+        reward_every: PositiveInt = 20,
+        reward_stop: NonNegativeInt | None = None,
+        q_gradient_steps: Annotated[PositiveInt, Limit(1000)] = 1,
+        head_start: NonNegativeInt = 100,
         **sac: Any,
     ) -> None:
         super().__init__(spec, **sac)
-        require_sizes("model", reward_width=reward_width, q_gradient_steps=q_gradient_steps)
-        require_positive(reward_lr=reward_lr, reward_every=reward_every)
-        require_not_negative(reward_stop=reward_stop or 0, head_start=head_start)
         self.reward_lr, self.reward_every, self.reward_stop = reward_lr, reward_every, reward_stop
         self.q_gradient_steps, self.head_start = q_gradient_steps, head_start
         require(reward_network or not reward_kwargs, "model.reward_kwargs are for your own model.reward_network.")
@@ -125,12 +123,12 @@ class GAC(SAC):
         return (gradient * torch.cat([weight.flatten() for weight in self.reward.theta().values()])).sum()
 
     @torch.no_grad()
-    def bellman_score(self, observation: Any, action: Any, samples: int = 64) -> np.ndarray:
+    def bellman_score(self, observation: Any, action: Any, samples: PositiveInt = 64) -> np.ndarray:
         """G(s, a) − E_{a′∼π} G(s, a′), `[P]` or `[B, P]`: how log π(a|s) would move with θ, times the temperature.
 
         NumPy in and out, in the environment's units. The expectation is over `samples` actions.
         """
-        require_positive(samples=samples)
+        samples = convert("samples", samples, PositiveInt)
         state, action, is_single = encode_pairs(self.encoder, observation, action, self.device)
         expected = sum(self.q_gradient(state, self.actor.sample(state)[0], False) for _ in range(samples)) / samples
         score = self.q_gradient(state, action, False) - expected

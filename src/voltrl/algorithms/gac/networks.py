@@ -3,16 +3,17 @@
 import torch
 from torch import Tensor, nn
 
-from voltrl.errors import require_positive
+from voltrl.limits import PositiveInt
 from voltrl.nn import mlp
+from voltrl.system.arguments import check_arguments
 
 
 class RewardMLP(nn.Module):
     """The paper's reward: one hidden layer, and a sigmoid."""
 
-    def __init__(self, state_size: int, action_size: int, width: int = 64) -> None:
+    def __init__(self, state_size: int, action_size: int, width: PositiveInt = 64) -> None:
         super().__init__()
-        require_positive(width=width)
+        check_arguments(self, "model.reward_kwargs.")
         self.output = mlp(state_size + action_size, width, 1, 1)
 
     def forward(self, state: Tensor, action: Tensor) -> Tensor:

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from voltrl.algorithms.iql.policy import Actor, IQLPolicy
 from voltrl.core import Optimization, Spec, td_errors, td_mean, td_target
 from voltrl.encoders import EncoderAlgorithm, StandardizedEncoder
-from voltrl.errors import require, require_fraction, require_not_negative, require_positive
+from voltrl.errors import require
 from voltrl.functional import warmup_cosine
-from voltrl.limits import require_sizes
+from voltrl.limits import Fraction, Layers, NonNegative, NonNegativeInt, Positive, Width
 from voltrl.nn import Critics, Target, mlp
 
 MAX_WEIGHT = 100.0
@@ -46,27 +46,23 @@ class IQL(EncoderAlgorithm):
         self,
         spec: Spec,
         *,
-        width: int = 256,
-        layers: int = 2,
-        lr: float = 3e-4,
-        discount: float = 0.99,
-        expectile: float = 0.7,
-        inverse_temperature: float = 3.0,
-        reward_scale: float | None = None,
+        width: Width = 256,
+        layers: Layers = 2,
+        lr: Positive = 3e-4,
+        discount: Fraction = 0.99,
+        expectile: Fraction = 0.7,
+        inverse_temperature: NonNegative = 3.0,
+        reward_scale: Positive | None = None,
         reward_shift: float = 0.0,
-        target_rate: float = 0.005,
+        target_rate: Fraction = 0.005,
         actor_lr_decay: bool = True,
-        actor_dropout: float = 0.0,
+        actor_dropout: Fraction = 0.0,
         standardize: bool = True,
-        random_shift: int | None = None,
+        random_shift: NonNegativeInt | None = None,
         **encoding: Any,
     ) -> None:
         super().__init__(spec, **encoding)
         spec.require_continuous_actions(type(self).__name__)
-        require_sizes("model", width=width, layers=layers)
-        require_positive(lr=lr, reward_scale=reward_scale)
-        require_fraction(discount=discount, expectile=expectile, target_rate=target_rate, actor_dropout=actor_dropout)
-        require_not_negative(inverse_temperature=inverse_temperature)
         self.lr, self.discount, self.actor_lr_decay = lr, discount, actor_lr_decay
         self.expectile, self.inverse_temperature = expectile, inverse_temperature
         self.reward_scale, self.reward_shift = reward_scale, reward_shift

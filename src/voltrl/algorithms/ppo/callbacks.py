@@ -1,6 +1,6 @@
 """The `ValueStatistics` callback measures the critic."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pytorch_lightning as pl
@@ -11,9 +11,10 @@ from torch import Tensor
 from voltrl.algorithms.ppo.module import PolicyGradient
 from voltrl.callbacks import Evaluation
 from voltrl.core.seeding import derive_seed
-from voltrl.errors import require
 from voltrl.evaluation.playing import EpisodeResult
+from voltrl.limits import AtLeast
 from voltrl.system import distributed
+from voltrl.system.arguments import check_arguments
 from voltrl.system.tree import map_tree
 from voltrl.training.loop import data_of, log_metrics
 
@@ -30,8 +31,8 @@ class ValueStatistics(pl.Callback):
         stiffness_states: Also measures stiffness, on this many states of the latest rollout on each rank.
     """
 
-    def __init__(self, stiffness_states: int | None = None) -> None:
-        require(stiffness_states is None or stiffness_states > 1, "stiffness_states must be null, or at least 2.")
+    def __init__(self, stiffness_states: Annotated[int, AtLeast(2)] | None = None) -> None:
+        check_arguments(self)
         self.stiffness_states = stiffness_states
 
     def setup(self, trainer: Any, pl_module: pl.LightningModule, stage: str) -> None:

@@ -20,10 +20,10 @@ from voltrl.core import Optimization, Spec
 from voltrl.encoders import EncoderAlgorithm, ObservationEncoder
 from voltrl.encoders.convolutions import NatureConv, Shape
 from voltrl.encoders.foreign import Foreign
-from voltrl.errors import require, require_fraction, require_not_negative, require_positive
+from voltrl.errors import require
 from voltrl.functional.returns import rollout_return
 from voltrl.functional.schedules import warmup_cosine, warmup_linear
-from voltrl.limits import require_sizes
+from voltrl.limits import Fraction, NonNegative, Positive, PositiveInt, Width
 from voltrl.system import distributed
 from voltrl.system.tree import Tree
 
@@ -75,35 +75,30 @@ class PolicyGradient(EncoderAlgorithm):
         *,
         encoder: str = "impala",
         conv_layers: Literal["small", "nature"] = "small",
-        width: int = 256,
+        width: Width = 256,
         shared_encoder: bool | None = None,
-        discount: float = 0.999,
-        gae_lambda: float = 0.95,
-        clip: float = 0.2,
-        entropy_weight: float = 0.01,
-        lr: float = 5e-4,
+        discount: Fraction = 0.999,
+        gae_lambda: Fraction = 0.95,
+        clip: Positive = 0.2,
+        entropy_weight: NonNegative = 0.01,
+        lr: Positive = 5e-4,
         lr_decay: bool = False,
         anneal: bool = False,
-        max_grad_norm: float | None = 0.5,
+        max_grad_norm: Positive | None = 0.5,
         normalize_rewards: bool = True,
         normalize_observations: bool = False,
         greedy: bool = False,
         recurrent: bool = False,
-        memory_size: int = MEMORY_SIZE,
-        sequence_length: int = SEQUENCE_LENGTH,
+        memory_size: Width = MEMORY_SIZE,
+        sequence_length: PositiveInt = SEQUENCE_LENGTH,
         **encoding: Any,
     ) -> None:
         super().__init__(spec, encoder=encoder, **encoding)
-        require_sizes("model", width=width, memory_size=memory_size)
-        require_positive(clip=clip, lr=lr, max_grad_norm=max_grad_norm, sequence_length=sequence_length)
-        require(conv_layers in ("small", "nature"), f"model.conv_layers is small or nature, not {conv_layers}.")
         require(
             not (recurrent and self.auxiliary_purpose),
             f"{type(self).__name__}'s auxiliary phase trains on steps out of order, so it has no model.recurrent. "
             "Use experiment=ppo.",
         )
-        require_fraction(discount=discount, gae_lambda=gae_lambda)
-        require_not_negative(entropy_weight=entropy_weight)
         require(not (anneal and lr_decay), "model.anneal and model.lr_decay both lower the learning rate. Choose one.")
         self.discount, self.gae_lambda, self.clip, self.entropy_weight = discount, gae_lambda, clip, entropy_weight
         self.lr, self.lr_decay, self.anneal = lr, lr_decay, anneal
@@ -251,10 +246,10 @@ class PPO(PolicyGradient):
 
     shares_encoder = None
 
-    def __init__(self, spec: Spec, *, value_weight: float = 0.5, value_clip: float | None = 0.2, **shared: Any) -> None:
+    def __init__(
+        self, spec: Spec, *, value_weight: NonNegative = 0.5, value_clip: Positive | None = 0.2, **shared: Any
+    ) -> None:
         super().__init__(spec, **shared)
-        require_not_negative(value_weight=value_weight)
-        require_positive(value_clip=value_clip)
         self.value_weight, self.value_clip = value_weight, value_clip
 
     def policy_loss(self, batch: TensorDict) -> Tensor:

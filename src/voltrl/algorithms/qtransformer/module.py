@@ -5,7 +5,7 @@ A batch is `[B, T]` steps around the one being learned, which is at index L − 
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from tensordict import TensorDict
@@ -21,11 +21,22 @@ from voltrl.core import Optimization, Spec
 from voltrl.encoders import EncoderAlgorithm, ObservationEncoder
 from voltrl.encoders.algorithm import NO_IMAGE
 from voltrl.encoders.convolutions import Shape
-from voltrl.errors import require, require_fraction, require_positive
+from voltrl.errors import require
 from voltrl.functional.distributions import NEVER
 from voltrl.functional.returns import n_step_return
 from voltrl.functional.schedules import warmup_cosine
-from voltrl.limits import require_sizes
+from voltrl.limits import (
+    AtLeast,
+    Fraction,
+    Horizon,
+    Layers,
+    Limit,
+    NonNegative,
+    NonNegativeInt,
+    Positive,
+    PositiveInt,
+    Width,
+)
 from voltrl.nn import Standardizer, Target
 from voltrl.system.tree import Tree, map_tree
 
@@ -61,34 +72,27 @@ class QTransformerBase(EncoderAlgorithm):
         self,
         spec: Spec,
         *,
-        bins: int = 32,
-        history: int = 1,
-        width: int = 64,
-        layers: int = 2,
-        heads: int = 4,
-        dropout: float = 0.1,
+        bins: Annotated[int, AtLeast(2), Limit(65_536)] = 32,
+        history: Annotated[PositiveInt, Limit(4096)] = 1,
+        width: Width = 64,
+        layers: Layers = 2,
+        heads: PositiveInt = 4,
+        dropout: Fraction = 0.1,
         dueling: bool = False,
-        step_embeddings: int = 1000,
-        rotary_base: float = 10_000.0,
+        step_embeddings: Annotated[PositiveInt, Limit(10**6)] = 1000,
+        rotary_base: Positive = 10_000.0,
         standardize: bool = True,
-        lr: float = 1e-3,
-        weight_decay: float = 1e-4,
-        warmup_fraction: float = 0.1,
-        max_grad_norm: float | None = 1.0,
-        exploration: float = 0.0,
-        image_tokens: int = IMAGE_TOKENS,
-        random_shift: int | None = None,
+        lr: Positive = 1e-3,
+        weight_decay: Fraction = 1e-4,
+        warmup_fraction: Fraction = 0.1,
+        max_grad_norm: Positive | None = 1.0,
+        exploration: Fraction = 0.0,
+        image_tokens: Annotated[PositiveInt, Limit(1000)] = IMAGE_TOKENS,
+        random_shift: NonNegativeInt | None = None,
         **encoding: Any,
     ) -> None:
         super().__init__(spec, **encoding)
         bins = bins if spec.action.continuous else max(spec.action.choices)
-        require(bins >= 2, f"model.bins must be at least 2, not {bins}.")
-        require_sizes("model", image_tokens=image_tokens)
-        require_sizes("model", bins=bins, history=history, width=width, layers=layers, step_embeddings=step_embeddings)
-        require_positive(heads=heads, rotary_base=rotary_base, lr=lr, max_grad_norm=max_grad_norm)
-        require_fraction(
-            dropout=dropout, warmup_fraction=warmup_fraction, weight_decay=weight_decay, exploration=exploration
-        )
         require(
             width % (2 * heads) == 0,
             f"model.width={width} must be a multiple of {2 * heads}, which is twice heads={heads}.",
@@ -196,20 +200,15 @@ class QTransformer(QTransformerBase):
         self,
         spec: Spec,
         *,
-        discount: float = 0.99,
-        conservative_weight: float = 1.0,
+        discount: Fraction = 0.99,
+        conservative_weight: NonNegative = 1.0,
         monte_carlo_floor: bool = True,
-        n_step: int = 1,
+        n_step: Horizon = 1,
         skip_dimensions: bool = False,
-        target_rate: float = 0.01,
+        target_rate: Fraction = 0.01,
         **network_and_optimizer: Any,
     ) -> None:
         super().__init__(spec, **network_and_optimizer)
-        require_fraction(discount=discount, target_rate=target_rate)
-        require_sizes("model", n_step=n_step)
-        require(
-            conservative_weight >= 0, f"model.conservative_weight must not be negative, and is {conservative_weight}."
-        )
         self.discount, self.conservative_weight = discount, conservative_weight
         self.monte_carlo_floor, self.n_step, self.skip_dimensions = monte_carlo_floor, n_step, skip_dimensions
         self.lookahead = n_step if skip_dimensions else n_step - 1

@@ -11,8 +11,7 @@ from voltrl.algorithms.sac.networks import Actor
 from voltrl.algorithms.sac.policy import SACPolicy
 from voltrl.core import Optimization, Spec, td_errors, td_mean, td_target
 from voltrl.encoders import EncoderAlgorithm, ObservationEncoder
-from voltrl.errors import require_fraction, require_positive
-from voltrl.limits import require_sizes
+from voltrl.limits import Fraction, Layers, NonNegativeInt, Positive, PositiveInt, Width
 from voltrl.nn import Critics, Target
 
 
@@ -35,21 +34,18 @@ class SAC(EncoderAlgorithm):
         self,
         spec: Spec,
         *,
-        width: int = 256,
-        layers: int = 2,
-        lr: float = 3e-4,
-        discount: float = 0.99,
-        target_rate: float = 0.005,
-        target_every: int = 1,
-        initial_temperature: float = 0.1,
-        random_shift: int | None = None,
+        width: Width = 256,
+        layers: Layers = 2,
+        lr: Positive = 3e-4,
+        discount: Fraction = 0.99,
+        target_rate: Fraction = 0.005,
+        target_every: PositiveInt = 1,
+        initial_temperature: Positive = 0.1,
+        random_shift: NonNegativeInt | None = None,
         **encoding: Any,
     ) -> None:
         super().__init__(spec, **encoding)
         spec.require_continuous_actions(type(self).__name__)
-        require_sizes("model", width=width, layers=layers)
-        require_positive(lr=lr, target_every=target_every, initial_temperature=initial_temperature)
-        require_fraction(discount=discount, target_rate=target_rate)
         self.width, self.layers = width, layers
         self.lr, self.discount, self.target_every = lr, discount, target_every
         self.encoder = ObservationEncoder(self.spec, self.encoding, normalized=True, shift=random_shift)

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from voltrl.algorithms.td3bc.policy import TD3Policy
 from voltrl.core import Optimization, Spec, td_errors, td_mean, td_target
 from voltrl.encoders import EncoderAlgorithm, StandardizedEncoder
-from voltrl.errors import require_fraction, require_not_negative, require_positive
-from voltrl.limits import require_sizes
+from voltrl.limits import Fraction, Layers, NonNegative, NonNegativeInt, Positive, PositiveInt, Width
 from voltrl.nn import Critics, Target, mlp
 
 
@@ -36,28 +35,23 @@ class TD3BC(EncoderAlgorithm):
         self,
         spec: Spec,
         *,
-        width: int = 256,
-        layers: int = 2,
-        lr: float = 3e-4,
-        discount: float = 0.99,
-        alpha: float = 2.5,
-        cloning_weight: float = 1.0,
-        target_rate: float = 0.005,
-        target_noise: float = 0.2,
-        target_noise_clip: float = 0.5,
-        actor_every: int = 2,
-        exploration_std: float = 0.1,
+        width: Width = 256,
+        layers: Layers = 2,
+        lr: Positive = 3e-4,
+        discount: Fraction = 0.99,
+        alpha: NonNegative = 2.5,
+        cloning_weight: NonNegative = 1.0,
+        target_rate: Fraction = 0.005,
+        target_noise: NonNegative = 0.2,
+        target_noise_clip: NonNegative = 0.5,
+        actor_every: PositiveInt = 2,
+        exploration_std: NonNegative = 0.1,
         standardize: bool = True,
-        random_shift: int | None = None,
+        random_shift: NonNegativeInt | None = None,
         **encoding: Any,
     ) -> None:
         super().__init__(spec, **encoding)
         spec.require_continuous_actions(type(self).__name__)
-        require_sizes("model", width=width, layers=layers)
-        require_positive(lr=lr, actor_every=actor_every)
-        require_fraction(discount=discount, target_rate=target_rate)
-        require_not_negative(alpha=alpha, cloning_weight=cloning_weight, exploration_std=exploration_std)
-        require_not_negative(target_noise=target_noise, target_noise_clip=target_noise_clip)
         self.lr, self.discount, self.alpha, self.cloning_weight = lr, discount, alpha, cloning_weight
         self.target_noise, self.target_noise_clip = target_noise, target_noise_clip
         self.actor_every, self.exploration_std = actor_every, exploration_std

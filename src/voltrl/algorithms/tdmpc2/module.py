@@ -1,7 +1,7 @@
 """TD-MPC2 (Hansen, Su and Wang, 2024): learn a latent model with reward, Q and a policy prior, and plan in it."""
 
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
@@ -14,11 +14,22 @@ from voltrl.algorithms.tdmpc2.policy import TDMPC2Policy
 from voltrl.algorithms.tdmpc2.sizes import sizes_of
 from voltrl.core import Optimization, Spec
 from voltrl.encoders import EncoderAlgorithm
-from voltrl.errors import require, require_fraction, require_not_negative, require_positive
+from voltrl.errors import require
 from voltrl.functional.percentiles import outer_percentiles
 from voltrl.functional.schedules import warmup_cosine
 from voltrl.functional.two_hot import two_hot_loss, two_hot_value
-from voltrl.limits import require_sizes
+from voltrl.limits import (
+    AtLeast,
+    Fraction,
+    Horizon,
+    Layers,
+    Limit,
+    NonNegative,
+    NonNegativeInt,
+    Positive,
+    PositiveInt,
+    Width,
+)
 from voltrl.nn import Target
 from voltrl.system import distributed
 
@@ -39,7 +50,7 @@ class TDMPC2(EncoderAlgorithm):
         encoder_width, encoder_layers: The width and the number of the state encoder's layers.
         width: The width of the other networks' hidden layers.
         latent_size: The size of the latent state z.
-        num_q: The number of Q networks in the ensemble.
+        num_q: The number of Q networks in the ensemble. Each target and plan draws two of them.
         task_size: The size of a task's embedding, in a task set.
         dropout: The dropout rate in the Q networks.
         episodic: Learns when episodes terminate, and plans with that. By default, on for a task that can terminate.
@@ -72,49 +83,45 @@ class TDMPC2(EncoderAlgorithm):
         spec: Spec,
         *,
         size: int = 5,
-        encoder_width: int | None = None,
-        encoder_layers: int | None = None,
-        width: int | None = None,
-        latent_size: int | None = None,
-        num_q: int | None = None,
-        task_size: int | None = None,
-        dropout: float = 0.01,
+        encoder_width: Width | None = None,
+        encoder_layers: Layers | None = None,
+        width: Width | None = None,
+        latent_size: Width | None = None,
+        num_q: Annotated[int, AtLeast(2), Limit(1000)] | None = None,
+        task_size: Width | None = None,
+        dropout: Fraction = 0.01,
         episodic: bool | None = None,
-        horizon: int = 3,
-        discount: float | None = None,
-        rho: float | None = None,
+        horizon: Horizon = 3,
+        discount: Fraction | None = None,
+        rho: Fraction | None = None,
         consistency_weight: float = 20.0,
         reward_weight: float = 0.1,
         value_weight: float = 0.1,
         termination_weight: float = 1.0,
         entropy_weight: float = 1e-4,
-        lr: float = 3e-4,
+        lr: Positive = 3e-4,
         lr_decay: bool = False,
         encoder_lr_scale: float = 0.3,
-        max_grad_norm: float = 20.0,
-        target_rate: float = 0.01,
+        max_grad_norm: Positive = 20.0,
+        target_rate: Fraction = 0.01,
         mpc: bool = True,
-        iterations: int = 6,
-        samples: int = 512,
-        prior_samples: int = 24,
-        elites: int = 64,
+        iterations: Annotated[PositiveInt, Limit(1000)] = 6,
+        samples: Annotated[PositiveInt, Limit(10**6)] = 512,
+        prior_samples: NonNegativeInt = 24,
+        elites: PositiveInt = 64,
         temperature: float = 0.5,
-        min_std: float = 0.05,
+        min_std: NonNegative = 0.05,
         max_std: float = 2.0,
-        random_shift: int | None = None,
+        random_shift: NonNegativeInt | None = None,
         **encoding: Any,
     ) -> None:
         super().__init__(spec, **encoding)
         spec.require_continuous_actions("TD-MPC2")
-        require_sizes("model", horizon=horizon, samples=samples, iterations=iterations)
-        require_not_negative(random_shift=random_shift or 0)
-        require_positive(lr=lr, max_grad_norm=max_grad_norm, elites=elites)
-        require_fraction(dropout=dropout, discount=discount or 0, rho=rho or 0, target_rate=target_rate)
         require(
-            0 <= prior_samples <= samples >= elites,
+            samples >= max(prior_samples, elites),
             "model.samples must be at least as large as model.elites and as model.prior_samples.",
         )
-        require(0 <= min_std <= max_std, "model.min_std must lie between 0 and model.max_std.")
+        require(min_std <= max_std, "model.min_std must lie between 0 and model.max_std.")
         episodic = spec.terminates if episodic is None else episodic
         self.horizon, self.rho = horizon, (0.7 if episodic else 0.5) if rho is None else rho
         self.lr, self.encoder_lr_scale, self.max_grad_norm = lr, encoder_lr_scale, max_grad_norm

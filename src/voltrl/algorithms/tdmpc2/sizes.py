@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 from voltrl.errors import require
-from voltrl.limits import require_sizes
 
 SIMNORM_GROUP = 8
 
@@ -31,12 +30,8 @@ _ON_MT30 = {5: {"task_size": 64}, 19: {"task_size": 64, "latent_size": 512}, 48:
 def sizes_of(size: int, tasks: int, **given: int | None) -> Sizes:
     """The preset, as published for 30 tasks if there are that many, with the `given` values that are not None."""
     require(size in _PRESETS, f"model.size is one of {', '.join(map(str, _PRESETS))}, not {size}.")
-    require_sizes("model", **given)
     changes = (_ON_MT30.get(size, {}) if tasks == 30 else {}) | {k: v for k, v in given.items() if v is not None}
     sizes = replace(_PRESETS[size], **changes)
-    require(
-        sizes.num_q >= 2, "model.num_q must be at least 2, because each target and plan draws two of the Q networks."
-    )
     require(
         sizes.latent_size % SIMNORM_GROUP == 0,
         f"model.latent_size must be a multiple of SimNorm's groups of {SIMNORM_GROUP}, and is {sizes.latent_size}.",

@@ -12,7 +12,9 @@ import mujoco  # noqa: F401 (before the variable below, which is for dm_control 
 import numpy as np
 
 from voltrl.envs.rendering import DEFAULT_SIZE, enable_opengl
-from voltrl.errors import did_you_mean, require, require_positive
+from voltrl.errors import did_you_mean, require
+from voltrl.limits import Positive
+from voltrl.system.arguments import check_arguments
 from voltrl.system.temporary import environment
 
 # Left to itself, dm_control tries every OpenGL back end on import, and fails on some machines that have none.
@@ -46,7 +48,7 @@ class ControlEnv(gymnasium.Env):
         camera: int | None = None,
         fast_rendering: bool = False,
         render_mode: str | None = None,
-        friction: float = 1.0,
+        friction: Positive = 1.0,
     ) -> None:
         domain, _, task = name.partition("-")
         domain, task = _DOMAINS.get(domain, domain), task.replace("-", "_")
@@ -59,7 +61,7 @@ class ControlEnv(gymnasium.Env):
             self.simulator = EXTRA_TASKS[domain, task]()
         else:
             self.simulator = suite.load(domain, task, {"time_limit": math.inf})  # Gymnasium's wrapper keeps the time
-        require_positive(**{"env.kwargs.friction": friction})
+        check_arguments(self, "env.kwargs.")
         self.simulator.physics.model.geom_friction[:, 0] *= friction
         self.camera = (2 if domain == "quadruped" else 0) if camera is None else camera
         self.fast_rendering, self.render_mode = fast_rendering, render_mode
