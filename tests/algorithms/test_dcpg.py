@@ -12,7 +12,7 @@ from voltrl.algorithms.dcpg import DAAC, DCPG, DDCPG, PPG
 from voltrl.algorithms.dcpg.module import from_other_rows
 from voltrl.algorithms.ppo import PPO
 from voltrl.algorithms.ppo.callbacks import stiffness, value_statistics
-from voltrl.algorithms.ppo.moments import Moments
+from voltrl.algorithms.ppo.networks import Moments
 from voltrl.core import Box, Discrete, EnvConfig, Spec
 from voltrl.data import RolloutDataModule
 from voltrl.encoders import convolutions

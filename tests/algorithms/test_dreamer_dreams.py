@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from voltrl.algorithms.dreamer import DreamerV3
-from voltrl.algorithms.dreamer.pictures import strip, video_frames
+from voltrl.algorithms.dreamer.callbacks import strip, video_frames
 from voltrl.algorithms.dreamer.prediction import Prediction, predict, record_clips
 from voltrl.algorithms.dreamer.world_model import State
 from voltrl.core.policy import RandomPolicy

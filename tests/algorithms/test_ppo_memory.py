@@ -6,7 +6,7 @@ from torch import nn
 
 from voltrl.algorithms.dcpg import DCPG
 from voltrl.algorithms.ppo import PPO
-from voltrl.algorithms.ppo.memory import Memory, Past
+from voltrl.algorithms.ppo.networks import Memory, Past
 from voltrl.core import Box, Discrete, Spec
 from voltrl.data import RolloutDataModule
 from voltrl.errors import UserError

@@ -9,7 +9,7 @@ import torch
 import voltrl
 from voltrl.algorithms.qtransformer import QTransformer, QTransformerBC, QTransformerDataModule
 from voltrl.algorithms.qtransformer.module import cloning_loss
-from voltrl.algorithms.qtransformer.scaling import ValueScale
+from voltrl.algorithms.qtransformer.networks import ValueScale
 from voltrl.cli.main import run
 from voltrl.core import Box, Spec
 from voltrl.core.record import step_record

@@ -6,7 +6,7 @@ from torchrl.modules import ProbabilisticActor, TanhNormal
 from torchrl.objectives import SACLoss
 
 from voltrl.algorithms.sac import SAC, SACDataModule
-from voltrl.algorithms.sac.networks import Actor
+from voltrl.algorithms.sac.module import Actor
 from voltrl.core import Box, Spec
 from voltrl.core.record import step_record
 from voltrl.functional.distributions import squashed_normal

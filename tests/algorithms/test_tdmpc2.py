@@ -22,7 +22,7 @@ from voltrl.core import Box, Spec, Task
 from voltrl.core.record import step_record
 from voltrl.encoders.convolutions import random_shift
 from voltrl.errors import UserError
-from voltrl.functional.two_hot import symlog, two_hot_loss, two_hot_value
+from voltrl.functional.bins import symlog, two_hot_loss, two_hot_value
 
 from support import metrics, result, train
 

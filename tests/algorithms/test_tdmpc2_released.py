@@ -10,7 +10,7 @@ import voltrl
 from voltrl.algorithms.tdmpc2.networks import join
 from voltrl.cli.main import run
 from voltrl.errors import UserError
-from voltrl.functional.two_hot import two_hot_value
+from voltrl.functional.bins import two_hot_value
 
 from support import SHARED, last_checkpoint, needs_real_files, result, train
 

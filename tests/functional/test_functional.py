@@ -4,11 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
-from voltrl.functional.bins import from_bins, to_bins
+from voltrl.functional.bins import from_bins, to_bins, two_hot_loss
 from voltrl.functional.distributions import Categorical, squashed_normal
 from voltrl.functional.returns import lambda_return, n_step_return, returns_to_go, rollout_return
 from voltrl.functional.schedules import warmup_cosine
-from voltrl.functional.two_hot import two_hot_loss
 
 
 def test_bins_worked_values():

@@ -22,17 +22,16 @@ from voltrl.data.buffers.segments import SavedReplay
 from voltrl.data.collector import Transition
 from voltrl.data.extras import Extras
 from voltrl.data.lockstep import rows_of
-from voltrl.data.offline import OfflineDataModule
+from voltrl.data.offline import OfflineDataModule, WindowedDataModule
 from voltrl.data.online import OnlineDataModule
-from voltrl.data.prefill import prefill
 from voltrl.data.replay_options import ReplayOptions, Sampling
-from voltrl.data.windowed import WindowedDataModule
+from voltrl.datasets.episodes import CHUNK_BYTES, step_bytes
 from voltrl.datasets.pipeline import Dataset
 from voltrl.datasets.settings import ActionUnits, Columns, Select, Terminals
 from voltrl.errors import UserError, require
 from voltrl.limits import DatasetSteps, Fraction, Horizon, Limit, NonNegativeInt, NumEnvs, PositiveInt, UpdatesPerStep
 from voltrl.system import distributed
-from voltrl.system.console import format_bytes
+from voltrl.system.console import format_bytes, say
 from voltrl.system.memory import require_gpu_memory
 
 
@@ -306,3 +305,22 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
             self.replay.append_episodes(rows)
         if self.offline is not None and self.prefills and not saved:
             prefill(self.replay, self.offline)
+
+
+def prefill(replay: Replay, dataset: OfflineDataModule) -> None:
+    """Append this rank's shard of the episodes. With fewer episodes than ranks, some ranks hold the same one."""
+    episodes, rank, ranks = dataset.episodes, distributed.rank(), distributed.world_size()
+    count = len(episodes.lengths)
+    firsts = [count * number // ranks for number in range(ranks + 1)]
+    shards = [episodes.part(firsts[number], max(firsts[number + 1], firsts[number] + 1)) for number in range(ranks)]
+    needed = max(shard.steps + len(shard.lengths) for shard in shards)
+    require(
+        needed <= replay.capacity,
+        f"{dataset.dataset} does not fit the replay.\n"
+        f"Set data.capacity={needed * ranks} or more, or keep fewer episodes with data.num_episodes.",
+    )
+    for part in shards[rank].parts(max(1, CHUNK_BYTES // step_bytes(episodes.observations))):
+        rows = part.to_rows(dataset.spec)
+        rows.pop("task", None)
+        replay.append_episodes(rows)
+    say(f"The replay starts with {dataset.summary()}.")

@@ -12,13 +12,13 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from voltrl.core import Algorithm, EnvConfig, Spec
+from voltrl.core import Algorithm, DataModule, EnvConfig, Spec
 from voltrl.core.env_config import AnyEnv
+from voltrl.core.record import Window
 from voltrl.core.seeding import derive_seed
 from voltrl.data.buffers.episode_sampler import EpisodeSampler
 from voltrl.data.buffers.prefetch import Prefetcher
 from voltrl.data.generated import find_or_generate
-from voltrl.data.windowed import WindowedDataModule
 from voltrl.datasets.catalog import dataset_env, is_generated
 from voltrl.datasets.episodes import Episodes, step_bytes
 from voltrl.datasets.inference import infer_spec, require_action_settings
@@ -36,6 +36,15 @@ AUTO = EnvConfig("auto")
 
 _CHUNK = 4096
 _CHUNK_BYTES = 1 << 27
+
+
+class WindowedDataModule(DataModule):
+    def window(self) -> Window | None:
+        """Return the shape of a sample. None gives single steps."""
+        return None
+
+    def steps_in_batch(self) -> int:
+        return self.batch_size * (self.window() or Window()).steps
 
 
 class OfflineDataModule(WindowedDataModule):

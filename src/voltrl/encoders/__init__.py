@@ -1,8 +1,7 @@
 """These networks turn any observation into features."""
 
 from voltrl.encoders.algorithm import EncoderAlgorithm
-from voltrl.encoders.observation import ObservationEncoder
-from voltrl.encoders.settings import Encoding
-from voltrl.encoders.standardized import StandardizedEncoder
+from voltrl.encoders.encoding import Encoding
+from voltrl.encoders.observation import ObservationEncoder, StandardizedEncoder
 
 __all__ = ["EncoderAlgorithm", "Encoding", "ObservationEncoder", "StandardizedEncoder"]

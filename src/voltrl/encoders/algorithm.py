@@ -7,7 +7,7 @@ from torch import Tensor
 
 from voltrl.checkpoint.format import Checkpoint
 from voltrl.core import Algorithm, Spec, reading
-from voltrl.encoders.settings import SENTENCE_MODEL, Encoding
+from voltrl.encoders.encoding import SENTENCE_MODEL, Encoding
 from voltrl.limits import Positive
 from voltrl.system.arguments import check_arguments
 from voltrl.system.console import say

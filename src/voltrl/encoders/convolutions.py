@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from voltrl.errors import require
-from voltrl.nn.linear import orthogonal_linear
+from voltrl.nn.layers import orthogonal_linear
 
 Shape: TypeAlias = tuple[int, int, int]
 

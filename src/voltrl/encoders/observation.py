@@ -1,7 +1,7 @@
 """An `ObservationEncoder` has a network for each part of an observation, and joins their features."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +10,9 @@ from voltrl.core.reading import flattened
 from voltrl.core.spaces import Box
 from voltrl.core.spec import Spec
 from voltrl.encoders.convolutions import Shape, random_shift
-from voltrl.encoders.settings import Encoding
+from voltrl.encoders.encoding import Encoding
 from voltrl.limits import NonNegativeInt
+from voltrl.nn import Standardizer
 from voltrl.system.arguments import check_arguments
 from voltrl.system.tree import Tree
 
@@ -127,3 +128,21 @@ def shift_for(space: Box, shift: int | None) -> int:
 
 def _joined(parts: list[Tensor]) -> Tensor | None:
     return torch.cat(parts, -1) if len(parts) > 1 else parts[0] if parts else None
+
+
+class StandardizedEncoder(ObservationEncoder):
+    """The algorithm calls `fit` in its `measure_dataset`. Until then, or without `standardize`, nothing is scaled."""
+
+    def __init__(
+        self, spec: Spec, encoding: Encoding | None = None, *, standardize: bool = True, **options: Any
+    ) -> None:
+        super().__init__(spec, encoding, **options)
+        self.scale = Standardizer(self.vector_size) if standardize and self.vector_size else None
+
+    def fit(self, dataset: Any) -> None:
+        """Measure an `OfflineDataModule`. Weights from another run keep the scale that they were trained with."""
+        if self.scale is not None and not self.scale.is_fitted:
+            self.scale.fit(cast(Tensor, self.vector(arrays)) for arrays in dataset.observations(self.vectors))
+
+    def join(self, inputs: Inputs) -> Tensor:
+        return super().join(inputs if self.scale is None else inputs._replace(vector=self.scale(inputs.vector)))

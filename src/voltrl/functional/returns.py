@@ -1,4 +1,4 @@
-"""Discounted sums of rewards."""
+"""Discounted sums of rewards, and their spread."""
 
 import torch
 from torch import Tensor
@@ -59,3 +59,11 @@ def n_step_return(reward: Tensor, terminated: Tensor, mask: Tensor, bootstrap: T
     weights = discount ** torch.arange(reward.shape[1], device=reward.device)
     continues = ~(terminated & mask).any(1)
     return (weights * reward * mask).sum(1) + discount ** mask.sum(1) * continues * bootstrap
+
+
+def outer_percentiles(values: Tensor) -> Tensor:
+    """The 5th and 95th, `[2]`, as `quantile` gives them. That checks its arguments' values, which no graph can."""
+    ordered = values.flatten().sort().values
+    ranks = torch.linspace(0.05, 0.95, 2, device=values.device) * (len(ordered) - 1)
+    below = ranks.long()
+    return ordered[below].lerp(ordered[ranks.ceil().long()], (ranks - below).to(values.dtype))

@@ -1,9 +1,7 @@
 """Network blocks and optimisers."""
 
 from voltrl.nn.laprop import LaProp
-from voltrl.nn.linear import Float32Linear
-from voltrl.nn.perceptrons import Critics, mlp
-from voltrl.nn.standardizer import Standardizer
+from voltrl.nn.layers import Critics, Float32Linear, Standardizer, mlp
 from voltrl.nn.target import Target
 
 __all__ = ["Critics", "Float32Linear", "LaProp", "Standardizer", "Target", "mlp"]

@@ -5,17 +5,64 @@ from typing import Annotated, Any
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import huber_loss
 
-from voltrl.algorithms.dqn.networks import QNetwork
-from voltrl.algorithms.dqn.policy import DQNPolicy, best_action
-from voltrl.core import Discrete, Optimization, Spec, td_errors, td_mean, td_target
+from voltrl.core import Discrete, Optimization, Policy, Spec, td_errors, td_mean, td_target
+from voltrl.core.record import unchecked
 from voltrl.encoders import EncoderAlgorithm, ObservationEncoder
 from voltrl.errors import require
 from voltrl.functional import warmup_cosine
 from voltrl.limits import Fraction, Limit, NonNegativeInt, Positive, PositiveInt, Width
-from voltrl.nn import Target
+from voltrl.nn import Float32Linear, Target
+from voltrl.system.tree import Tree
+
+
+class QNetwork(nn.Module):
+    """With `duelling`, the last hidden layer has a twin for V, and Q = V + A − mean A (Wang et al., 2016)."""
+
+    def __init__(self, encoder: ObservationEncoder, actions: int, width: int, layers: int, duelling: bool) -> None:
+        super().__init__()
+        self.encoder, self.trunk, size = encoder, nn.Sequential(), encoder.size
+        for _ in range(layers - 1):
+            self.trunk.extend([nn.Linear(size, width), nn.ReLU(True)])
+            size = width
+        self.advantage = _stream(size, width, actions, layers)
+        self.value = _stream(size, width, 1, layers) if duelling else None
+
+    def forward(self, observation: Tree) -> Tensor:
+        features = self.trunk(self.encoder(observation))
+        advantage = self.advantage(features)
+        return advantage if self.value is None else self.value(features) + advantage - advantage.mean(-1, keepdim=True)
+
+
+def _stream(inputs: int, width: int, outputs: int, layers: int) -> nn.Module:
+    if not layers:
+        return Float32Linear(inputs, outputs)
+    return nn.Sequential(nn.Linear(inputs, width), nn.ReLU(True), Float32Linear(width, outputs))
+
+
+def best_action(values: Tensor, allowed: Tensor | None) -> Tensor:
+    return (values if allowed is None else values.where(allowed, -torch.inf)).argmax(-1)
+
+
+class DQNPolicy(Policy):
+    """Takes a random action with probability `epsilon` when exploring, and `eval_epsilon` otherwise."""
+
+    epsilon: Tensor
+
+    def __init__(self, spec: Spec, network: QNetwork, epsilon: float, eval_epsilon: float) -> None:
+        super().__init__(spec)
+        self.network, self.eval_epsilon = network, eval_epsilon
+        self.register_buffer("epsilon", torch.tensor(epsilon))
+
+    def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
+        values = self.network(step["observation"])
+        if explore or self.eval_epsilon:
+            is_random = torch.rand_like(values[:, :1]) < (self.epsilon if explore else self.eval_epsilon)
+            values = torch.where(is_random, torch.rand_like(values), values)
+        action = best_action(values, self.spec.action_mask(step["observation"]))
+        return unchecked({"action": action}, step.shape), state
 
 
 class DQN(EncoderAlgorithm):

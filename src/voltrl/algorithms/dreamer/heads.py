@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from voltrl.functional import distributions
+from voltrl.functional.bins import symexp
 from voltrl.functional.distributions import LOG_ROOT_TAU, squashed_normal
-from voltrl.functional.two_hot import symexp
 
 
 class Head(nn.Module):

@@ -21,10 +21,9 @@ from voltrl.algorithms.dreamer.parts import Parts
 from voltrl.core import Discrete, Optimization, Spec
 from voltrl.core.composite import Action
 from voltrl.errors import require
-from voltrl.functional.percentiles import outer_percentiles
-from voltrl.functional.returns import lambda_return
+from voltrl.functional.bins import symexp, symlog
+from voltrl.functional.returns import lambda_return, outer_percentiles
 from voltrl.functional.schedules import warmup_cosine
-from voltrl.functional.two_hot import symexp, symlog
 from voltrl.limits import AtLeast, Fraction, Horizon, Limit, NonNegative, NonNegativeInt, Positive, PositiveInt, Width
 from voltrl.nn import Float32Linear, LaProp, Target
 from voltrl.system import distributed

@@ -4,18 +4,61 @@ A flow clones the data's actions, with all their modes. A one-step actor stays n
 """
 
 from functools import partial
+from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
-from voltrl.algorithms.fql.networks import Critics, Network
-from voltrl.algorithms.fql.policy import FQLPolicy
-from voltrl.core import Optimization, Spec, td_errors, td_mean, td_target
-from voltrl.encoders import EncoderAlgorithm, StandardizedEncoder
+from voltrl.core import Optimization, Policy, Spec, td_errors, td_mean, td_target
+from voltrl.core.record import unchecked
+from voltrl.encoders import EncoderAlgorithm, ObservationEncoder, StandardizedEncoder
 from voltrl.limits import Fraction, Layers, Limit, NonNegative, NonNegativeInt, Positive, PositiveInt, Width
-from voltrl.nn import Target
+from voltrl.nn import Float32Linear, Target
+
+
+class Network(nn.Module):
+    """An MLP of its inputs, joined along their last axis."""
+
+    def __init__(self, inputs: int, width: int, layers: int, outputs: int, *, normalized: bool = False) -> None:
+        super().__init__()
+        self.layers = nn.Sequential()
+        for sizes in pairwise([inputs, *[width] * layers]):
+            self.layers.extend([_glorot(nn.Linear(*sizes)), nn.GELU(), *[nn.LayerNorm(width)] * normalized])
+        self.layers.append(_glorot(Float32Linear(width, outputs)))
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.layers(torch.cat(inputs, -1))
+
+
+class Critics(nn.Module):
+    def __init__(self, inputs: int, width: int, layers: int) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(Network(inputs, width, layers, 1, normalized=True) for _ in range(2))
+
+    def forward(self, state: Tensor, action: Tensor) -> Tensor:
+        """Return both values, `[2, B, 1]`."""
+        return torch.stack([member(state, action) for member in self.members])
+
+
+def _glorot(layer: nn.Linear) -> nn.Linear:
+    nn.init.xavier_uniform_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class FQLPolicy(Policy):
+    """Draws its noise in evaluation too, because the action for zero noise may lie between two modes."""
+
+    def __init__(self, spec: Spec, actor: nn.Module, encoder: ObservationEncoder) -> None:
+        super().__init__(spec)
+        self.actor, self.encoder = actor, encoder
+
+    def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
+        features = self.encoder(step["observation"])
+        noise = torch.randn(features.shape[0], self.spec.action.size, device=features.device)
+        return unchecked({"action": self.actor(features, noise).clamp(-1, 1)}, step.shape), state
 
 
 class FQL(EncoderAlgorithm):

@@ -9,17 +9,29 @@ from typing import Annotated, Any
 import numpy as np
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
-from voltrl.algorithms.gac.networks import QGradient
 from voltrl.algorithms.gac.reward import Reward, encode_pairs
 from voltrl.algorithms.sac import SAC
 from voltrl.core import Optimization, Spec
 from voltrl.errors import require
 from voltrl.limits import Limit, NonNegativeInt, Positive, PositiveInt, Width
-from voltrl.nn import Target
+from voltrl.nn import Target, mlp
 from voltrl.system.arguments import convert
+
+
+class QGradient(nn.Module):
+    """G(s, a), `[B, P]`: one network for both policies, tagged (1, 0) for the learner and (0, 1) for the expert."""
+
+    def __init__(self, state_size: int, action_size: int, width: int, layers: int, reward_size: int) -> None:
+        super().__init__()
+        self.trunk = mlp(state_size + action_size + 2, width, layers, reward_size)
+
+    def forward(self, state: Tensor, action: Tensor, is_expert: Tensor | bool) -> Tensor:
+        """`is_expert` is `[B, 1]`, or one flag for all."""
+        tag = is_expert + torch.zeros_like(state[..., :1])
+        return self.trunk(torch.cat([state, action, 1 - tag, tag], -1))
 
 
 class GAC(SAC):

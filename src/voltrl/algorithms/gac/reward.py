@@ -7,14 +7,28 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 
-from voltrl.algorithms.gac.networks import RewardMLP
 from voltrl.core import Composite, Spec
 from voltrl.core.policy import as_batch
 from voltrl.encoders import Encoding, ObservationEncoder
 from voltrl.errors import UserError, require
+from voltrl.limits import PositiveInt
+from voltrl.nn import mlp
+from voltrl.system.arguments import check_arguments
 from voltrl.system.console import say
 from voltrl.system.imports import load_class
 from voltrl.system.tree import map_tree
+
+
+class RewardMLP(nn.Module):
+    """The paper's reward: one hidden layer, and a sigmoid."""
+
+    def __init__(self, state_size: int, action_size: int, width: PositiveInt = 64) -> None:
+        super().__init__()
+        check_arguments(self, "model.reward_kwargs.")
+        self.output = mlp(state_size + action_size, width, 1, 1)
+
+    def forward(self, state: Tensor, action: Tensor) -> Tensor:
+        return self.output(torch.cat([state, action], -1)).sigmoid()
 
 
 class Reward(nn.Module):

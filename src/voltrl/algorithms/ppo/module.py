@@ -12,10 +12,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from voltrl.algorithms.ppo.memory import Past
-from voltrl.algorithms.ppo.moments import Moments
-from voltrl.algorithms.ppo.networks import ActorCritic, tanh_layers
-from voltrl.algorithms.ppo.policy import ActorPolicy
+from voltrl.algorithms.ppo.networks import ActorCritic, ActorPolicy, Moments, Past, tanh_layers
 from voltrl.core import Optimization, Spec
 from voltrl.encoders import EncoderAlgorithm, ObservationEncoder
 from voltrl.encoders.convolutions import NatureConv, Shape

@@ -1,21 +1,111 @@
-"""The actor and the critic either share an encoder or have one each. The same goes for their memory."""
+"""The networks of the on-policy methods, and the policy that acts with them.
+
+The actor and the critic either share an encoder or have one each. The same goes for their memory.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor, nn
 
-from voltrl.algorithms.ppo.memory import Memory, Past
-from voltrl.algorithms.ppo.moments import Moments
-from voltrl.core import Box, Discrete
+from voltrl.core import Box, Discrete, Policy, Spec
 from voltrl.core.composite import Action
+from voltrl.core.record import unchecked
 from voltrl.encoders.observation import Inputs, ObservationEncoder
 from voltrl.errors import require
 from voltrl.functional.distributions import Categorical, Joint, MaskedCategorical, Normal
 from voltrl.nn import Float32Linear
-from voltrl.nn.linear import orthogonal_linear as linear
+from voltrl.nn.layers import orthogonal_linear as linear
+from voltrl.system import distributed
 from voltrl.system.tree import Tree
+
+
+class Moments(nn.Module):
+    """Tracks the mean and population variance of all ranks' values in float64, starting from a prior of weight 1e-4."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.tensor(1e-4, dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
+
+    def update(self, values: Tensor) -> Tensor:
+        """Add values `[T, B, *shape]` in time order, and return the variance after each step: `[T, *shape]`."""
+        offsets = values.double() - self.mean  # centring keeps the sums precise when the mean is large
+        sums = torch.stack([torch.ones_like(offsets), offsets, offsets.square()]).sum(2).cumsum(1)
+        distributed.average_([sums])
+        counts, firsts, seconds = sums * distributed.world_size()
+        counts = counts + self.count
+        variances = (self.count * self.variance + seconds) / counts - (firsts / counts).square()
+        self.mean += firsts[-1] / counts[-1]
+        self.variance.copy_(variances[-1])
+        self.count += values.shape[0] * values.shape[1] * distributed.world_size()
+        return variances
+
+    def standardize(self, values: Tensor) -> Tensor:
+        return self.scale(values - self.mean, self.variance).float()
+
+    @staticmethod
+    def scale(values: Tensor, variance: Tensor) -> Tensor:
+        return (values / (variance + 1e-8).sqrt()).clamp(-10, 10)
+
+
+class Past(NamedTuple):
+    """Says what came before each of a batch's rows. The rows form sequences of `length` consecutive steps.
+
+    Attributes:
+        memory: `[B, M]`, as the agent had it before each step. It is zero at an episode's start.
+        continues: `[B]`, whether the next row is the next step of the same episode.
+    """
+
+    memory: Tensor
+    continues: Tensor | None = None
+    length: int = 1
+
+
+class Memory(nn.Module):
+    """Has a GRU (Cho et al., 2014) for each of `count` streams of features, and appends its state to those features.
+
+    An agent can thus use what it sees from the start, before its memory has learned to pass that on.
+    """
+
+    def __init__(self, inputs: int, size: int, count: int) -> None:
+        super().__init__()
+        self.size = size
+        self.from_input = nn.Parameter(torch.stack([_gate_weights(inputs, size) for _ in range(count)]))
+        self.from_state = nn.Parameter(torch.stack([_gate_weights(size, size) for _ in range(count)]))
+        self.bias = nn.Parameter(torch.zeros(count, 1, 3 * size))
+        self.bias.detach()[..., size : 2 * size] = 2  # at first, a step keeps most of the state
+
+    def forward(self, features: list[Tensor], past: Past) -> tuple[list[Tensor], Tensor]:
+        """Return the longer features, each `[B, F + size]`, and the memory after each step, `[B, count × size]`.
+
+        A sequence starts from the stored memory, and so does a new episode within it.
+        """
+        inputs, size, states = torch.stack(features).float(), self.size, list[Tensor]()
+        with torch.autocast(inputs.device.type, enabled=False):  # rounding would add up over the steps
+            gates = torch.baddbmm(self.bias, inputs, self.from_input).unflatten(1, (-1, past.length))
+            stored = past.memory.unflatten(1, (-1, size)).transpose(0, 1).unflatten(1, (-1, past.length))
+            for time, (given, state) in enumerate(zip(gates.unbind(2), stored.unbind(2), strict=True)):
+                if time and past.continues is not None:
+                    state = states[-1].where(past.continues[time - 1 :: past.length, None], state)
+                own, own_new = torch.bmm(state, self.from_state).split([2 * size, size], -1)
+                given, given_new = given.split([2 * size, size], -1)
+                reset, keep = (given + own).sigmoid().chunk(2, -1)
+                states.append(torch.addcmul(given_new, reset, own_new).tanh().lerp(state, keep))
+        after = torch.stack(states, 2).flatten(1, 2)
+        return list(torch.cat([inputs, after], -1)), after.transpose(0, 1).flatten(1)
+
+
+def _gate_weights(inputs: int, size: int) -> Tensor:
+    """Return `[inputs, 3 × size]`, for the reset gate, the update gate and the new state."""
+    return torch.cat([nn.init.orthogonal_(torch.empty(inputs, size)) for _ in range(3)], 1)
 
 
 def tanh_layers(inputs: int, width: int) -> nn.Sequential:
@@ -126,3 +216,37 @@ class ActorCritic(nn.Module):
     def value(self, observation: Tree) -> Tensor:
         encoder = self.encoder if self.critic_encoder is None else self.critic_encoder
         return self.critic(encoder.join(self.inputs(encoder.split(observation))))
+
+
+class ActorPolicy(Policy):
+    """Samples an allowed action. If it is `greedy` and not exploring, it takes the most probable one instead.
+
+    When it explores, it also returns the `draw` and its `log_prob`, and the `value` if that comes cheaply. A recurrent
+    policy's state is its memory, which it returns as it was before the step and after it.
+    """
+
+    def __init__(self, spec: Spec, network: ActorCritic, greedy: bool) -> None:
+        super().__init__(spec)
+        self.network, self.greedy = network, greedy
+
+    def initial_state(self, count: int) -> TensorDict:
+        if not self.network.memory_size:
+            return super().initial_state(count)
+        return TensorDict(memory=torch.zeros(count, self.network.memory_size, device=self.device), batch_size=[count])
+
+    def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
+        network, observation, extras = self.network, step["observation"], {}
+        if network.memory_size:
+            features, value, memory = network.remembering(observation, Past(state["memory"]))
+            extras = {"value": value, "memory": state["memory"].clone(), "next_memory": memory}
+            state = unchecked({"memory": memory}, step.shape)
+        else:
+            features = network.features(observation)
+            if explore and network.critic_encoder is None:
+                extras = {"value": network.critic(features)}
+        policy = network.actor.policy(features, self.spec.action_mask(observation))
+        draw = policy.mode if self.greedy and not explore else policy.sample()
+        output = {"action": network.actor.clip(draw)}
+        if explore:
+            output |= {"draw": draw, "log_prob": policy.log_prob(draw), **extras}
+        return unchecked(output, step.shape), state

@@ -12,11 +12,9 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from voltrl.algorithms.qtransformer.actions import ActionTokens
 from voltrl.algorithms.qtransformer.film import FiLMConv, LateFiLM
-from voltrl.algorithms.qtransformer.networks import QNetwork, States
-from voltrl.algorithms.qtransformer.policy import QTransformerPolicy
-from voltrl.algorithms.qtransformer.scaling import ValueScale
+from voltrl.algorithms.qtransformer.networks import QNetwork, States, ValueScale
+from voltrl.algorithms.qtransformer.policy import ActionTokens, QTransformerPolicy
 from voltrl.core import Optimization, Spec
 from voltrl.encoders import EncoderAlgorithm, ObservationEncoder
 from voltrl.encoders.algorithm import NO_IMAGE

@@ -1,12 +1,60 @@
-"""Acting with a Q-Transformer."""
+"""Q-Transformer acts by choosing a row of A tokens. A continuous value is a bin, and a choice is one more token."""
 
 import torch
 from tensordict import TensorDict
+from torch import Tensor, nn
 
-from voltrl.algorithms.qtransformer.actions import ActionTokens
 from voltrl.algorithms.qtransformer.networks import QNetwork
-from voltrl.core import Policy, Spec
+from voltrl.core import Discrete, Policy, Spec
+from voltrl.functional.bins import from_bins, to_bins
+from voltrl.functional.distributions import by_choice
 from voltrl.nn import Standardizer
+from voltrl.system.tree import Tree
+
+
+class ActionTokens(nn.Module):
+    """Converts actions to tokens and back. The network has `bins` outputs for each dimension, which may be too many.
+
+    Attributes:
+        exists: `[A, bins]`, whether a dimension has that bin.
+    """
+
+    exists: Tensor
+
+    def __init__(self, spec: Spec, continuous_bins: int) -> None:
+        super().__init__()
+        self.spec, self.continuous, self.continuous_bins = spec, spec.action.continuous, continuous_bins
+        counts = [continuous_bins] * self.continuous + list(spec.action.choices)
+        self.length, self.bins, self.is_ragged = len(counts), max(counts), len(set(counts)) > 1
+        self.register_buffer("exists", torch.arange(self.bins) < torch.tensor(counts)[:, None], persistent=False)
+
+    def of(self, action: Tensor) -> Tensor:
+        """Return `[..., A]`."""
+        if isinstance(self.spec.action, Discrete):
+            return action[..., None]
+        if not self.spec.action.choices:
+            return to_bins(action, self.continuous_bins)
+        amounts, chosen = action[..., : self.continuous], action[..., self.continuous :]
+        return torch.cat([to_bins(amounts, self.continuous_bins), chosen.long()], -1)
+
+    def action(self, tokens: Tensor) -> Tensor:
+        if isinstance(self.spec.action, Discrete):
+            return tokens[..., 0]
+        amounts = from_bins(tokens[..., : self.continuous], self.continuous_bins)
+        return torch.cat([amounts, tokens[..., self.continuous :]], -1) if self.spec.action.choices else amounts
+
+    def mean_of_others(self, totals: Tensor) -> Tensor:
+        """Average `[B, A]` sums over the bins that were not logged, so that each dimension counts alike."""
+        if not self.is_ragged:
+            return totals.mean() / (self.bins - 1)
+        return (totals / (self.exists.sum(-1) - 1).clamp(min=1)).mean()
+
+    def allowed(self, observation: Tree) -> Tensor | None:
+        """Return which bins may be chosen, `[..., A, bins]` or `[A, bins]`. None means all of them."""
+        if (mask := self.spec.action_mask(observation)) is None:
+            return self.exists if self.is_ragged else None
+        options = by_choice(mask.float(), self.spec.action.choices, self.bins, fill=0) > 0
+        return torch.cat([self.exists[: self.continuous].expand(*options.shape[:-2], -1, -1), options], -2)
 
 
 class QTransformerPolicy(Policy):

@@ -1,6 +1,5 @@
 """Soft Actor-Critic."""
 
-from voltrl.algorithms.sac.data import SACDataModule
-from voltrl.algorithms.sac.module import SAC
+from voltrl.algorithms.sac.module import SAC, SACDataModule
 
 __all__ = ["SAC", "SACDataModule"]

@@ -7,12 +7,46 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from voltrl.algorithms.sac.networks import Actor
-from voltrl.algorithms.sac.policy import SACPolicy
-from voltrl.core import Optimization, Spec, td_errors, td_mean, td_target
-from voltrl.encoders import EncoderAlgorithm, ObservationEncoder
+from voltrl.core import Optimization, Policy, Spec, td_errors, td_mean, td_target
+from voltrl.core.record import unchecked
+from voltrl.data import ReplayDataModule
+from voltrl.encoders import EncoderAlgorithm, Encoding, ObservationEncoder
+from voltrl.functional.distributions import squashed_normal
 from voltrl.limits import Fraction, Layers, NonNegativeInt, Positive, PositiveInt, Width
-from voltrl.nn import Critics, Target
+from voltrl.nn import Critics, Target, mlp
+
+LOG_STD_MIN, LOG_STD_MAX = -5.0, 2.0
+
+
+class Actor(nn.Module):
+    """A tanh-squashed Gaussian over actions."""
+
+    def __init__(self, state_size: int, action_size: int, width: int, layers: int) -> None:
+        super().__init__()
+        self.trunk = mlp(state_size, width, layers, 2 * action_size)
+
+    def forward(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and log standard deviation before squashing, each `[B, A]`."""
+        mean, scale = self.trunk(state).chunk(2, -1)
+        return mean, LOG_STD_MIN + (LOG_STD_MAX - LOG_STD_MIN) / 2 * (scale.tanh() + 1)
+
+    def sample(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        """A reparameterised action `[B, A]` and its log-density `[B, 1]`."""
+        mean, log_std = self(state)
+        return squashed_normal(mean, log_std, torch.randn_like(mean))
+
+
+class SACPolicy(Policy):
+    """Samples the actor when exploring, and otherwise takes tanh of its mean."""
+
+    def __init__(self, spec: Spec, actor: Actor, encoder: ObservationEncoder | None = None) -> None:
+        super().__init__(spec)
+        self.actor, self.encoder = actor, encoder or ObservationEncoder(spec, Encoding("mlp"))
+
+    def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
+        features = self.encoder(step["observation"])
+        action = self.actor.sample(features)[0] if explore else self.actor(features)[0].tanh()
+        return unchecked({"action": action}, step.shape), state
 
 
 class SAC(EncoderAlgorithm):
@@ -101,3 +135,7 @@ class SAC(EncoderAlgorithm):
 
     def policy(self) -> SACPolicy:
         return SACPolicy(self.spec, self.actor, self.encoder)
+
+
+class SACDataModule(ReplayDataModule):
+    """Single steps `[B]` of the replay."""

@@ -7,11 +7,25 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from voltrl.algorithms.td3bc.policy import TD3Policy
-from voltrl.core import Optimization, Spec, td_errors, td_mean, td_target
-from voltrl.encoders import EncoderAlgorithm, StandardizedEncoder
+from voltrl.core import Optimization, Policy, Spec, td_errors, td_mean, td_target
+from voltrl.core.record import unchecked
+from voltrl.encoders import EncoderAlgorithm, ObservationEncoder, StandardizedEncoder
 from voltrl.limits import Fraction, Layers, NonNegative, NonNegativeInt, Positive, PositiveInt, Width
 from voltrl.nn import Critics, Target, mlp
+
+
+class TD3Policy(Policy):
+    """Exploration adds Gaussian noise to the actor's action."""
+
+    def __init__(self, spec: Spec, actor: nn.Module, encoder: ObservationEncoder, exploration_std: float) -> None:
+        super().__init__(spec)
+        self.actor, self.encoder, self.exploration_std = actor, encoder, exploration_std
+
+    def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
+        action = self.actor(self.encoder(step["observation"]))
+        if explore:
+            action = (action + self.exploration_std * torch.randn_like(action)).clamp(-1, 1)
+        return unchecked({"action": action}, step.shape), state
 
 
 class TD3BC(EncoderAlgorithm):

@@ -7,13 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from voltrl.algorithms.tdmpc2.sizes import SIMNORM_GROUP
 from voltrl.core import Box
 from voltrl.encoders.convolutions import random_shift
 from voltrl.nn import Float32Linear
 
 _INITIAL_STD = 0.02
 _SHIFT = 3
+
+SIMNORM_GROUP = 8
 
 
 class SimNorm(nn.Module):

@@ -8,16 +8,14 @@ import torch.nn.functional as F
 from tensordict import TensorDict
 from torch import Tensor
 
-from voltrl.algorithms.tdmpc2.networks import TaskInputs, WorldModel, join
-from voltrl.algorithms.tdmpc2.planner import Planner
-from voltrl.algorithms.tdmpc2.policy import TDMPC2Policy
-from voltrl.algorithms.tdmpc2.sizes import sizes_of
+from voltrl.algorithms.tdmpc2.networks import TaskInputs, WorldModel, join, sizes_of
+from voltrl.algorithms.tdmpc2.planner import Planner, TDMPC2Policy
 from voltrl.core import Optimization, Spec
 from voltrl.encoders import EncoderAlgorithm
 from voltrl.errors import require
-from voltrl.functional.percentiles import outer_percentiles
+from voltrl.functional.bins import two_hot_loss, two_hot_value
+from voltrl.functional.returns import outer_percentiles
 from voltrl.functional.schedules import warmup_cosine
-from voltrl.functional.two_hot import two_hot_loss, two_hot_value
 from voltrl.limits import (
     AtLeast,
     Fraction,

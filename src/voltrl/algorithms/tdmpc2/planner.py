@@ -1,13 +1,16 @@
-"""Model predictive path integral control in the latent space, for a batch of environments at once."""
+"""TD-MPC2 acts by model predictive path integral control in the latent space, for a batch of environments at once."""
 
 from dataclasses import dataclass
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 
 from voltrl.algorithms.tdmpc2.networks import TaskInputs, WorldModel, join
+from voltrl.core import Policy, Spec
+from voltrl.functional.bins import two_hot_value
 from voltrl.functional.distributions import draw_category
-from voltrl.functional.two_hot import two_hot_value
+from voltrl.system.tree import map_tree
 
 
 @dataclass(frozen=True)
@@ -67,3 +70,34 @@ class Planner:
         mean = (weights[..., None, None] * elites).sum(1, keepdim=True)
         variance = (weights[..., None, None] * (elites - mean).square()).sum(1, keepdim=True)
         return weights, mean, variance.sqrt().clamp(self.min_std, self.max_std)
+
+
+class TDMPC2Policy(Policy):
+    """Plans at every step, or without a planner follows the prior. Its state is the last plan, to start the next from.
+
+    A planned action is one of the best sequences drawn by weight, so it is random even without exploration.
+    """
+
+    def __init__(self, spec: Spec, model: WorldModel, planner: Planner | None) -> None:
+        super().__init__(spec)
+        self.model, self.planner = model, planner
+
+    def initial_state(self, count: int) -> TensorDict:
+        if self.planner is None:
+            return super().initial_state(count)
+        return TensorDict(
+            plan=torch.zeros(count, self.planner.horizon, self.spec.action.size), batch_size=[count], device=self.device
+        )
+
+    def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
+        task = self.model.task_inputs(step.get("task", None))
+        observation = map_tree(lambda _, values: values[:, None], self.spec.observation, step["observation"])
+        latent = self.model.encode(observation, task)
+        if self.planner is None:
+            sample = self.model.sample_prior(latent, task)
+            action = (sample.action if explore else sample.mean_action)[:, 0]
+        else:
+            previous = state["plan"] * ~step["is_init"][..., None]
+            action, plan = self.planner.plan(self.model, latent, task, previous, explore=explore)
+            state = TensorDict(plan=plan, batch_size=step.batch_size, device=self.device)
+        return TensorDict(action=action, batch_size=step.batch_size), state
