@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import pytorch_lightning as pl
 from pytorch_lightning.trainer.states import TrainerFn
+from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from voltrl.callbacks.checkpoints import stoppable
 from voltrl.callbacks.loggers import MetricsCSV
@@ -89,7 +90,8 @@ class Evaluation(pl.Callback):
         if data.env is None:
             return
         is_limited = not (isinstance(trainer.limit_val_batches, float) and trainer.limit_val_batches == 1)
-        if is_limited and not (trainer.fast_dev_run or trainer.fit_loop.epoch_loop.val_loop._data_source.is_defined()):
+        has_batches = any(is_overridden("val_dataloader", owner) for owner in (data, pl_module))
+        if is_limited and not (trainer.fast_dev_run or has_batches):
             say("Warning: trainer.limit_val_batches does not limit episodes. Set callbacks.evaluation.episodes.")
         self._stoppable = partial(stoppable, trainer)
         spec = getattr(pl_module, "spec", None)

@@ -6,7 +6,6 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from voltrl.checkpoint.networks import stored_networks
 from voltrl.encoders.convolutions import Shape
@@ -14,6 +13,7 @@ from voltrl.errors import UserError, did_you_mean, require
 from voltrl.system.extras import install_extra
 from voltrl.system.imports import load_class
 
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _GROUP_CHANNELS = 16
 _CONTRACT = "It must take (channels, height, width), and map floats [B, C, H, W] in [0, 1] to [B, features]."
 
@@ -32,7 +32,7 @@ class Foreign(nn.Module):
         super().__init__()
         self.network = network
         for layer in network.modules():
-            if isinstance(layer, _BatchNorm) and layer.track_running_stats:
+            if isinstance(layer, _BATCH_NORMS) and layer.track_running_stats:
                 _choose_norm(layer)
                 layer.register_load_state_dict_post_hook(_choose_norm)
                 layer.register_forward_pre_hook(_normalize_groups)
@@ -56,7 +56,7 @@ class Foreign(nn.Module):
     def train(self, mode: bool = True) -> Self:
         super().train(mode and self.has_dropout and any(weight.requires_grad for weight in self.parameters()))
         for module in self.modules():
-            if isinstance(module, _BatchNorm):
+            if isinstance(module, _BATCH_NORMS):
                 module.eval()
         return self
 

@@ -103,18 +103,17 @@ class ObservationEncoder(nn.Module):
         return _joined([space.features(arrays[name]) for name, space in self.vectors.items()])
 
     def join(self, inputs: Inputs) -> Tensor:
-        networks: Any = self._modules
         features = []
         for number, images in enumerate(inputs.images):
             if self.training and self.shifts[number]:  # all frames of a sample move together
                 stacked = images.reshape(images.shape[0], -1, *images.shape[-2:])
                 images = random_shift(stacked, self.shifts[number]).reshape(images.shape)
             text = [inputs.text.flatten(0, -2)] if self.conditioned and inputs.text is not None else []
-            encoded = networks[str(number)](images.flatten(0, -4), *text).float()
+            encoded = getattr(self, str(number))(images.flatten(0, -4), *text).float()
             features.append(encoded if images.ndim == 4 else encoded.unflatten(0, images.shape[:-3]))
         rest = (inputs.vector, None if self.conditioned else inputs.text)
         if (vector := _joined([part for part in rest if part is not None])) is not None:
-            network = networks.get(str(len(inputs.images)))
+            network = getattr(self, str(len(inputs.images)), None)
             features.append(vector if network is None else network(vector))
         return features[0] if len(features) == 1 else torch.cat(features, -1)
 

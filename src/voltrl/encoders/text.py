@@ -122,6 +122,8 @@ class Sentences(TextEncoder):
         self._tokenizer.enable_truncation(_MOST_TOKENS)
         vars(self)["_model"] = model.eval().requires_grad_(False)
         self.size = model.pooling.size
+        self.register_state_dict_post_hook(Sentences._save_weights)
+        self.register_load_state_dict_pre_hook(Sentences._load_weights)
 
     def embed_text(self, text: str) -> Tensor:
         with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -133,11 +135,11 @@ class Sentences(TextEncoder):
             model, self.description = vars(self)["_model"], {**self.description, "pooling": pooling}
             model.pooling = Pooling(model.config.hidden_size, **pooling)
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination.update(vars(self)["_model"].state_dict(prefix=prefix))
+    def _save_weights(self, state_dict: dict[str, Tensor], prefix: str, _: Any) -> None:
+        state_dict.update(vars(self)["_model"].state_dict(prefix=prefix))
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
-        own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+    def _load_weights(self, state_dict: dict[str, Tensor], prefix: str, *others: Any) -> None:
+        own = {key.removeprefix(prefix): state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
         missing, unexpected = vars(self)["_model"].load_state_dict(own, strict=False)
         others[2].extend(prefix + key for key in missing)
         others[3].extend(prefix + key for key in unexpected)

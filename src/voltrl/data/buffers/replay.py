@@ -1,7 +1,6 @@
 """The replay buffer of off-policy learning."""
 
 import tempfile
-import warnings
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -55,9 +54,9 @@ def row_bytes(spec: Spec, blank_state: Rows | None = None) -> int:
 
 
 class Replay:
-    """A ring of `capacity` rows in TorchRL's storage, sampled as step records.
+    """A ring of `capacity` rows, sampled as step records.
 
-    Its tensors are read and written directly. A `ReplayBuffer` around them would cost a tenth of a small update.
+    Its tensors are read and written directly. TorchRL's `ReplayBuffer` would cost a tenth of a small update.
 
     Args:
         window: The shape of a sample. Batches are `[B, T]` with a `mask`, or `[B]` single steps if this is None.
@@ -80,7 +79,6 @@ class Replay:
         self._sampler = WindowSampler(capacity, window or Window(), first_row)
         self.device = torch.device(device)
         self._directory = directory
-        self._storages: list[Any] = []
         self._columns: dict[str, Tree] = {}
         self.last_rows: dict[int, int] = {}
         """The number of each environment's latest row."""
@@ -228,19 +226,13 @@ class Replay:
 
     def _allocate(self, row: TensorDict) -> None:
         """Add columns with the shapes and types of this row. They are zero in the rows that are there already."""
-        with warnings.catch_warnings():  # TorchRL is imported this late so that a run without a replay does without it
-            warnings.filterwarnings("ignore", "failed to set start method")  # workers have already chosen theirs
-            from torchrl.data import LazyMemmapStorage, LazyTensorStorage
-
         if self._directory is None:
-            storage = LazyTensorStorage(self.capacity, device=self.device)
+            storage: TensorDict = torch.empty_like(row.to(self.device).expand(self.capacity))
         else:
-            storage = LazyMemmapStorage(self.capacity, scratch_dir=tempfile.mkdtemp(dir=self._directory))
-        storage.set(0, row)
-        columns = map_tree(lambda column: column.as_subclass(torch.Tensor), storage._storage.to_dict())
+            storage = row.cpu().expand(self.capacity).memmap_like(tempfile.mkdtemp(dir=self._directory))
+        columns = map_tree(lambda column: column.as_subclass(torch.Tensor), storage.to_dict())
         map_tree(lambda column: column[: len(self)].zero_(), columns)
         self._columns |= columns
-        self._storages.append(storage)
 
     def _take(self, slots: np.ndarray, columns: Tree) -> Tree:
         flat = self._send(slots.ravel())
