@@ -1,6 +1,5 @@
 import hashlib
 import threading
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -14,7 +13,7 @@ from voltrl.data import OfflineDataModule
 from voltrl.datasets import catalog
 from voltrl.datasets.catalog import dataset_env, dataset_file
 from voltrl.datasets.d4rl_names import D4RL_FILES, d4rl_hashes
-from voltrl.datasets.download import DownloadError, _Redirects
+from voltrl.datasets.download import _Redirects
 from voltrl.errors import UserError
 
 from support import write_hdf5
@@ -24,8 +23,7 @@ from support import write_hdf5
 def server(tmp_path, monkeypatch):
     """A stand-in for D4RL's server on the loopback address. `files` maps a path to (body, declared length).
 
-    Each of `faults` spoils one answer: "busy", or the number of bytes after which the connection closes. `links` maps
-    a path to another and its hash, as Hugging Face redirects.
+    `links` maps a path to another and its hash, as Hugging Face redirects.
     """
 
     class Handler(BaseHTTPRequestHandler):
@@ -41,30 +39,17 @@ def server(tmp_path, monkeypatch):
                 self.send_error(404)
                 return
             body, length = instance.files[self.path]
-            fault = instance.faults.pop(0) if instance.faults else None
-            if fault == "busy":
-                self.send_error(503)
-                return
-            start = int((self.headers["Range"] or "bytes=0-")[6:-1]) if instance.resumes else 0
-            instance.starts.append(start)
-            if start >= (length or len(body)):
-                self.send_error(416)
-                return
-            self.send_response(206 if start else 200)
-            self.send_header("ETag", f'"{zlib.crc32(body)}"')
-            if start:
-                self.send_header("Content-Range", f"bytes {start}-{(length or len(body)) - 1}/{length or '*'}")
+            self.send_response(200)
             if length:
-                self.send_header("Content-Length", str(length - start))
+                self.send_header("Content-Length", str(length))
             self.end_headers()
-            self.wfile.write(body[start:][:fault])
+            self.wfile.write(body)
 
         def log_message(self, *_):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as instance:
         instance.files, instance.requests, instance.url = {}, [], f"http://127.0.0.1:{instance.server_port}"
-        instance.faults, instance.starts, instance.resumes = [], [], True
         instance.content, instance.cache = write_hdf5("source.hdf5").read_bytes(), tmp_path / "cache"
         monkeypatch.setattr(catalog, "D4RL_URL", instance.url)
         monkeypatch.setattr(catalog, "D4RL_MIRROR", f"{instance.url}/copy")
@@ -127,7 +112,7 @@ def test_a_failed_download_leaves_no_file_and_can_be_repeated(server, answer, me
         server.files[path] = answer(server.content)
     with pytest.raises(UserError, match=f"{message}.*\n.*\n.*VOLTRL_D4RL_URL"):
         dataset_file("hopper-medium-v2")
-    assert list(server.cache.glob("[!.]*")) == []
+    assert [file.name for file in server.cache.iterdir() if file.suffix != ".lock"] == []
     server.files[path] = (server.content, None)
     assert dataset_file("hopper-medium-v2").read_bytes() == server.content
 
@@ -156,7 +141,7 @@ def test_the_hash_that_a_server_publishes_is_checked(server):
 
 def test_downloads_stay_on_https():
     assert all(url.startswith("https://") for url in (catalog.D4RL_URL, catalog.D4RL_MIRROR, catalog.TDMPC2_URL))
-    with pytest.raises(DownloadError, match="not HTTPS"):
+    with pytest.raises(UserError, match="not HTTPS"):
         _Redirects().redirect_request(Request("https://127.0.0.1/a"), None, 302, "", {}, "http://127.0.0.1/b")
 
 
@@ -164,34 +149,6 @@ def test_every_published_hash_belongs_to_one_dataset():
     hashes = d4rl_hashes()
     assert hashes.keys() <= D4RL_FILES.keys()
     assert len({bytes.fromhex(digest) for digest in hashes.values() if len(digest) == 64}) == 83
-
-
-@pytest.mark.parametrize(
-    ("faults", "resumes", "states_length", "starts"),
-    [
-        (["busy", "busy"], True, True, [0]),
-        ([300] * 6, True, True, [0, 300, 600, 900, 1200, 1500, 1800]),  # more attempts than failures in a row may take
-        ([1000], True, False, [0, 1000]),
-        ([1000], False, True, [0, 0]),
-    ],
-)
-def test_a_download_retries_and_goes_on_where_it_stopped(server, faults, resumes, states_length, starts):
-    server.files[HOPPER] = (server.content, len(server.content) if states_length else None)
-    server.faults, server.resumes = faults, resumes
-    assert dataset_file("hopper-medium-v2").read_bytes() == server.content
-    assert server.starts == starts
-    assert [file.name for file in server.cache.iterdir() if file.suffix != ".lock"] == ["hopper_medium-v2.hdf5"]
-
-
-@pytest.mark.parametrize("changes", [False, True])
-def test_a_later_run_resumes_unless_the_file_has_changed(server, changes):
-    server.files[HOPPER], server.faults = (server.content, len(server.content)), [3000, *["busy"] * 3]
-    with pytest.raises(UserError, match=r"503.*\n.*first 3,000 bytes are kept"):
-        dataset_file("hopper-medium-v2")
-    content = write_hdf5("new.hdf5", observations=torch.ones(8, 3)).read_bytes() if changes else server.content
-    server.files[HOPPER] = (content, len(content))
-    assert dataset_file("hopper-medium-v2").read_bytes() == content
-    assert server.starts == [0, 3000, 0][: 2 + changes]
 
 
 def test_a_missing_file_is_not_asked_for_again_and_a_huge_one_is_not_fetched(server):

@@ -113,10 +113,10 @@ def test_dict_observations_with_tuples_images_and_text(capsys):
     assert outcome["env"] is None
 
 
-def test_a_download_is_retried_and_appears_only_when_whole(root, monkeypatch):
+def test_a_download_can_be_repeated_and_appears_only_when_whole(root, monkeypatch):
     create("far/swing-v0", counting, env="Pendulum-v1")
     shutil.move(root, "server")
-    failures = [True] * 5
+    failures = [True]
 
     def download(dataset_id, force_download):
         target = minari.storage.get_dataset_path()

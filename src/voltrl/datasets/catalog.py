@@ -10,11 +10,11 @@ from filelock import FileLock
 from voltrl.core.env_config import EnvConfig
 from voltrl.datasets.containers import open_arrays
 from voltrl.datasets.d4rl_names import D4RL_FILES, adroit_env, d4rl_env, d4rl_hashes
-from voltrl.datasets.download import download
+from voltrl.datasets.download import download, download_minari
 from voltrl.datasets.folders import d4rl_folder, data_folder, minari_folder
 from voltrl.datasets.formats import header, lerobot_meta, minari, robomimic, tdmpc2
 from voltrl.datasets.formats.recognition import files_of
-from voltrl.datasets.minari_hub import download_minari, is_minari_id
+from voltrl.datasets.minari_hub import is_minari_id
 from voltrl.envs.task_sets import tasks_of
 from voltrl.errors import did_you_mean, require
 from voltrl.paths import user_path
