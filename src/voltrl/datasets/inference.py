@@ -46,7 +46,7 @@ def infer_spec(episodes: Episodes, reading: Reading) -> tuple[Spec, list[str]]:
 
 def require_action_settings(action: Action, reading: Reading, whose: str) -> None:
     """Refuse a `data.actions` or `data.action_bounds` that contradicts a known space."""
-    kind = reading.actions
+    kind, known = reading.actions, f"{action}, continuous" if isinstance(action, Box) else action
     require(
         reading.action_bounds is None
         or (isinstance(action, Box) and np.allclose(reading.bounds(action.size) or (), (action.low, action.high))),
@@ -54,8 +54,8 @@ def require_action_settings(action: Action, reading: Reading, whose: str) -> Non
     )
     require(
         kind is None or not (action.continuous if kind == "discrete" else action.choices),
-        f"data.actions={kind} contradicts the actions that {whose}: {action}"
-        f"{', continuous' * isinstance(action, Box)}.\nLeave it out. It is for data whose action space is unknown.",
+        f"data.actions={kind} contradicts the actions that {whose}: {known}.\n"
+        "Leave it out. It is for data whose action space is unknown.",
     )
 
 

@@ -75,11 +75,10 @@ def choose(
         if found:
             choice.keys[role] = found[0]
         elif role in _REQUIRED and (role != "rewards" or role not in given):
-            zeros = " For cloning or imitation, +data.columns.rewards=null reads them as 0." * (role == "rewards")
-            raise UserError(
-                f"{file} lacks {role}: it has {_listing(arrays)}.\n"
-                f"Name their array with +data.columns.{role}=KEY.{zeros}"
-            )
+            advice = f"Name their array with +data.columns.{role}=KEY."
+            if role == "rewards":
+                advice += " For cloning or imitation, +data.columns.rewards=null reads them as 0."
+            raise UserError(f"{file} lacks {role}: it has {_listing(arrays)}.\n{advice}")
     if "rewards" not in choice.keys:
         choice.notes.append("Every reward is read as 0.")
     return choice

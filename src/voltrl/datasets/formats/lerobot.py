@@ -211,7 +211,10 @@ class _Reader:
     def _pieces(self, path: Path, episodes: list[Episode]) -> Iterator[tuple[Episode, Any, bool]]:
         """Yield runs of rows that belong to one episode, and whether they end it. Unlisted episodes are skipped."""
         columns = [key for key in self.features if key not in self.cameras] + ["episode_index", "frame_index"]
-        columns += ["timestamp"] * bool(self.cameras) + ["task_index"] * (self.tasks is not None)
+        if self.cameras:
+            columns.append("timestamp")
+        if self.tasks is not None:
+            columns.append("task_index")
         size = min(1 << 14, max(1, source.BLOCK_BYTES // max(1, self.row_bytes)))
         wanted, done = {episode.number: episode for episode in episodes}, {episode.number: 0 for episode in episodes}
         unfinished = None

@@ -113,10 +113,10 @@ class Meta:
             with reporting_damage(path := self._file(name), *_MALFORMED):
                 episodes += [self._episode(row, cameras) for row in _rows(path)]
         count, declared = len({episode.number for episode in episodes}), self._info.get("total_episodes")
+        require(count == len(episodes), f"{self.root / 'meta'} lists an episode twice. Get the dataset again.")
         require(
-            count == len(episodes) and declared in (None, count),
-            f"{self.root / INFO} declares {declared!r} episodes, and meta lists {len(episodes)}"
-            f"{', some of them twice' * (count < len(episodes))}.\n"
+            declared in (None, count),
+            f"{self.root / INFO} declares {declared!r} episodes, and meta lists {count}.\n"
             "Get the dataset again. If you recorded it, call its finalize() before the program ends.",
         )
         return sorted((episode for episode in episodes if episode.length > 0), key=lambda episode: episode.number)

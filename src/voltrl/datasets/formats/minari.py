@@ -90,7 +90,7 @@ def read(folder: Path, reading: Reading) -> Source:
         blocks,
         spec=narrowed(spec, keys),
         env=env,
-        choices=f"{keys}{' with text' * spec.has_text}{' with masks' * spec.has_mask}",
+        choices=f"{keys} {spec.has_text} {spec.has_mask}",
         has_terminals=True,
         notes=unused_role_notes(reading.columns, "observations"),
     )
