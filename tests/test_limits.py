@@ -110,7 +110,10 @@ def test_a_checkpoint_cannot_ask_for_more_than_fits(monkeypatch):
         voltrl.load_policy("large.ckpt")
 
 
-@pytest.mark.parametrize(("storage", "message"), [("memory", "of RAM is free"), ("disk", "`ulimit -v` leaves")])
+@pytest.mark.parametrize(
+    ("storage", "message"),
+    [("memory", "of RAM is free"), pytest.param("disk", "`ulimit -v` leaves", marks=pytest.mark.slow)],
+)
 def test_ulimit_counts(storage, message):
     limit = psutil.Process().memory_info().vms + 2 * 10**9
     words = tiny(*POINT, f"data.capacity={limit // 25}", f"data.storage={storage}")

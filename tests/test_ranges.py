@@ -86,6 +86,7 @@ class OwnReplay(ReplayDataModule):
         (lambda: ReplayDataModule("Pendulum-v1", storage="ram"), "data.storage is memory or disk or device, not ram"),
         (lambda: RolloutDataModule("Pendulum-v1", batch_size=0), "data.batch_size must be greater than 0"),
         (lambda: DreamerDataModule("Pendulum-v1", length=0), "data.length must be at least 2"),
+        (lambda: EnvConfig("Pendulum-v1", frame_stack=257), "env.frame_stack=257 is above the limit"),
         (lambda: Evaluation(episodes=0), "callbacks.evaluation.episodes must be greater than 0"),
     ],
 )

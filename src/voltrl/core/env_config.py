@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 from voltrl.errors import UserError, require
 from voltrl.limits import ImageSize, Limit, NonNegativeInt, PositiveInt
+from voltrl.system.arguments import check_arguments
 from voltrl.system.console import say
 from voltrl.system.threads import keeping_thread_count
 
@@ -66,6 +67,9 @@ class EnvConfig:
     action_masks: bool | None = None
     autoreset_mode: Literal["NEXT_STEP", "SAME_STEP", "DISABLED"] | None = None
     final_obs: Literal["previous"] | None = None
+
+    def __post_init__(self) -> None:
+        check_arguments(self, "env.")
 
     @classmethod
     def of(cls, env: AnyEnv) -> EnvConfig:

@@ -17,8 +17,7 @@ from voltrl.envs.spaces import action_space
 from voltrl.envs.suites import robotics
 from voltrl.envs.suites.defaults import action_repeat, in_actions, is_atari, registered_time_limit, suite_of
 from voltrl.envs.suites.procgen_levels import is_procgen
-from voltrl.errors import UserError, did_you_mean, require, require_not_negative, require_positive
-from voltrl.limits import require_sizes
+from voltrl.errors import UserError, did_you_mean, require
 from voltrl.system.console import say_once
 from voltrl.system.extras import install_extra
 from voltrl.system.imports import import_named, load_class
@@ -27,11 +26,6 @@ _REGISTER = "Register the environment, and set env.id=my_module:MyEnv-v0."
 
 
 def check_settings(config: EnvConfig) -> None:
-    require_positive(**{"env.max_episode_steps": config.max_episode_steps})
-    require_not_negative(**{"env.workers": config.workers or 0})
-    sizes = {key: getattr(config, key) for key in ("action_repeat", "image_size", "frame_stack")}
-    require_sizes("env", **sizes, workers=config.workers or None)
-    require(config.obs in (None, "state", "pixels", "both"), f"env.obs is state, pixels or both, not {config.obs}.")
     for key in () if is_procgen(config) else ("num_levels", "start_level", "difficulty"):
         require(getattr(config, key) is None, f"env.{key} is for Procgen, and not for {config.id}. Set it to null.")
 

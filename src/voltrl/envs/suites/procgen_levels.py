@@ -51,10 +51,6 @@ def levels_of(config: EnvConfig) -> Levels:
         f"Procgen's levels are numbered from 0 to {LEVELS - 1:,}, and env.start_level={start} with "
         f"env.num_levels={size} goes outside them or leaves none unseen.",
     )
-    require(
-        config.difficulty in (None, "easy", "hard", "extreme", "memory"),
-        f"Procgen has no env.difficulty={config.difficulty}. Choose easy, hard, extreme or memory.",
-    )
     require(size or not start, "env.num_levels=0 plays all levels, so env.start_level has no effect. Leave it out.")
     return Levels(game, config.difficulty or "easy", start, size)
 
