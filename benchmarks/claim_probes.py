@@ -13,7 +13,7 @@ from voltrl.core import EnvConfig
 from voltrl.core.seeding import seed_generators
 from voltrl.envs import make_envs
 from voltrl.evaluation import evaluate
-from voltrl.evaluation.summary import splits_of
+from voltrl.evaluation.result import splits_of
 
 
 def trained_on(checkpoint: Path) -> EnvConfig:

@@ -26,8 +26,7 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler
 from voltrl.cli.config.build import quieten_libraries
 from voltrl.core import Box, Spec
 from voltrl.data import OfflineDataModule, Window
-from voltrl.data.buffers.episode_sampler import EpisodeSampler
-from voltrl.data.buffers.prefetch import Prefetcher
+from voltrl.data.buffers.episode_sampler import EpisodeSampler, Prefetcher
 from voltrl.data.buffers.replay import Replay, blank_rows
 
 OBSERVATIONS, ACTIONS, LENGTH, BATCH, WINDOW = 24, 6, 500, 256, Window(4)

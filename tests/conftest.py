@@ -4,12 +4,13 @@ import os
 from pathlib import Path
 
 import pytest
-import shortcuts
 import torch
 from hypothesis import settings
 
 from voltrl.cli.config.build import quieten_libraries
 from voltrl.cli.run import fit, launch, outputs
+
+import shortcuts
 
 FOLDERS = (
     *("VOLTRL_DATA_DIR", "VOLTRL_CACHE_DIR", "D4RL_DATASET_DIR", "MINARI_DATASETS_PATH", "XDG_STATE_HOME"),

@@ -13,6 +13,7 @@ from voltrl.cli.main import run
 from voltrl.data import OfflineDataModule, ReplayDataModule
 from voltrl.system.tree import leaves
 
+import toy_envs  # noqa: F401  the files name it, and may because it has been run
 from support import ROOT, last_checkpoint, metrics, replay_rows, report_table, result, tiny, train
 
 FROZEN = ROOT / "tests" / "frozen"

@@ -9,8 +9,8 @@ import pytest
 
 from voltrl.errors import UserError
 from voltrl.report import write_report
-from voltrl.report.metric import RETURN, Metric
 from voltrl.report.published import read_published
+from voltrl.report.runs import RETURN, Metric
 
 from support import write_run
 

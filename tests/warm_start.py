@@ -7,11 +7,12 @@ from voltrl.cli.run.allocator import lasting_imports
 
 with lasting_imports():
     import pytest
-    import shortcuts
 
     import voltrl.algorithms
     from voltrl.cli.run.job_server import SHARED_MODULES
     from voltrl.system.source import source_of
+
+    import shortcuts
 
     ALGORITHMS = [module.name for module in pkgutil.iter_modules(voltrl.algorithms.__path__, "voltrl.algorithms.")]
     for name in (*SHARED_MODULES, *ALGORITHMS, "torch._dynamo", "torchrl.data", "voltrl.envs.shard", "support"):

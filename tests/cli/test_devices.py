@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from jobs import Job, is_running, wait_for
 from pytorch_lightning.plugins import TorchCheckpointIO
 
 from voltrl.cli.main import run
@@ -20,6 +19,7 @@ from voltrl.cli.run.launch import RankError, started_ranks
 from voltrl.data import OfflineDataModule
 from voltrl.errors import UserError
 
+from jobs import Job, is_running, wait_for
 from support import (
     POINT,
     assert_same_run,

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from jobs import Job, wait_for
 
 from voltrl.checkpoint.format import read_checkpoint
 from voltrl.cli.main import run
 from voltrl.errors import UserError
 
+from jobs import Job, wait_for
 from support import (
     POINT,
     assert_same_run,

@@ -8,8 +8,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from voltrl.data import OfflineDataModule, Window
-from voltrl.data.buffers.episode_sampler import EpisodeSampler
-from voltrl.data.buffers.prefetch import Prefetcher
+from voltrl.data.buffers.episode_sampler import EpisodeSampler, Prefetcher
 from voltrl.data.buffers.replay import Replay
 from voltrl.errors import UserError
 

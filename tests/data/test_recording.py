@@ -7,7 +7,7 @@ import pytest
 
 from voltrl.core import Box, EnvConfig, Spec
 from voltrl.data import OfflineDataModule
-from voltrl.datasets.recording import check_action_repeat
+from voltrl.datasets.compatibility import check_action_repeat
 from voltrl.datasets.settings import Reading
 from voltrl.errors import UserError
 

@@ -10,7 +10,7 @@ from voltrl.envs import VectorEnv, env_spec, make_envs
 from voltrl.envs.suites.dmc import EXTRA_TASKS, suite
 from voltrl.envs.task_sets import tasks_of
 from voltrl.evaluation import evaluate
-from voltrl.evaluation.summary import summarize
+from voltrl.evaluation.result import summarize
 
 FIRST = np.array([0])
 

@@ -12,7 +12,6 @@ import psutil
 import pytest
 import pytorch_lightning as pl
 import torch
-from jobs import Job, is_running, wait_for
 
 from voltrl.cli.main import run
 from voltrl.core import EnvConfig
@@ -20,6 +19,7 @@ from voltrl.envs import make_envs
 from voltrl.envs.shard import WorkerError
 from voltrl.errors import UserError
 
+from jobs import Job, is_running, wait_for
 from support import assert_same_run, differences, last_checkpoint, result, shell, tiny, train, train_until
 
 FRAGILE = ("experiment=sac", "env.id=user_envs:Fragile-v0", "data.num_envs=2")

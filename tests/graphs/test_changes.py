@@ -21,7 +21,7 @@ from pytorch_lightning.callbacks import LambdaCallback, LearningRateMonitor
 from torch.nn import functional as F
 
 from voltrl import callbacks
-from voltrl.checkpoint.from_1_graphs import upgrade
+from voltrl.checkpoint.migrations import upgrade
 from voltrl.errors import UserError
 from voltrl.graphs.function import GraphedFunction
 from voltrl.training.observers import only_observes
@@ -262,7 +262,8 @@ def test_a_function_that_reads_the_clock_counts_or_holds_a_file_is_eager(capsys)
 
 def test_a_compiled_run_of_format_1_keeps_its_decision_and_records_afresh():
     old = {"varying": ["beta"], "graphs": [str(number) for number in range(12)], "has_given_up": False}
-    upgrade(checkpoint := {"voltrl": {"compilation": {"update": old, "policy": old, "pays": True}}})
+    header = {"format": 1, "algorithm": "own.Own", "arguments": {}, "spec": {}, "policy": {}}
+    upgrade(checkpoint := {"voltrl": header | {"compilation": {"update": old, "policy": old, "pays": True}}})
     model, _ = fit(plain, "auto", options={"max_steps": 1})
     assert not model.is_compiled
     model.compilation.load_state_dict(checkpoint["voltrl"]["compilation"])

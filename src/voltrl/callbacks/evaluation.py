@@ -18,7 +18,7 @@ from voltrl.envs.scores import reference_returns
 from voltrl.envs.task_sets import tasks_of
 from voltrl.errors import require
 from voltrl.evaluation.playing import MAX_LENGTH, EpisodeResult, evaluate, fresh_seed
-from voltrl.evaluation.summary import splits_of, summarize_splits
+from voltrl.evaluation.result import splits_of, summarize_splits
 from voltrl.limits import EvaluationEpisodes, NumEnvs, PositiveInt
 from voltrl.system import distributed
 from voltrl.system.arguments import check_arguments

@@ -4,10 +4,8 @@ Format 1 grew without a new number, so its oldest files are recognised by the ke
 torch, because a report upgrades each `config.yaml`.
 """
 
-import importlib
 import json
 import math
-import pkgutil
 import re
 import shlex
 from collections.abc import Callable, Collection
@@ -39,14 +37,14 @@ def upgrade(checkpoint: Node) -> None:
     header = checkpoint.get("voltrl", {})
     if header.get("format") != 1:
         return
-    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        if module.name.startswith("from_1_"):
-            importlib.import_module(f"{__package__}.{module.name}").upgrade(checkpoint)
     header["format"], header["algorithm"] = 2, _class_path(header["algorithm"])
     _rename_trace(header["arguments"])
     header["arguments"] = _defaults_of(header["algorithm"]) | header["arguments"]
     header.setdefault("optimizers", {})
     header["spec"] = _with_reading(header["spec"], header["arguments"])
+    if (compilation := header.get("compilation")) is not None:  # it keeps its decision, and records its graphs afresh
+        fresh = {name: {"graphs": [], "debt": 0, "was_in_vain": False} for name in ("update", "policy")}
+        compilation.update(fresh, backend="inductor")
     weights = checkpoint.get("state_dict", {})
     _upgrade_encoders(header.get("networks") or {}, weights, header["policy"])
     match header["spec"]:

@@ -47,7 +47,7 @@ def run(arguments: Sequence[str]) -> None:
         f"There is no command {command}.{did_you_mean(command, COMMANDS)} The commands are {', '.join(COMMANDS)}.",
     )
     if {"-h", "--help"} & set(rest):
-        from voltrl.cli.commands.help import show_settings
+        from voltrl.cli.config.meanings import show_settings
 
         others = [word for word in rest if word not in ("-h", "--help", "-m", "--multirun")]
         run_with_config(command, others, lambda config, _: show_settings(command, COMMANDS[command], config))

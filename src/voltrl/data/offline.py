@@ -16,14 +16,13 @@ from voltrl.core import Algorithm, DataModule, EnvConfig, Spec
 from voltrl.core.env_config import AnyEnv
 from voltrl.core.record import Window
 from voltrl.core.seeding import derive_seed
-from voltrl.data.buffers.episode_sampler import EpisodeSampler
-from voltrl.data.buffers.prefetch import Prefetcher
+from voltrl.data.buffers.episode_sampler import EpisodeSampler, Prefetcher
 from voltrl.data.generated import find_or_generate
 from voltrl.datasets.catalog import dataset_env, is_generated
+from voltrl.datasets.compatibility import RewardComparison
 from voltrl.datasets.episodes import Episodes, step_bytes
-from voltrl.datasets.inference import infer_spec, require_action_settings
+from voltrl.datasets.inferred_spaces import infer_spec, require_action_settings
 from voltrl.datasets.pipeline import Dataset, load, members, name_of
-from voltrl.datasets.recording import RewardComparison
 from voltrl.datasets.settings import ActionKind, ActionUnits, Bounds, Columns, Reading, Select, Storage, Terminals
 from voltrl.envs import env_spec
 from voltrl.errors import UserError, require

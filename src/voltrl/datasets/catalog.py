@@ -13,8 +13,8 @@ from voltrl.datasets.d4rl_names import D4RL_FILES, adroit_env, d4rl_env, d4rl_ha
 from voltrl.datasets.download import download, download_minari
 from voltrl.datasets.folders import d4rl_folder, data_folder, minari_folder
 from voltrl.datasets.formats import header, lerobot_meta, minari, robomimic, tdmpc2
+from voltrl.datasets.formats.minari import is_minari_id
 from voltrl.datasets.formats.recognition import files_of
-from voltrl.datasets.minari_hub import is_minari_id
 from voltrl.envs.task_sets import tasks_of
 from voltrl.errors import did_you_mean, require
 from voltrl.paths import user_path

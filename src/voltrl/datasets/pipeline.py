@@ -4,28 +4,30 @@ It finds the files, recognises their format, converts them, decides how each epi
 """
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from voltrl.core.env_config import EnvConfig
+from voltrl.core.seeding import derive_seed
 from voltrl.core.spec import Spec
 from voltrl.datasets.cache import Store
-from voltrl.datasets.compatibility import fit_to_spec
+from voltrl.datasets.compatibility import check_action_repeat, fit_to_spec
 from voltrl.datasets.conversion import convert, size_of, source_of
 from voltrl.datasets.d4rl_names import d4rl_name
 from voltrl.datasets.episode_ends import resolve_episode_ends
-from voltrl.datasets.episodes import Episodes
+from voltrl.datasets.episodes import CHUNK_BYTES, PER_EPISODE, PER_STEP, Episodes, step_bytes
 from voltrl.datasets.formats.joining import join
 from voltrl.datasets.formats.recognition import files_of, read_content, read_path
 from voltrl.datasets.formats.source import Source
-from voltrl.datasets.inference import infer_spec, require_action_settings
+from voltrl.datasets.inferred_spaces import infer_spec, require_action_settings
 from voltrl.datasets.observations import join_state_keys
-from voltrl.datasets.recording import check_action_repeat
-from voltrl.datasets.selection import select_episodes
-from voltrl.datasets.settings import Reading
+from voltrl.datasets.settings import Reading, Select
 from voltrl.errors import require
+from voltrl.system.tree import Tree
 
 LARGE_BYTES = 256_000_000  # A larger dataset is kept on disk, unless `storage` says otherwise.
 
@@ -151,3 +153,32 @@ def _are_normalized(sources: Sequence[Source], reading: Reading, spec: Spec | No
         "If they do agree, say which with data.action_units=env or data.action_units=normalized.",
     )
     return True if kinds == {True} else False if all(source.spec for source in sources) else None
+
+
+def select_episodes(episodes: Episodes, count: int, how: Select, seed: int, name: str) -> Episodes:
+    """Keep `count` episodes, in their original order: the first, random ones, or those with the highest returns."""
+    total = len(episodes.lengths)
+    require(count <= total, f"data.num_episodes={count}, and {name} has only {total:,} episodes. Lower it.")
+    episodes = episodes.noting(f"{count:,} of {total:,} episodes are kept: {_WORDS[how]}.")
+    if how == "first" or count == total:
+        return episodes.part(0, count).kept_in(episodes.store.after(f"first {count}"))
+    if how == "best":
+        chosen, store = np.argsort(-episodes.returns, kind="stable")[:count], episodes.store.after(f"best {count}")
+    else:
+        chosen = np.random.default_rng(derive_seed(seed, "selection")).permutation(total)[:count]
+        store = episodes.store.after(f"random {count} with seed {seed}")
+    chosen = np.sort(chosen)
+    lengths, size = episodes.lengths[chosen], step_bytes(episodes.take(PER_STEP, slice(0)))
+    ends = np.cumsum(lengths)
+    shifts, steps, at_once = episodes.last_steps[chosen] + 1 - ends, int(ends[-1]), max(1, CHUNK_BYTES // size)
+
+    def produce() -> Iterator[dict[str, Tree]]:
+        for start in range(0, steps, at_once):
+            rows = np.arange(start, min(start + at_once, steps))
+            yield episodes.take(PER_STEP, rows + shifts[np.searchsorted(ends, rows, "right")])
+
+    arrays = store.keep("selected", produce, steps * size, f"the selection from {name}")
+    return replace(episodes, **arrays, **episodes.take(PER_EPISODE, chosen)).kept_in(store)
+
+
+_WORDS = {"first": "the first", "random": "at random, by the seed", "best": "those with the highest returns"}

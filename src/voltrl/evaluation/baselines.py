@@ -29,8 +29,7 @@ from voltrl.envs.suites.defaults import suite_of
 from voltrl.envs.task_sets import task_names, tasks_of
 from voltrl.errors import UserError
 from voltrl.evaluation.playing import evaluate
-from voltrl.evaluation.result import versions
-from voltrl.evaluation.summary import splits_of, summarize
+from voltrl.evaluation.result import splits_of, summarize, versions
 from voltrl.limits import parse_json
 from voltrl.system.console import say
 from voltrl.system.files import write_file

@@ -1,18 +1,18 @@
-"""Sorting runs into tasks, and into methods: runs whose settings differ only in the seed and the task."""
+"""Runs are sorted into tasks and methods by their settings and their code. The user can rename and order those."""
 
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import PurePath
 from statistics import fmean
 from typing import Any
 
-from voltrl.errors import did_you_mean_setting, require
+from voltrl.errors import did_you_mean, did_you_mean_setting, require
+from voltrl.identity import UNRECORDED, Identity
 from voltrl.report.runs import Run
-from voltrl.report.versions import code_versions, difference_of
 
 _TASK = ("env.kwargs.*", "env.max_episode_steps", "env.num_levels", "env.start_level", "env.difficulty", "env.tasks")
 _NEVER = (
@@ -212,3 +212,63 @@ def _split(runs: list[Run], key: Callable[..., Hashable]) -> dict[Any, list[Run]
     for run in runs:
         parts[key(run)].append(run)
     return parts
+
+
+def code_versions(runs: list[Run]) -> dict[str, str]:
+    """Name each run's version. Runs share one if no file differs between them, although each task may add its own."""
+    versions: dict[str, Identity] = {}
+    names = {}
+    for run in runs:
+        if (own := run.identity) is None:
+            names[run.name] = UNRECORDED
+            continue
+        alike = (name for name, other in versions.items() if own.earlier == other.earlier and not _edited(own, other))
+        names[run.name] = name = next(alike, "+".join([*own.earlier, own.version]))
+        versions[name] = Identity([], versions.get(name, own).parts | own.parts, earlier=own.earlier)
+    return names
+
+
+def difference_of(runs: list[Run]) -> str:
+    """Return the rest of a sentence about runs of several versions."""
+    known = list({run.identity.version: run.identity for run in runs if run.identity}.values())
+    if files := sorted({name for first in known for second in known for name in _edited(first, second)}):
+        return f"differ in {', '.join(files[:5])}{' and more' if len(files) > 5 else ''}"
+    return "include some whose code changed while they ran, or was not recorded"
+
+
+def _edited(first: Identity, second: Identity) -> list[str]:
+    """A callback's settings are left out, because a label shows those."""
+    shared = [name for name in first.parts.keys() & second.parts.keys() if not name.startswith("callbacks.")]
+    return [name for name in shared if first.parts[name] != second.parts[name]]
+
+
+def named_and_ordered(groups: list[Group], labels: Mapping[str, str], order: Sequence[str]) -> list[Group]:
+    """An experiment's name stands for all of its variants. What `order` leaves out follows, by the alphabet."""
+    methods = {group.method: str(group.runs[0].settings["experiment"]) for group in groups}
+    titles = {group.title: group.task for group in groups}
+    known = list(dict.fromkeys([*methods, *methods.values(), *titles, *titles.values()]))
+    for key, names, choices in (("labels", labels, known), ("order", order, [*known, *labels.values()])):
+        for name in names:
+            require(
+                name in choices,
+                f"{key}= has {name}, which is no method or task of these runs.{did_you_mean(name, choices)}\n"
+                f"The methods are: {'; '.join(sorted(methods))}.\nThe tasks are: {'; '.join(titles)}.",
+            )
+    new_methods = {
+        method: labels.get(method, labels.get(experiment, experiment) + method.removeprefix(experiment))
+        for method, experiment in methods.items()
+    }
+    new_titles = {title: labels.get(title, labels.get(task, title)) for title, task in titles.items()}
+    for renamed in (new_methods, new_titles):
+        label, count = Counter(renamed.values()).most_common(1)[0]
+        require(count == 1, f"labels= gives {count} things the name {label}. To pool runs, use ignore=[KEY].")
+
+    def place(*names: str | None) -> tuple[int, str | None]:
+        return next((order.index(name) for name in names if name in order), len(order)), names[0]
+
+    ranked = sorted(methods, key=lambda old: place(old, new_methods[old], methods[old], labels.get(methods[old])))
+    rows = sorted(titles, key=lambda old: place(old, new_titles[old], titles[old]))
+    return [
+        replace(group, method=new_methods[group.method], title=new_titles[group.title], rank=ranked.index(group.method))
+        for group in sorted(groups, key=lambda group: (rows.index(group.title), ranked.index(group.method)))
+    ]

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from voltrl.errors import UserError, require
-from voltrl.report.metric import Metric
+from voltrl.report.runs import Metric
 from voltrl.report.sheets import NUMBER, STEP, SUFFIXES, TASK, Sheet, read_sheet
 from voltrl.report.tables import Score
 

@@ -15,12 +15,10 @@ from voltrl.errors import require
 from voltrl.paths import user_path
 from voltrl.report import tables as tabulating
 from voltrl.report.comparisons import Comparison, compare
-from voltrl.report.groups import Group, group_runs, methods_of
-from voltrl.report.metric import RETURN
-from voltrl.report.naming import named_and_ordered
+from voltrl.report.groups import Group, group_runs, methods_of, named_and_ordered
 from voltrl.report.page import page
 from voltrl.report.published import Curves, PublishedScores, read_published
-from voltrl.report.runs import Run, read_runs
+from voltrl.report.runs import RETURN, Run, read_runs
 from voltrl.report.scores import scores_table
 from voltrl.report.tables import Table
 from voltrl.system.files import write_file
@@ -149,7 +147,7 @@ def _draw(
     import matplotlib
 
     from voltrl.report import figures as drawing
-    from voltrl.report.fonts import fonts_for
+    from voltrl.report.figures import fonts_for
 
     looks = drawing.looks_for([*methods_of(groups), *sorted({name for task in curves.values() for name in task})])
     fonts, notes = fonts_for("".join([*looks, *(group.title for group in groups), groups[0].runs[0].metric.name]))

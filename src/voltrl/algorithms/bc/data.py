@@ -8,8 +8,7 @@ from voltrl.core.env_config import AnyEnv
 from voltrl.core.spec import Spec
 from voltrl.data import Episodes, OfflineDataModule
 from voltrl.data.offline import AUTO
-from voltrl.datasets.pipeline import Dataset
-from voltrl.datasets.selection import select_episodes
+from voltrl.datasets.pipeline import Dataset, select_episodes
 from voltrl.errors import require
 from voltrl.limits import Above, Fraction
 

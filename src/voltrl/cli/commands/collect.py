@@ -20,7 +20,7 @@ from voltrl.core.policy import Policy, RandomPolicy
 from voltrl.data.dataset_writer import record_dataset
 from voltrl.datasets.folders import minari_folder
 from voltrl.datasets.formats import d4rl, minari
-from voltrl.datasets.minari_hub import is_minari_id
+from voltrl.datasets.formats.minari import is_minari_id
 from voltrl.envs import env_spec
 from voltrl.envs.factory import is_gymnasium
 from voltrl.envs.task_sets import tasks_of

@@ -5,6 +5,8 @@ A class describes its arguments under `Args:` in its docstring. Any other key ha
 
 import inspect
 import re
+import shutil
+import textwrap
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -93,3 +95,21 @@ def _as_typed(value: Any) -> str:
     return (
         yaml.safe_dump([value], default_flow_style=True, width=1000).strip()[1:-1].replace(", ", ",").replace(": ", ":")
     )
+
+
+_COLUMN = 40
+
+
+def show_settings(command: str, usage: str, config: Config) -> None:
+    width = max(80, shutil.get_terminal_size((120, 24)).columns)
+    print(f"voltrl {command} {usage}\n\nTo change a setting, add it to the command in the form that is shown here.")
+    for rows in settings_of(command, config).values():
+        print()
+        for key, value, meaning in rows:
+            typed, lines = f"  {key}={value}", textwrap.wrap(meaning.replace("`", ""), width - _COLUMN)
+            first = lines.pop(0) if lines and len(typed) < _COLUMN - 1 else ""
+            print(f"{typed:<{_COLUMN}}{first}".rstrip(), *(" " * _COLUMN + line for line in lines), sep="\n")
+    if command == "train" and not config.get("model"):
+        print(
+            "\nAdd experiment=NAME to see the settings of its model and its data too. `voltrl` lists the experiments."
+        )

@@ -1,6 +1,7 @@
 """This module reads and writes Minari datasets (Younis et al., 2024). It imports `minari` only when one is used."""
 
 import json
+import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -229,3 +230,7 @@ def _storage_with_spaces(folder: Path, facts: dict[str, Any]) -> Any:
     with tempfile.TemporaryDirectory() as empty:  # Minari has no public name for the class of each format
         storage_class = type(MinariStorage.new(empty, *spaces, data_format=facts["data_format"]))
     return storage_class(folder, *spaces, bool(facts.get("jpeg_encoding", True)))
+
+
+def is_minari_id(name: str) -> bool:
+    return re.fullmatch(r"([\w-]+/)*[\w-]+-v\d+", name) is not None
