@@ -57,6 +57,8 @@ WARM_UPDATES, BLOCK = 20, 5
 
 
 class StopAt(pl.Callback):
+    only_observes = True
+
     def on_train_batch_start(self, trainer: pl.Trainer, *_: Any) -> None:
         if trainer.global_step == 5:  # the count goes up after this hook, so it is the sixth update
             os.kill(os.getpid(), signal.SIGTERM)

@@ -16,9 +16,15 @@ _TRAIN = "-m voltrl train experiment=sac run_dir=run +callbacks.stop._target_=sp
 
 
 def stop_at_first_update() -> Any:
-    from pytorch_lightning.callbacks import LambdaCallback
+    from pytorch_lightning import Callback
 
-    return LambdaCallback(on_train_batch_end=lambda *_: os._exit(0))
+    class Stop(Callback):
+        only_observes = True
+
+        def on_train_batch_end(self, *_: Any) -> None:
+            os._exit(0)
+
+    return Stop()
 
 
 def seconds(*arguments: str) -> float:
