@@ -1,8 +1,7 @@
 """Every training batch has the layout of the step record, with TorchRL's keys and trailing unit axes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -38,11 +37,6 @@ class Window:
 def unchecked(tensors: dict[str, Tree], shape: Sequence[int], device: torch.device | None = None) -> TensorDict:
     """For inner loops: a TensorDict of tensors that are known to have this batch shape and device."""
     return TensorDict._new_unsafe(tensors, torch.Size(shape), device)
-
-
-def entries(batch: Any) -> Mapping[str, Any]:
-    """For inner loops: return a TensorDict's own dict, whose lookups take a tenth of the time."""
-    return batch._tensordict if type(batch) is TensorDict else batch
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -100,4 +94,4 @@ def step_record(
     }
     step_count = step_count.unsqueeze(-1)
     start = {"observation": observation, "action": action, "step_count": step_count, "is_init": step_count == 0}
-    return unchecked({**start, "next": outcome, **extras}, reward.shape)
+    return TensorDict({**start, "next": outcome, **extras}, reward.shape)

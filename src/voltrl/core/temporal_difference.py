@@ -14,8 +14,6 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from voltrl.core.record import entries
-
 
 def td_target(
     batch: TensorDict, next_value: Tensor, discount: float, reshape: Callable[[Tensor], Tensor] = lambda reward: reward
@@ -24,7 +22,7 @@ def td_target(
 
     `reshape` changes each reward first, for example by scaling or clipping it.
     """
-    outcome = entries(batch["next"])
+    outcome = batch["next"]
     if "rewards" not in outcome:
         return reshape(outcome["reward"]) + discount * ~outcome["terminated"] * next_value
     rewards, steps = reshape(outcome["rewards"]), outcome["steps"]
@@ -38,7 +36,7 @@ def td_mean(batch: TensorDict, losses: Tensor, errors: Tensor) -> Tensor:
 
     Both are `[B, 1]`, or `[critics, B, 1]` for several critics.
     """
-    if "importance" not in entries(batch):
+    if "importance" not in batch:
         return losses.mean()
     batch["td_error"] = errors.detach().abs().reshape(-1, len(batch), 1).mean(0)
     return (batch["importance"] * losses.reshape(-1, len(batch), 1)).mean()
@@ -46,4 +44,4 @@ def td_mean(batch: TensorDict, losses: Tensor, errors: Tensor) -> Tensor:
 
 def td_errors(batch: TensorDict) -> dict[str, Tensor] | None:
     """`training_step` returns this, and a prioritised replay takes its new priorities from it."""
-    return {"td_error": batch["td_error"]} if "td_error" in entries(batch) else None
+    return {"td_error": batch["td_error"]} if "td_error" in batch else None

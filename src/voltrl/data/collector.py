@@ -16,7 +16,7 @@ from torch import Tensor
 
 from voltrl.core import Policy, Spec
 from voltrl.core.policy import RandomPolicy
-from voltrl.core.record import entries, host_copy
+from voltrl.core.record import host_copy
 from voltrl.data.extras import Extras
 from voltrl.envs import BatchedEnv
 from voltrl.envs.protocol import as_arrays, mask_of
@@ -199,9 +199,8 @@ class Collector:
         return self._read(output)
 
     def _read(self, output: TensorDict) -> tuple[np.ndarray, dict[str, Tree]]:
-        columns = entries(output)
-        action = host_copy(columns["action"])
-        return action, {} if self._extras is None else self._extras.of(columns, len(action))
+        action = host_copy(output["action"])
+        return action, {} if self._extras is None else self._extras.of(output, len(action))
 
     def _ask(self, rows: slice | np.ndarray, observation: Tree, state: TensorDict) -> tuple[Any, TensorDict]:
         """The policy gets a copy of the observation, which it may change in place."""

@@ -8,7 +8,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from voltrl.core import Policy
-from voltrl.core.record import entries, host_copy
+from voltrl.core.record import host_copy
 from voltrl.system.console import say_once
 from voltrl.system.tree import Tree, map_tree
 
@@ -50,7 +50,7 @@ class Extras:
         output, _ = policy.act_batch(
             observation, np.ones(count, bool), policy.initial_state(count), explore=True, task=task
         )
-        return map_tree(lambda column: column[:1], self.of(entries(output), count))
+        return map_tree(lambda column: column[:1], self.of(output, count))
 
     def _skip(self, path: tuple[str, ...], reason: str) -> None:
         self._skipped.add(path)

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDict
 
 from voltrl.core.env_config import AnyEnv
-from voltrl.core.record import to_device, unchecked
+from voltrl.core.record import to_device
 from voltrl.data.buffers.episode_sampler import EpisodeSampler
 from voltrl.data.off_policy import ReplayDataModule
 from voltrl.data.offline import OfflineDataModule
@@ -52,7 +52,7 @@ class MixedDataModule(ReplayDataModule):
             rows = rows.remainder(self.batches_per_update).argsort(stable=True)
             batch = map_tree(lambda column: column[rows], batch)
         flags = (rows >= count - offline).view(-1, *[1] * len(shape))
-        return unchecked({**batch, "from_dataset": flags.expand(*shape, 1)}, shape)
+        return TensorDict({**batch, "from_dataset": flags.expand(*shape, 1)}, shape)
 
     def next_batch(self) -> TensorDict:
         self.collect()

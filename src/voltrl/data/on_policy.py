@@ -14,7 +14,6 @@ from torch import Tensor
 
 from voltrl.core import Policy
 from voltrl.core.env_config import AnyEnv
-from voltrl.core.record import unchecked
 from voltrl.data.buffers.rollouts import RolloutBuffer, step_bytes
 from voltrl.data.buffers.scratch import check_fits, new_scratch
 from voltrl.data.collector import Transition
@@ -159,7 +158,7 @@ class RolloutDataModule(OnlineDataModule):
         first = self._buffer.first_row(position.rollout) if position.phase == "policy" else 0
         rows = first + self.schedule.rows(position, self.seed)
         steps = self._buffer.take(rows, self.batches_per_update)
-        return unchecked({**steps, "phase": _label(position.phase, len(rows))}, [len(rows)])
+        return TensorDict({**steps, "phase": _label(position.phase, len(rows))}, [len(rows)])
 
     def sample(self, count: int, generator: np.random.Generator) -> TensorDict:
         """At most `count` different steps of this rank's latest rollout."""

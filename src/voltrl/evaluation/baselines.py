@@ -19,7 +19,6 @@ from tensordict import TensorDict
 
 from voltrl.core import EnvConfig, Policy, Spec
 from voltrl.core.policy import RandomPolicy
-from voltrl.core.record import unchecked
 from voltrl.core.spaces import Discrete
 from voltrl.datasets.folders import cache_folder
 from voltrl.envs import make_envs
@@ -55,7 +54,7 @@ class ConstantPolicy(RandomPolicy):
             for column, allowed in enumerate(mask.split(list(space.choices), -1), space.continuous):
                 is_allowed = allowed[:, int(self.action[column])].bool()
                 action[:, column] = action[:, column].where(is_allowed, allowed.int().argmax(-1))
-        return unchecked({"action": action[:, 0].long() if isinstance(space, Discrete) else action}, step.shape), state
+        return TensorDict({"action": action[:, 0].long() if isinstance(space, Discrete) else action}, step.shape), state
 
 
 def constant_actions(spec: Spec) -> list[tuple[float, ...]]:

@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor, nn
 
 from voltrl.core import Box, Mask, Policy, Text
 from voltrl.core.composite import named_parts
-from voltrl.core.record import unchecked
 from voltrl.system.tree import leaves, map_tree
 
 
@@ -53,7 +53,7 @@ class Standalone(nn.Module):
                 "observation": nn.functional.pad(observation, (0, padding)),
                 "task": torch.full((count,), self.task),
             }
-        output, state = self.policy(unchecked(step, [count]), unchecked(state, [count]), explore=False)
+        output, state = self.policy(TensorDict(step, [count]), TensorDict(state, [count]), explore=False)
         parts = leaves(map_tree(lambda _, part: part, self.initial, state))
         action = output["action"] if self.task is None else output["action"][:, : self.spec.action.size]
         return tuple(part for _, part in (*named_parts(self.spec.action.decode(action)), *parts))

@@ -7,7 +7,6 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from voltrl.core import Discrete, Optimization, Policy, Spec
-from voltrl.core.record import unchecked
 from voltrl.encoders import EncoderAlgorithm, ObservationEncoder, StandardizedEncoder
 from voltrl.functional.distributions import Joint
 from voltrl.limits import Layers, NonNegativeInt, Positive, Width
@@ -34,7 +33,7 @@ class BCPolicy(Policy):
         if choices is not None:
             action = torch.cat([action, choices.sample() if explore else choices.mode], -1)
         action = action[:, 0].long() if isinstance(self.spec.action, Discrete) else action
-        return unchecked({"action": action}, step.shape), state
+        return TensorDict({"action": action}, step.shape), state
 
 
 class BC(EncoderAlgorithm):

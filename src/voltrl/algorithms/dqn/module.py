@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.nn.functional import huber_loss
 
 from voltrl.core import Discrete, Optimization, Policy, Spec, td_errors, td_mean, td_target
-from voltrl.core.record import unchecked
 from voltrl.encoders import EncoderAlgorithm, ObservationEncoder
 from voltrl.errors import require
 from voltrl.functional import warmup_cosine
@@ -62,7 +61,7 @@ class DQNPolicy(Policy):
             is_random = torch.rand_like(values[:, :1]) < (self.epsilon if explore else self.eval_epsilon)
             values = torch.where(is_random, torch.rand_like(values), values)
         action = best_action(values, self.spec.action_mask(step["observation"]))
-        return unchecked({"action": action}, step.shape), state
+        return TensorDict({"action": action}, step.shape), state
 
 
 class DQN(EncoderAlgorithm):

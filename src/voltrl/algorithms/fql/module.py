@@ -12,7 +12,6 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from voltrl.core import Optimization, Policy, Spec, td_errors, td_mean, td_target
-from voltrl.core.record import unchecked
 from voltrl.encoders import EncoderAlgorithm, ObservationEncoder, StandardizedEncoder
 from voltrl.limits import Fraction, Layers, Limit, NonNegative, NonNegativeInt, Positive, PositiveInt, Width
 from voltrl.nn import Float32Linear, Target
@@ -58,7 +57,7 @@ class FQLPolicy(Policy):
     def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
         features = self.encoder(step["observation"])
         noise = torch.randn(features.shape[0], self.spec.action.size, device=features.device)
-        return unchecked({"action": self.actor(features, noise).clamp(-1, 1)}, step.shape), state
+        return TensorDict({"action": self.actor(features, noise).clamp(-1, 1)}, step.shape), state
 
 
 class FQL(EncoderAlgorithm):

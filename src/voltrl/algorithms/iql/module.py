@@ -9,7 +9,6 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from voltrl.core import Optimization, Policy, Spec, td_errors, td_mean, td_target
-from voltrl.core.record import unchecked
 from voltrl.encoders import EncoderAlgorithm, ObservationEncoder, StandardizedEncoder
 from voltrl.errors import require
 from voltrl.functional import warmup_cosine
@@ -43,7 +42,7 @@ class IQLPolicy(Policy):
 
     def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
         actions = self.actor(self.encoder(step["observation"]))
-        return unchecked({"action": actions.sample().clamp(-1, 1) if explore else actions.mode}, step.shape), state
+        return TensorDict({"action": actions.sample().clamp(-1, 1) if explore else actions.mode}, step.shape), state
 
 
 class IQL(EncoderAlgorithm):

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from voltrl.core import Box, Discrete, Policy, Spec
 from voltrl.core.composite import Action
-from voltrl.core.record import unchecked
 from voltrl.encoders.observation import Inputs, ObservationEncoder
 from voltrl.errors import require
 from voltrl.functional.distributions import Categorical, Joint, MaskedCategorical, Normal
@@ -239,7 +238,7 @@ class ActorPolicy(Policy):
         if network.memory_size:
             features, value, memory = network.remembering(observation, Past(state["memory"]))
             extras = {"value": value, "memory": state["memory"].clone(), "next_memory": memory}
-            state = unchecked({"memory": memory}, step.shape)
+            state = TensorDict({"memory": memory}, step.shape)
         else:
             features = network.features(observation)
             if explore and network.critic_encoder is None:
@@ -249,4 +248,4 @@ class ActorPolicy(Policy):
         output = {"action": network.actor.clip(draw)}
         if explore:
             output |= {"draw": draw, "log_prob": policy.log_prob(draw), **extras}
-        return unchecked(output, step.shape), state
+        return TensorDict(output, step.shape), state

@@ -8,7 +8,6 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from voltrl.core import Optimization, Policy, Spec, td_errors, td_mean, td_target
-from voltrl.core.record import unchecked
 from voltrl.data import ReplayDataModule
 from voltrl.encoders import EncoderAlgorithm, Encoding, ObservationEncoder
 from voltrl.functional.distributions import squashed_normal
@@ -46,7 +45,7 @@ class SACPolicy(Policy):
     def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
         features = self.encoder(step["observation"])
         action = self.actor.sample(features)[0] if explore else self.actor(features)[0].tanh()
-        return unchecked({"action": action}, step.shape), state
+        return TensorDict({"action": action}, step.shape), state
 
 
 class SAC(EncoderAlgorithm):

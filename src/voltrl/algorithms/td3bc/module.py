@@ -8,7 +8,6 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from voltrl.core import Optimization, Policy, Spec, td_errors, td_mean, td_target
-from voltrl.core.record import unchecked
 from voltrl.encoders import EncoderAlgorithm, ObservationEncoder, StandardizedEncoder
 from voltrl.limits import Fraction, Layers, NonNegative, NonNegativeInt, Positive, PositiveInt, Width
 from voltrl.nn import Critics, Target, mlp
@@ -25,7 +24,7 @@ class TD3Policy(Policy):
         action = self.actor(self.encoder(step["observation"]))
         if explore:
             action = (action + self.exploration_std * torch.randn_like(action)).clamp(-1, 1)
-        return unchecked({"action": action}, step.shape), state
+        return TensorDict({"action": action}, step.shape), state
 
 
 class TD3BC(EncoderAlgorithm):

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from voltrl.core.record import to_device, unchecked
+from voltrl.core.record import to_device
 from voltrl.data.buffers.hindsight import Hindsight
 from voltrl.data.buffers.priorities import Priorities
 from voltrl.data.buffers.replay import Replay
@@ -54,7 +54,7 @@ class StepSampler:
         else:
             outcome |= {"rewards": rewards * self._send(is_taken), "steps": self._send(steps[:, None])}
             outcome["observation"] = self.replay.column(("observation",), last)
-        batch["next"] = unchecked(outcome, batch.shape)
+        batch["next"] = TensorDict(outcome, batch.shape)
         if write_goals is not None:
             write_goals(batch["observation"])
             write_goals(batch["next", "observation"])
