@@ -38,22 +38,6 @@ def require(condition: object, message: str) -> None:
         raise UserError(message)
 
 
-def require_positive(**settings: float | None) -> None:
-    """Refuse the first setting that is given and not above zero."""
-    for name, value in settings.items():
-        require(value is None or value > 0, f"{name} must be greater than 0, not {value}.")
-
-
-def require_not_negative(**settings: float) -> None:
-    for name, value in settings.items():
-        require(value >= 0, f"{name} must not be negative, and is {value}.")
-
-
-def require_fraction(**settings: float) -> None:
-    for name, value in settings.items():
-        require(0 <= value <= 1, f"{name} must be between 0 and 1, not {value}.")
-
-
 def did_you_mean(name: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that offers the closest choice, with a leading space, or nothing."""
     close = difflib.get_close_matches(name, list(choices), n=1, cutoff=cutoff)

@@ -12,28 +12,13 @@ from typing import Annotated, Any
 
 import yaml
 
-from voltrl.errors import UserError, require, require_positive
+from voltrl.errors import UserError, require
 
 MAX_NESTING = 32
 MAX_STORED_NESTING = 100  # voltrl's own files wrap what the user gave in further levels
 MAX_PARTS = 10_000  # arrays in one observation
 MAX_INFO_NAMES = 200  # numbers that are logged from an environment's info
 MAX_JOBS = 10_000  # in one sweep
-
-MAX_SIZES = {
-    **dict.fromkeys(["steps", "generated_steps"], 10**10),
-    "warmup_steps": 10**9,
-    **dict.fromkeys(["batch_size", "aux_batch_size"], 10**7),
-    **dict.fromkeys(["episodes", "samples", "step_embeddings", "burst"], 10**6),
-    **dict.fromkeys(["num_envs", "length", "bins"], 2**16),
-    **dict.fromkeys(["width", "encoder_width", "rssm_width", "reward_width"], 2**16),
-    **dict.fromkeys(["state_size", "latent_size", "task_size", "memory_size"], 2**16),
-    **dict.fromkeys(["history", "latents", "classes", "depth", "image_size", "action_repeat", "size"], 4096),
-    **dict.fromkeys(["layers", "encoder_layers", "num_q", "horizon", "n_step", "q_gradient_steps", "iterations"], 1000),
-    **dict.fromkeys(["image_tokens", "flow_steps"], 1000),
-    **dict.fromkeys(["frame_stack", "devices", "workers"], 256),
-}
-"""By the last part of a setting's key."""
 
 _CONTAINERS = (dict, list, tuple, set, frozenset, yaml.CollectionNode)
 
@@ -96,14 +81,6 @@ UpdatesPerStep = Annotated[float, Between(1e-5, 1e6)]
 NumEnvs = Annotated[PositiveInt, Limit(65_536)]
 EvaluationEpisodes = Annotated[PositiveInt, Limit(10**6)]
 DatasetSteps = Annotated[PositiveInt, Limit(10**10)]
-
-
-def require_sizes(section: str, **sizes: int | None) -> None:
-    """Refuse the first of these settings of `section` that is not positive, or is above its limit."""
-    for name, size in sizes.items():
-        key, limit = f"{section}.{name}".lstrip("."), MAX_SIZES[name]
-        require_positive(**{key: size})
-        require((size or 0) <= limit, f"{key}={size} is above the limit of {limit:,}. Lower it.")
 
 
 def too_deep(name: object, limit: int = MAX_NESTING) -> UserError:

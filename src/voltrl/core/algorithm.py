@@ -20,7 +20,7 @@ from voltrl.core.policy import Policy
 from voltrl.core.reading import describe, reads_alike, settled
 from voltrl.core.spec import Spec
 from voltrl.errors import require
-from voltrl.system.arguments import checked, parameters_of
+from voltrl.system.arguments import check_arguments, checked, parameters_of
 from voltrl.system.console import say
 from voltrl.training.accumulating import AccumulatingStepper
 from voltrl.training.compiling import Compilation
@@ -47,6 +47,7 @@ class Algorithm(pl.LightningModule):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
+        check_arguments(self, "model.")
         self.save_hyperparameters(ignore="spec", logger=False)
         self.automatic_optimization = False
         self.spec = spec and replace(spec, statistics=dict(spec.statistics))  # other models may be given the same spec

@@ -17,9 +17,9 @@ from voltrl.core.env_config import AnyEnv, EnvConfig
 from voltrl.core.record import to_device
 from voltrl.core.seeding import seed_generators
 from voltrl.core.spec import Spec
-from voltrl.errors import require_positive
-from voltrl.limits import require_sizes
+from voltrl.limits import BatchSize, PositiveInt
 from voltrl.system import distributed
+from voltrl.system.arguments import check_arguments
 from voltrl.system.console import say
 from voltrl.training.metrics import Means
 
@@ -50,10 +50,9 @@ class DataModule(pl.LightningDataModule):
         self.constructor_arguments = dict(zip(names, arguments, strict=False)) | keywords
         return self
 
-    def __init__(self, env: AnyEnv | None, *, batch_size: int, eval_every: int, seed: int) -> None:
+    def __init__(self, env: AnyEnv | None, *, batch_size: BatchSize, eval_every: PositiveInt, seed: int) -> None:
         super().__init__()
-        require_sizes("data", batch_size=batch_size)
-        require_positive(eval_every=eval_every)
+        check_arguments(self, "data.")
         self.env = None if env is None else EnvConfig.of(env)
         self.batch_size = batch_size
         self.eval_every = eval_every

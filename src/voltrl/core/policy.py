@@ -12,7 +12,7 @@ from tensordict import TensorDict
 from torch import nn
 
 from voltrl.core.composite import Composite, mask_rows, one_action
-from voltrl.core.record import on_host, unchecked
+from voltrl.core.record import on_host
 from voltrl.core.spaces import Text
 from voltrl.core.spec import BESIDE_MASK, MASK, Spec
 from voltrl.errors import UserError, did_you_mean, require
@@ -102,7 +102,7 @@ class Policy(nn.Module):
         inputs = {"observation": observation, "is_init": is_init[:, None]}
         inputs |= {} if task is None else {"task": task}
         device = self.device
-        step = unchecked(map_tree(partial(_as_tensor, device), inputs), [len(is_init)], device)
+        step = TensorDict(map_tree(partial(_as_tensor, device), inputs), [len(is_init)], device)
         training = [module for module in self._members[0] if module.training]
         for module in training:
             vars(module)["training"] = False  # a Module's own __setattr__ costs as much as a small layer
@@ -220,4 +220,4 @@ class RandomPolicy(Policy):
 
     def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
         mask = self.spec.action_mask(step["observation"])
-        return unchecked({"action": self.spec.random_actions(len(step), mask)}, step.shape), state
+        return TensorDict({"action": self.spec.random_actions(len(step), mask)}, step.shape), state

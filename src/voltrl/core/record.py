@@ -1,6 +1,5 @@
 """Every training batch has the layout of the step record, with TorchRL's keys and trailing unit axes."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,11 +31,6 @@ class Window:
     @property
     def steps(self) -> int:
         return self.before + self.length + self.after
-
-
-def unchecked(tensors: dict[str, Tree], shape: Sequence[int], device: torch.device | None = None) -> TensorDict:
-    """For inner loops: a TensorDict of tensors that are known to have this batch shape and device."""
-    return TensorDict._new_unsafe(tensors, torch.Size(shape), device)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

@@ -27,7 +27,6 @@ from voltrl.datasets.settings import ActionKind, ActionUnits, Bounds, Columns, R
 from voltrl.envs import env_spec
 from voltrl.errors import UserError, require
 from voltrl.limits import DatasetSteps
-from voltrl.system.arguments import check_arguments
 from voltrl.system.console import say
 from voltrl.system.tree import leaves, map_tree
 
@@ -90,7 +89,6 @@ class OfflineDataModule(WindowedDataModule):
         eval_every: int = 1000,
         seed: int = 0,
     ) -> None:
-        check_arguments(self, "data.")
         self._members = members(dataset)
         self.dataset = name_of(self._members)
         if env in (AUTO, AUTO.id):

@@ -25,7 +25,6 @@ from voltrl.envs.suites.defaults import action_repeat
 from voltrl.envs.task_sets import tasks_of
 from voltrl.errors import require
 from voltrl.system import distributed
-from voltrl.system.arguments import check_arguments
 from voltrl.system.console import say, say_once
 
 _NOT_EXACT = "The run is no longer bit-identical to an uninterrupted one."
@@ -41,7 +40,6 @@ class OnlineDataModule(DataModule):
     """The names of the buffer's own columns, which a policy's extras cannot take."""
 
     def __init__(self, env: AnyEnv, *, batch_size: int, eval_every: int, seed: int) -> None:
-        check_arguments(self, "data.")
         require(env is not None, "Online learning needs an environment. Set env.id, for example env.id=Pendulum-v1.")
         super().__init__(env, batch_size=batch_size, eval_every=eval_every, seed=seed)
         require(

@@ -9,7 +9,6 @@ from voltrl.checkpoint.format import Checkpoint
 from voltrl.core import Algorithm, Spec, reading
 from voltrl.encoders.encoding import SENTENCE_MODEL, Encoding
 from voltrl.limits import Positive
-from voltrl.system.arguments import check_arguments
 from voltrl.system.console import say
 
 NO_IMAGE = "no part of the observation is read as an image"
@@ -45,7 +44,6 @@ class EncoderAlgorithm(Algorithm):
     ) -> None:
         as_read = reading.read_as(spec, read_as)  # type: ignore[arg-type]
         super().__init__(reading.flattened(as_read) if encoder == "mlp" else as_read)
-        check_arguments(self, "model.")
         self.encoding = Encoding(encoder, encoder_pretrained, encoder_frozen, encoder_lr, text_encoder)
 
     def groups(self, weights: Iterable[Tensor], **options: Any) -> list[dict[str, Any]]:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from voltrl.errors import UserError, did_you_mean, require, require_fraction, require_positive
+from voltrl.errors import UserError, did_you_mean, require
 from voltrl.functional.schedules import warmup_constant, warmup_cosine, warmup_linear
+from voltrl.limits import Fraction, Positive
 from voltrl.nn import LaProp
 from voltrl.system.arguments import checked, convert, parameters_of
 from voltrl.system.imports import load_class
@@ -18,11 +19,11 @@ from voltrl.system.imports import load_class
 _SCHEDULES = {"constant": warmup_constant, "cosine": warmup_cosine, "linear": warmup_linear}
 _OWN_KEYS: dict[str, Any] = {
     "kind": str,
-    "lr": float,
+    "lr": Positive,
     "schedule": Literal["constant", "cosine", "linear"],
-    "warmup_fraction": float,
-    "max_grad_norm": float | None,
-    "max_grad_value": float | None,
+    "warmup_fraction": Fraction,
+    "max_grad_norm": Positive | None,
+    "max_grad_value": Positive | None,
 }
 
 
@@ -89,10 +90,9 @@ def _changed(own: Optimization, settings: dict[str, Any], key: str) -> Optimizat
         name: convert(f"{key}.{name}", settings[name], kind) for name, kind in _OWN_KEYS.items() if name in settings
     }
     options = {name: value for name, value in settings.items() if name not in ours}
-    require_positive(**{f"{key}.{name}": ours.get(name) for name in ("lr", "max_grad_norm", "max_grad_value")})
     optimizer = _optimizer(own.optimizer, ours.pop("kind", None), ours.pop("lr", None), options, key)
     if "schedule" in ours:
-        require_fraction(**{f"{key}.warmup_fraction": (warmup := ours.pop("warmup_fraction", 0.0))})
+        warmup = ours.pop("warmup_fraction", 0.0)
         is_constant = ours["schedule"] == "constant" and not warmup  # and so it needs no length of the run
         ours["schedule"] = None if is_constant else partial(_SCHEDULES[ours["schedule"]], warmup_fraction=warmup)
     require("warmup_fraction" not in ours, f"{key}.warmup_fraction needs {key}.schedule: {', '.join(_SCHEDULES)}.")
