@@ -221,7 +221,7 @@ def test_fine_tuning_keeps_the_task_the_weights_and_the_scales(name):
     [
         (["experiment=dqn", "env.id=Pendulum-v1"], "DQN needs an action that is one choice"),
         (["experiment=iql", "data=sac", "~data.dataset"], "IQL needs model.reward_scale"),
-        (["experiment=bc", "data.best_fraction=10"], "at most 1"),
+        (["experiment=bc", "data.best_fraction=10"], "best_fraction must be between 0 and 1"),
     ],
 )
 def test_mistakes_are_refused(settings, message):
