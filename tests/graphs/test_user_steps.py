@@ -369,6 +369,11 @@ def test_the_trainer_s_settings_are_in_the_graph(options, capsys, monkeypatch):
     assert "eager" not in capsys.readouterr().out
 
 
+def test_weights_that_are_cast_twice_give_the_same_tape_before_an_evaluation():
+    options = {"precision": "bf16-mixed", "max_steps": 2}
+    assert graphs_of(compare(lambda m, loss, _: loss + m.net(torch.ones(1, 3)).sum(), options=options)) == 1
+
+
 def test_a_hook_within_the_update_keeps_the_run_eager(capsys):
     calls = []
     model, _ = fit(

@@ -238,7 +238,8 @@ class GraphedFunction:
 def _recording_again(
     function: Callable[..., Any], structure: Structure, tensors: list[Tensor], path: Path, device: torch.device
 ) -> Callable[[], str]:
-    casts = device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+    kind = device.type
+    casts = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled()
     is_inference, has_gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
     def record() -> str:
