@@ -6,7 +6,7 @@ import torch
 from voltrl.core import EnvConfig, Policy, Spec
 from voltrl.core.policy import RandomPolicy
 from voltrl.core.seeding import episode_seed
-from voltrl.envs import VectorEnv, env_spec, make_envs
+from voltrl.envs import env_spec, make_envs
 from voltrl.envs.scores import normalized_score
 from voltrl.errors import UserError
 from voltrl.evaluation import evaluate
@@ -59,11 +59,11 @@ def test_actions_are_rescaled_at_the_edge():
 
 
 def test_dict_observations_become_features_in_the_order_of_their_keys():
-    with VectorEnv(EnvConfig(COUNTING, {"observations": "dict", "actions": "discrete"})) as envs:
-        envs.reset(np.array([0]), [0])
-        observation, spec = envs.step(np.array([0]), np.array([2])).observation, envs.spec
-    features = spec.features(torch.utils._pytree.tree_map(torch.from_numpy, observation))[0]
-    assert features.tolist() == pytest.approx([0, 1, *[0] * 48, *[1 / 255] * 4, observation["pair"][0, 0], 1])
+    with make_envs(EnvConfig(COUNTING, {"observations": "dict", "actions": "discrete"})) as envs:
+        envs.reset(torch.tensor([True]), [0])
+        observation, spec = envs.step(torch.tensor([2])).observation, envs.spec
+    features = spec.features(observation)[0]
+    assert features.tolist() == pytest.approx([0, 1, *[0] * 48, *[1 / 255] * 4, observation["pair"][0, 0].item(), 1])
     assert len(features) == spec.feature_size
     assert Spec.from_dict(spec.to_dict()) == spec
 

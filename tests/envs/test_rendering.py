@@ -7,24 +7,25 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from voltrl.cli.main import run
 from voltrl.core import EnvConfig
-from voltrl.envs import VectorEnv, rendering
+from voltrl.envs import make_envs, rendering
 from voltrl.errors import UserError
 from voltrl.evaluation.filming import read_mp4
 
 from support import POINT, assert_same_run, differences, learned_state, shell, train, train_until
 
-FIRST = np.array([0])
+FIRST = torch.tensor([True])
 
 
 @pytest.mark.parametrize("name", ["dmc/cartpole-swingup", "Pendulum-v1", "InvertedPendulum-v5", "metaworld/reach"])
 def test_pixels_are_a_stack_with_the_newest_last(name):
-    with VectorEnv(EnvConfig(name, obs="pixels", frame_stack=3, image_size=48, action_repeat=8)) as envs:
-        first = envs.reset(FIRST, [0])[0]
-        second = envs.step(FIRST, np.ones((1, envs.spec.action.size), np.float32)).observation[0]
+    with make_envs(EnvConfig(name, obs="pixels", frame_stack=3, image_size=48, action_repeat=8)) as envs:
+        first = envs.reset(FIRST, [0])[0].numpy()
+        second = envs.step(torch.ones(1, envs.spec.action.size)).observation[0].numpy()
         now = envs.draw(0, 48)
     assert (first.shape, first.dtype) == ((9, 48, 48), np.uint8)
     assert np.array_equal(first, np.tile(first[:3], (3, 1, 1)))

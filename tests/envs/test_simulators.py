@@ -4,15 +4,16 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from voltrl.core import EnvConfig, Policy
-from voltrl.envs import VectorEnv, env_spec, make_envs
+from voltrl.envs import env_spec, make_envs
 from voltrl.envs.suites.dmc import EXTRA_TASKS, suite
 from voltrl.envs.task_sets import tasks_of
 from voltrl.evaluation import evaluate
 from voltrl.evaluation.result import summarize
 
-FIRST = np.array([0])
+FIRST = torch.tensor([True])
 
 
 def test_the_80_tasks_have_the_published_order_and_shapes():
@@ -34,25 +35,25 @@ def test_a_step_is_two_of_dm_control_s_in_its_own_order():
     simulator, action = suite.load("walker", "walk", {"random": 3}), np.linspace(-1, 1, 6, dtype=np.float32)
     simulator.reset()
     steps = [simulator.step(action) for _ in range(2)]
-    with VectorEnv("dmc/walker-walk") as envs:
+    with make_envs("dmc/walker-walk") as envs:
         envs.reset(FIRST, [3])
-        outcome = envs.step(FIRST, action[None])
+        outcome = envs.step(torch.tensor(action[None]))
     expected = np.hstack([steps[1].observation[key] for key in ("orientations", "height", "velocity")])
     np.testing.assert_allclose(outcome.observation[0], expected, rtol=1e-6)
-    assert outcome.reward[0] == pytest.approx(steps[0].reward + steps[1].reward)
+    assert outcome.reward[0].item() == pytest.approx(steps[0].reward + steps[1].reward)
 
 
 @pytest.mark.parametrize("name", ["dmc/reacher-three-hard", "dmc/cup-spin", "metaworld/push", "Pendulum-v1"])
 def test_a_seed_decides_an_episode_that_ends_at_the_time_limit(name):
-    with VectorEnv(EnvConfig(name, max_episode_steps=7, action_repeat=3)) as envs:
+    with make_envs(EnvConfig(name, max_episode_steps=7, action_repeat=3)) as envs:
         episodes = []
         for seed in (1, 2, 1):
             start = envs.reset(FIRST, [seed])
-            outcomes = [envs.step(FIRST, np.full((1, envs.spec.action.size), 0.5, np.float32)) for _ in range(3)]
+            outcomes = [envs.step(torch.full((1, envs.spec.action.size), 0.5)) for _ in range(3)]
             episodes.append(np.concatenate([start, *(outcome.observation for outcome in outcomes)]).tolist())
             assert [(o.terminated[0], o.truncated[0]) for o in outcomes] == [(False, False)] * 2 + [(False, True)]
     assert episodes[0] == episodes[2] != episodes[1]
-    assert envs.max_episode_steps == 3
+    assert envs.spec.episode_length == 3
 
 
 def physics(heights=(), qvel=None, **methods):
