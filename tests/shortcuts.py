@@ -33,7 +33,7 @@ def take(patch):
     patch.setattr(config_loader_impl, "create_defaults_list", list_defaults_once)
     patch.setattr(ConfigLoaderImpl, "_compose_config_from_defaults_list", merge_once)
     if not torch.cuda.is_available():  # each step of an optimiser looks for the driver again
-        patch.setattr(torch.cuda, "_device_count_nvml", lambda: 0)
+        patch.setattr(torch.cuda, "_device_count_nvml", int)  # a function in Python would count as a part of the step
 
 
 @functools.cache
