@@ -82,12 +82,13 @@ class Tracer:
             gc.enable()
 
     def _on_call(self, frame: FrameType, *_: Any) -> Any:
-        """Imports, signal handlers and the insides of torch's operations are no part of the call either."""
+        """Imports, signal handlers and the insides of torch's operations and optimisers are no part of the call."""
         code = frame.f_code
         if self._interlude is not None:
             return None
         is_import = code.co_filename.startswith("<frozen importlib")
-        if is_import or code.co_name == "__torch_dispatch__" or id(code) in self._handlers:
+        is_step = _module_of(frame).startswith("torch.optim.") and is_machinery(_module_of(frame.f_back or frame))
+        if is_import or is_step or code.co_name == "__torch_dispatch__" or id(code) in self._handlers:
             self._interlude = frame
             return None
         if is_library(_module_of(_caller(frame, is_standard))):
