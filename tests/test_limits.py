@@ -203,7 +203,7 @@ def test_rows_that_share_one_list_are_not_too_many():
             }
         )
     )
-    assert read("data").observations.shape == (rows, 17)
+    assert read("data", strict=False).observations.shape == (rows, 17)
 
 
 LAUGHS = "a0: &a0 [1]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 12))

@@ -79,7 +79,13 @@ def test_an_episode_without_a_time_limit_is_cut_and_reported(monkeypatch, capsys
     assert (result("run")["returns"], result("run")["episodes_cut"]) == ([40, 40], 2)
     assert metrics("run")[-1]["eval/episodes_cut"] == "2"
     assert "2 of those episodes were cut short" in capsys.readouterr().out
-    train("run", "experiment=sac", "env.id=toy_envs:Endless-v0", "callbacks.evaluation.max_length=7")
+    train(
+        "run",
+        "experiment=sac",
+        "env.id=toy_envs:Endless-v0",
+        "callbacks.evaluation.max_length=7",
+        "trainer.max_steps=2",
+    )
     for words, length in (([], 7), (["max_length=50"], 50)):
         run(["eval", "ckpt_path=run/checkpoints/last.ckpt", "run_dir=evaluated", *words])
         assert (result("evaluated")["returns"], result("evaluated")["episodes_cut"]) == ([length] * 2, 2)

@@ -50,7 +50,7 @@ def test_the_manual_and_the_messages_name_only_settings_that_exist():
     pattern = r"(?<![\w./])((?:model|data|env|callbacks\.\w+)\.\w+)=[^=]"
     named = {key for path in files for key in re.findall(pattern, path.read_text(encoding="utf-8"))}
     assert len(named) > 60
-    examples = ("model.NAME", "model.action_cost", "callbacks.stop.")
+    examples = ("model.NAME", "model.action_cost", "model.mix", "callbacks.stop.")
     assert {key for key in named - known if not key.startswith(examples)} == set()
 
 

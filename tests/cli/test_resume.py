@@ -180,7 +180,7 @@ def test_a_finished_run_says_so_and_is_left_alone(straight, capsys):
 
 def test_a_larger_budget_extends_a_run(straight, capsys):
     train("run", *ONLINE, "trainer.max_steps=20")
-    assert_same_run(straight, train("run", *ONLINE))
+    assert_same_run(straight, train("run", *ONLINE, "trainer.max_steps=30"))
     assert "Changed: trainer.max_steps 20 → 30" in capsys.readouterr().out
     assert result(train("run", *ONLINE, "env_steps=70"))["env_steps"] == 70
 
@@ -226,7 +226,7 @@ def test_files_that_are_not_a_run_s_are_never_written_over(name):
 
 def test_a_run_keeps_the_rule_for_its_checkpoints_although_it_is_not_typed_again():
     rule = ("callbacks.checkpoints.mode=min", "callbacks.checkpoints.keep=all")
-    train(train("run", *ONLINE, *rule, "trainer.max_steps=20"), *ONLINE)
+    train(train("run", *ONLINE, *rule, "trainer.max_steps=20"), *ONLINE, "trainer.max_steps=30")
     returns = [float(row["eval/return_mean"]) for row in metrics("run") if "eval/return_mean" in row]
     assert read_checkpoint("run/checkpoints/best.ckpt")["run"]["best"]["score"] == pytest.approx(min(returns))
     assert len(list(Path("run/checkpoints/weights").iterdir())) == len(set(returns)) == 3

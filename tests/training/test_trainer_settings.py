@@ -97,6 +97,7 @@ def test_ppo_with_two_half_batches_is_ppo_with_whole_ones():
 def test_each_accumulated_batch_is_mixed():
     train("offline", "experiment=qtransformer", "trainer.max_steps=1")
     online = ["experiment=qtransformer_finetune", "init_from=offline/checkpoints/last.ckpt", "trainer.max_steps=2"]
+    online += ["data.dataset_fraction=0.5"]
     flags = probes(train("run", *online, "trainer.accumulate_grad_batches=2", *callback("Probe")))[0]["batch"][
         "from_dataset"
     ]

@@ -126,7 +126,8 @@ def repair_folder(found: FoundRun) -> None:
     if found.identity and found.is_own_checkpoint and Identity.read(found.folder) is None:
         found.identity.write(found.folder)
     written = stored_config(found.folder)
-    if found.own and not (written and all(is_incidental(key) for key, *_ in differences(found.own, written))):
+    keys = [key for key, *_ in differences(found.own, written)]
+    if found.own and not (written and all(is_incidental(key) and "stored.defaults" not in key for key in keys)):
         if path.exists():
             kept = set_aside(path).name
             say(f"{path} does not hold the run's settings, so it is written again. The old one is kept as {kept}.")

@@ -24,7 +24,7 @@ def stored_config(folder: Path) -> Config:
         if config.keys() >= _CONFIG_KEYS:
             config = from_file(config, folder / "config.yaml")
             upgrade_config(config, folder)
-            return config
+            return config if config["stored"].keys() >= {"typed", "defaults"} else {}
     return {}
 
 
