@@ -195,7 +195,7 @@ def test_rows_that_share_one_list_are_not_too_many():
     Path("data").write_bytes(
         pickle.dumps(
             {
-                "obs": [[0.0] * 17] * rows,
+                "obs": [[1.0] * 17] * rows,
                 "actions": [[0.0]] * rows,
                 "rewards": [0.0] * rows,
                 "timeouts": [False] * (rows - 1) + [True],
