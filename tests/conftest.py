@@ -21,12 +21,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name != "test_learning.py")  # the longest first, so workers end together
-    for item in items:
-        if item.get_closest_marker("variant") and not item.get_closest_marker("quick"):
-            item.add_marker("slow")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -52,34 +52,35 @@ for folder in FOLDERS:
 PUBLISHED = [name for name in ALL if name.endswith(("_paper", "_mt30", "_mt80"))]
 LAPTOP = [name for name in ALL if name not in PUBLISHED]
 PROCGEN = ["daac", "dcpg", "ddcpg", "ppg", "ppo"]
-"""Procgen cannot resume exactly, so these play a Gymnasium task. `on_procgen` is held to the other promises."""
+"""These play a quicker task here. `on_procgen` is held to the same promises on their own."""
 CASES = {name: [*ALL[name], *["env.id=CartPole-v1"] * (name in PROCGEN)] for name in LAPTOP}
 CASES["gac"].append("env.max_episode_steps=40")  # its callbacks play and measure three kinds of episodes
 for name in ("sac", "qtransformer", "qtransformer_finetune"):  # or evaluation takes most of their time
-    CASES[name].append("callbacks.evaluation.max_length=40")
+    CASES[name].append("callbacks.evaluation.max_length=15")
 CASES["dqn_her"] += ["data.n_step=3", "data.prioritized=true", "data.capacity=100"]  # it is overwritten on the way
 CASES["sac_sampling"] = ["experiment=sac", "data.n_step=3", "data.prioritized=true"]
 CASES["on_procgen"] = ["experiment=ddcpg"]
-VARIANTS = [name for name in LAPTOP if name.endswith(("_hopper", "_pendulum", "_pixels", "_atari", "_atari100k"))]
-VARIANTS += ["daac", "dcpg", "ppg", "ppo", "on_procgen", "dreamer_v1", "qtransformer_bc", "tdmpc2_multitask"]
+OTHER_TASKS = [name for name in LAPTOP if name.endswith(("_hopper", "_pendulum", "_pixels", "_atari", "_atari100k"))]
+VARIANTS = [*OTHER_TASKS, "daac", "dcpg", "ppg", "ppo", "on_procgen", "dreamer_v1", "qtransformer_bc"]
+VARIANTS += ["tdmpc2_multitask"]
 VARIANTS += ["qtransformer_language", "qtransformer_stitching", "sac_sampling", "td3", "examples_iql"]
 VARIANTS += ["bc", "iql", "td3bc", "fql", "dqn", "iql_finetune", "td3bc_finetune", "fql_finetune"]
-"""Another case with a new task or loss. Only their `quick` tests run in CI, and the others count as slow."""
+"""Another case with a new task or loss. CI gives each one short test, and their other tests count as slow."""
 SLOW = ["dreamer_atari100k", "dreamer_v1_pixels", "qtransformer_pendulum", "qtransformer_stitching", "fql_finetune"]
 """Variants whose parts all occur in other cases. CI only builds these."""
 ON_CAMERA = ["sac", "ppo", "ddcpg", "qtransformer", "tdmpc2", "dreamer", "gac"]
 """Each family's test on a camera and joints runs in CI, and those of its other methods count as slow."""
 ALSO_ON_CAMERA = ["daac", "ppg", "dcpg", "qtransformer_bc", "qtransformer_finetune", "dreamer_v1"]
 ALSO_ON_CAMERA += ["bc", "iql", "td3bc", "fql"]
-CUDA = "trainer.accelerator=cuda"
+CUDA, EVALUATED_ONCE = "trainer.accelerator=cuda", "data.eval_every=1000"
 HALF_TYPES = (torch.bfloat16, torch.float16)
 
 
-def marks_of(name):
-    return [pytest.mark.variant] * (name in VARIANTS) + [pytest.mark.slow] * (name in SLOW)
+def cases(names, slow):
+    return [pytest.param(name, marks=pytest.mark.slow if name in slow else ()) for name in names]
 
 
-@pytest.fixture(scope="module", params=[pytest.param(name, marks=marks_of(name)) for name in CASES])
+@pytest.fixture(scope="module", params=cases(CASES, slow=VARIANTS))
 def experiment(request):
     return CASES[request.param]
 
@@ -116,13 +117,25 @@ def assert_exported_acts_alike(policy, inputs, task):
     np.testing.assert_allclose(exported(*given.values())[0], expected, atol=1e-4)
 
 
-def skip_procgen(folder):
-    if result(folder)["env"].startswith("procgen/"):
-        pytest.skip("its open episodes restart, which tests/envs/test_procgen.py checks")
+def assert_exports(folder, suffix):
+    """tests/test_export.py runs the ONNX files."""
+    policy = voltrl.load_policy(folder / "checkpoints" / "last.ckpt")
+    torch.manual_seed(0)
+    for weight in policy.parameters():  # or a planner's candidates nearly tie, and rounding chooses among them
+        weight.add_(0.1 * torch.randn_like(weight))
+    task = 0 if policy.spec.tasks else None
+    inputs = export_policy(policy, f"policy.{suffix}", task=task)["inputs"]
+    assert {array["shape"][0] for array in inputs.values()} == {"batch"}
+    if suffix == "pt2":
+        assert_exported_acts_alike(policy, inputs, task)
+
+
+def evaluated_at(folder):
+    return [int(row["step"]) for row in metrics(folder) if "eval/return_mean" in row]
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.variant] * n.endswith(("_mt30", "_mt80"))) for n in ALL]
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * n.endswith(("_mt30", "_mt80"))) for n in ALL]
 )
 def test_composes_and_builds_at_full_size(name):
     built = []
@@ -142,9 +155,7 @@ def test_composes_and_builds_at_full_size(name):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(
-            name, marks=[pytest.mark.variant] * name.endswith(("_mt30", "_mt80", "_pixels_paper", "_v1_paper"))
-        )
+        pytest.param(name, marks=[pytest.mark.slow] * name.endswith(("_mt30", "_mt80", "_pixels_paper", "_v1_paper")))
         for name in PUBLISHED
         if name.startswith(("tdmpc2", "dreamer"))
     ],
@@ -155,7 +166,6 @@ def test_a_published_recipe_that_needs_no_download_when_tiny_runs(name):
     assert 0 <= outcome["score"] < 5
 
 
-@pytest.mark.quick
 def test_leaves_a_complete_run_folder(straight):
     for name in ("config.yaml", "checkpoints/best.ckpt", "media/learning_curve.png"):
         assert (straight / name).stat().st_size > 0
@@ -166,59 +176,56 @@ def test_leaves_a_complete_run_folder(straight):
 
 
 @pytest.mark.parametrize("suffix", ["pt2", pytest.param("onnx", marks=pytest.mark.slow)])
-@pytest.mark.quick
 def test_exports_for_a_batch_of_any_size(straight, suffix):
-    """tests/test_export.py runs the ONNX files."""
-    policy = voltrl.load_policy(straight / "checkpoints" / "last.ckpt")
-    torch.manual_seed(0)
-    for weight in policy.parameters():  # or a planner's candidates nearly tie, and rounding chooses among them
-        weight.add_(0.1 * torch.randn_like(weight))
-    task = 0 if policy.spec.tasks else None
-    inputs = export_policy(policy, f"policy.{suffix}", task=task)["inputs"]
-    assert {array["shape"][0] for array in inputs.values()} == {"batch"}
-    if suffix == "pt2":
-        assert_exported_acts_alike(policy, inputs, task)
+    assert_exports(straight, suffix)
 
 
-def test_update_budget_is_exact(experiment):
-    folder = train("run", *experiment, "trainer.max_steps=13", *callback("Probe"))
-    assert probes(folder)[0]["updates"] == result(folder)["updates"] == 13
-    assert [row["step"] for row in metrics(folder) if "eval/return_mean" in row] == ["10", "13"]
+@pytest.mark.parametrize("name", cases(VARIANTS, slow=SLOW))
+def test_a_variant_resumes_exactly_and_exports(name):
+    updates = 2 if name in OTHER_TASKS else 12  # a method with phases goes through them all
+    settings = [*CASES[name], f"trainer.max_steps={updates}", EVALUATED_ONCE, "callbacks.evaluation.max_length=10"]
+    straight = train("straight", *settings)
+    assert result(straight)["return_mean"] == float(metrics(straight)[-1]["eval/return_mean"])
+    train_until(updates // 2, "run", *settings)
+    assert_same_run(straight, train("run", *settings))
+    assert_exports(straight, "pt2")
+
+
+def test_update_budget_is_exact(straight):
+    assert probes(straight)[0]["updates"] == result(straight)["updates"] == 30
 
 
 def test_environment_budget_is_exact(experiment, straight):
     if not (steps := result(straight)["env_steps"]):
         pytest.skip("learns offline")
-    assert result(train("run", *experiment, f"env_steps={steps + 28}"))["env_steps"] == steps + 28
+    assert result(train("run", *experiment, f"env_steps={steps + 28}", EVALUATED_ONCE))["env_steps"] == steps + 28
 
 
-def test_same_seed_same_bits(experiment, straight):
-    assert_same_run(straight, train("same", *experiment))
-    assert differences(
-        learned_state(straight)["weights"], learned_state(train("other", *experiment, "seed=1"))["weights"]
-    )
+def test_another_seed_gives_other_weights(experiment):
+    settings = [*experiment, "trainer.max_steps=1", "callbacks.evaluation.max_length=1"]
+    assert differences(*(learned_state(train(seed, *settings, f"seed={seed}"))["weights"] for seed in "01"))
 
 
 def test_evaluation_does_not_change_training(experiment, straight):
     other = train("run", *experiment, "data.eval_every=17", "callbacks.evaluation.episodes=1")
+    assert evaluated_at(other) == [17, 30]
     assert differences(learned_state(straight), learned_state(other)) == []
 
 
-@pytest.mark.quick
 def test_resume_is_exact(experiment, straight):
-    skip_procgen(straight)
+    """So the same seed gives the same bits, too."""
     for update in (7, 10, 29):  # within an epoch, at its end, and just before the last update
         train_until(update, "run", *experiment)
     assert_same_run(straight, train("run", *experiment))
 
 
-def test_accumulation_and_another_optimiser_work_and_resume_exactly(experiment, straight, capsys):
-    skip_procgen(straight)
+def test_accumulation_and_another_optimiser_work_and_resume_exactly(experiment, capsys):
     settings = ["trainer.accumulate_grad_batches=2", "data.batch_size=8", "optimizers.all.kind=AdamW"]
     settings += ["trainer.gradient_clip_val=5", "trainer.max_steps=12"]
     train_until(7, "run", *experiment, *settings)
     assert_same_run(train("whole", *experiment, *settings), train("run", *experiment, *settings))
     assert all(state["param_groups"][0]["weight_decay"] > 0 for state in last_checkpoint("run")["optimizer_states"])
+    assert (result("run")["updates"], evaluated_at("run")) == (12, [10, 12])
     assert "no optimiser has" not in capsys.readouterr().out
 
 
@@ -232,7 +239,6 @@ def test_two_ranks_agree_and_see_different_data(two_ranks, straight):
 
 
 def test_resume_is_exact_on_two_ranks(experiment, two_ranks):
-    skip_procgen(two_ranks)
     train_until(13, "run", *experiment, "trainer.devices=2")
     assert_same_run(two_ranks, train("run", *experiment, "trainer.devices=2"))
 
@@ -269,7 +275,7 @@ def test_checkpoint_alone_reproduces_its_evaluation(straight, two_ranks, name, t
             assert float(logged[step][column]) == max(float(row[column]) for row in logged.values())
 
 
-@pytest.mark.parametrize("name", [*ON_CAMERA, *(pytest.param(n, marks=pytest.mark.slow) for n in ALSO_ON_CAMERA)])
+@pytest.mark.parametrize("name", cases(ON_CAMERA + ALSO_ON_CAMERA, slow=ALSO_ON_CAMERA))
 def test_a_camera_and_joints_train_resume_on_two_ranks_load_and_export(name):
     has_data = name.startswith(("qtransformer", "gac", "bc", "iql", "td3bc", "fql"))
     settings = [*ALL[name], "env.id=voltrl/Reach-v0", "env.max_episode_steps=8", "trainer.max_steps=14"]
