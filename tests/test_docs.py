@@ -1,9 +1,12 @@
 """Each page's commands run in their order, under `debug=tiny` and with smaller amounts, and its links lead somewhere.
 
-A block with no language holds commands. Files that a page takes the reader to have are stood in for.
+Each command must leave what it promises. A block with no language holds commands. Files that a page takes the
+reader to have are stood in for.
 """
 
+import functools
 import importlib
+import math
 import operator
 import re
 import runpy
@@ -14,12 +17,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+import yaml
 
 import voltrl
 from scripts.site_links import line_of
 from voltrl.cli.main import run
 
-from support import ROOT, read, train
+from support import ROOT, read, report_table, result, train
 
 PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))}
 PROGRAMS = {"voltrl": [], "python src/train.py": ["train"], "python src/eval.py": ["eval"]}
@@ -28,6 +33,7 @@ DOWNLOADS = ("hopper-medium-v2", "D4RL/door", "mt30-48M.pt", "cheetah-run-1.pt",
 SMALLER = {
     r"\bsteps=\d+": "steps=400",
     r"env_steps=\d+": "",
+    r" episodes=\d+": " episodes=3",
     r"trainer\.devices=\d+": "trainer.devices=2",
     r"seed=\d+(,\d+)+": "seed=1",
     r"hydra/launcher=joblib hydra\.launcher\.n_jobs=2": "",
@@ -70,7 +76,7 @@ def stand_in_for(page):
         Path(name).symlink_to(ROOT / name)
 
 
-def run_command(line):
+def run_command(line, capsys):
     program = next(program for program in PROGRAMS if line.startswith(program))
     for pattern, smaller in SMALLER.items():
         line = re.sub(pattern, smaller, line)
@@ -78,8 +84,54 @@ def run_command(line):
     if words[0] == "train" and len(words) > 1:
         words += ["debug=tiny", "trainer.max_steps=2", "trainer.accelerator=cpu", "callbacks.evaluation.episodes=1"]
         words += ["env.max_episode_steps=20"] * bool(re.search(r"dmc/|_paper|mine\.hdf5|video=true", line))
-        words += ["trainer.log_every_n_steps=1"]
+        words += ["trainer.log_every_n_steps=1", "callbacks.evaluation.max_length=10"]
+    before = results()
+    capsys.readouterr()
     run(words)
+    folders = [path.parent for path, _ in results() - before]
+    typed = dict(word.lstrip("+").split("=", 1) for word in words if "=" in word)
+    if words == ["train"]:
+        assert "experiment=NAME" in capsys.readouterr().out
+    elif words[0] in ("train", "eval"):
+        assert folders
+        for folder in folders:
+            assert_has_its_result(folder, words[0], typed)
+    elif words[0] == "describe":
+        assert re.search(r"[1-9]\d* (steps|episodes)", capsys.readouterr().out)
+    else:
+        assert_has_its_output(words[0], typed)
+
+
+def results():
+    return {(path, path.stat().st_mtime_ns) for path in Path().rglob("result.json")}
+
+
+def assert_has_its_result(folder, command, typed):
+    """A run must also have used each number that was typed."""
+    outcome = result(folder)
+    assert math.isfinite(outcome["return_mean"])
+    assert outcome["env"] == typed.get("env.id", outcome["env"])
+    if command == "eval":
+        assert outcome["episodes"] == int(typed.get("episodes", outcome["episodes"]))
+        return
+    assert (outcome["experiment"], outcome["updates"]) == (typed["experiment"], 2)
+    config = yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8"))
+    for key, value in typed.items():
+        if re.fullmatch(r"\d[\d.e-]*", value) and not key.startswith("hydra"):
+            assert float(functools.reduce(operator.getitem, key.split("."), config)) == float(value), key
+
+
+def assert_has_its_output(command, typed):
+    out = Path(typed["out"])
+    if command == "collect":
+        assert read(typed["out"]).steps == int(typed["steps"])
+    elif command == "report":
+        runs = len(list(Path(typed["runs"]).rglob("metrics.csv")))
+        assert sum(int(row["Seeds"]) for row in report_table("results", out)) == runs
+    elif out.suffix == ".pt2":
+        assert torch.export.load(out).graph_signature.user_outputs
+    else:
+        assert out.stat().st_size > 0  # the page's own code runs this ONNX file
 
 
 def has_commands(page):
@@ -89,12 +141,12 @@ def has_commands(page):
 
 
 @pytest.mark.parametrize("page", [name for name, path in PAGES.items() if has_commands(path)])
-def test_the_commands_run(page, monkeypatch):
+def test_the_commands_run(page, monkeypatch, capsys):
     for name in ("my_envs", "my_encoders", "my_sac"):  # several pages and tests have a module of that name
         monkeypatch.delitem(sys.modules, name, raising=False)
     monkeypatch.setattr(sys, "path", [*sys.path])
     stand_in_for(page)
-    before = set(Path().rglob("result.json"))
+    before = results()
     for _, lead, text in blocks(PAGES[page]):
         if saved := re.search(r"Save this as `([^`]+)`.*:$", lead):
             Path(saved[1]).write_text(text, encoding="utf-8")
@@ -103,10 +155,10 @@ def test_the_commands_run(page, monkeypatch):
             exec(text, {"voltrl": voltrl, "observation": [1, 0, 0], "action": [0.5]})
         for line in commands(text) if not language else []:
             if line.startswith(tuple(PROGRAMS)) and not any(name in line for name in DOWNLOADS):
-                run_command(line)
+                run_command(line, capsys)
             elif re.fullmatch(r"python \w+\.py", line):
                 runpy.run_path(line.split()[1])
-    assert set(Path().rglob("result.json")) > before
+    assert results() > before
 
 
 @pytest.mark.parametrize("page", PAGES)
