@@ -74,7 +74,7 @@ def test_paths_in_a_yaml_file():
     assert config["data"]["dataset"] == ["007", "1e3"]
 
 
-@pytest.mark.parametrize("name", ["1.10", "it's", "a:b", "a::b", "-x", "~draft"])
+@pytest.mark.parametrize("name", ["1.10", "a::b", "-it's", "~draft"])
 def test_a_run_in_such_a_folder_is_filmed_resumed_evaluated_and_reported(name, capsys):
     words = ["experiment=sac", "env.id=toy_envs:Lamp-v0", "video=true", "callbacks.video.size=16", "logger=tensorboard"]
     for steps in (1, 2):

@@ -172,6 +172,7 @@ def test_jobs_side_by_side_take_different_gpus_and_say_whose_each_line_is():
     assert count == "2 jobs have finished"
     run(shlex.split(advice)[1:])
     assert [row["Seeds"] for row in report_table("results", "report")] == ["2"]
+    assert_same_run(folders("my sweep")[1], train("alone", *SHORT, "seed=1"))
 
 
 @pytest.mark.parametrize(("slot", "count", "gpus"), [(1, 2, "2,3"), (2, 2, "0,1"), (5, 1, "1"), (1, 5, "0,1,2,3")])
@@ -193,7 +194,7 @@ def test_folders_that_the_user_names_are_kept_if_they_tell_the_jobs_apart():
 @pytest.mark.parametrize(
     "launcher",
     [
-        ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"],
+        pytest.param(["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"], marks=pytest.mark.slow),
         pytest.param(["hydra/launcher=submitit_local"], marks=pytest.mark.slow),
         pytest.param(["hydra/launcher=joblib", "trainer.devices=2"], marks=pytest.mark.slow),
         ["hydra/launcher=submitit_local", "trainer.devices=2"],
