@@ -9,6 +9,7 @@ from hypothesis import settings
 
 from voltrl.cli.config.build import quieten_libraries
 from voltrl.cli.run import fit, launch, outputs
+from voltrl.system import trust
 
 import shortcuts
 
@@ -67,6 +68,7 @@ def figures(monkeypatch):
 def working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     quieten_libraries()
+    trust.begin_command([], trust=False)  # forget what the files of an earlier test named
 
 
 @pytest.fixture(autouse=True)

@@ -34,12 +34,12 @@ def test_each_file_repeats_its_evaluation_and_starts_a_run_but_does_not_resume_o
         train("resumed", *POINT, f"ckpt_path={middle}")
 
 
-def test_the_latest_are_kept_across_a_stop_and_none_is_deleted_without_the_setting():
+def test_the_latest_are_kept_across_a_stop_and_none_is_deleted_when_no_more_are_kept():
     train_until(25, "run", *POINT, f"{KEEP}=2")
     assert kept("run") == [10, 20]
     Path("run/checkpoints/weights/update-mine.txt").touch()
     assert kept(train("run", *POINT, f"{KEEP}=2")) == [20, 30]
-    assert kept(train("run", *POINT, "trainer.max_steps=40")) == [20, 30]
+    assert kept(train("run", *POINT, "trainer.max_steps=40", f"{KEEP}=0")) == [20, 30]
     assert Path("run/checkpoints/weights/update-mine.txt").exists()
 
 

@@ -30,7 +30,7 @@ def pids():
 
 
 class Trouble(pl.Callback):
-    kind = "die"
+    kind, only_observes = "die", True
 
     def on_train_batch_end(self, trainer, *_):
         if trainer.global_step == 25:
