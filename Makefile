@@ -23,7 +23,7 @@ system-libraries:
 	scripts/system-libraries --sudo
 
 test: install .venv/looked-for-libraries
-	$(TEST) --dist loadfile -o faulthandler_timeout=600
+	$(TEST) --dist worksteal -o faulthandler_timeout=600
 
 test-slow: install .venv/looked-for-libraries
 	$(TEST) -m slow --maxschedchunk 1
