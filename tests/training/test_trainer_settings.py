@@ -15,6 +15,7 @@ from voltrl.cli.main import run
 from voltrl.data import OfflineDataModule
 from voltrl.errors import UserError
 
+from jobs import Job
 from support import (
     POINT,
     assert_same_run,
@@ -163,12 +164,12 @@ def test_what_cannot_work_is_refused_with_what_would(settings, advice):
 
 
 @pytest.mark.parametrize("devices", [1, 2])
-def test_max_time_saves_and_stops_and_the_same_command_goes_on(devices, capsys):
+def test_max_time_saves_and_stops_and_the_same_command_goes_on(devices):
     command = [*POINT, "trainer.max_steps=3", "data.eval_every=2", f"trainer.devices={devices}"]
     for update in (1, 2, 3):  # within an epoch, at its end, and the run's last
-        train("run", *command, "trainer.max_time={microseconds: 1}")
+        job = Job(tiny("run_dir=run", *command, "trainer.max_time={microseconds: 1}"))
+        assert (job.wait(), job.stdout.count("Stopped by trainer.max_time")) == (0, update < 3)
         assert (last_checkpoint("run")["global_step"], Path("run/result.json").exists()) == (update, update == 3)
-    assert devices > 1 or "Stopped by trainer.max_time" in capsys.readouterr().out
     assert_same_run(train("straight", *command, "+trainer.max_time=00:01:00:00"), "run")
 
 
