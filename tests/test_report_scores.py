@@ -211,6 +211,7 @@ def test_no_two_of_many_methods_look_alike():
 
 
 def test_a_run_from_before_a_setting_existed_is_the_same_method():
-    write_run("old", [1], 0)
-    write_run("new", [3], 1, data={"env_steps": 9, "n_step": 1}, objective="eval/return_mean")
+    data = {"_target_": "voltrl.data.ReplayDataModule", "env_steps": 9}
+    write_run("old", [1], 0, data=data)
+    write_run("new", [3], 1, data=data | {"n_step": 1}, objective="eval/return_mean")
     assert report()[2] == "| A-v0 (raw return) | **2.00 ± 1.41** |"
