@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import wandb
 import yaml
 
 import voltrl
@@ -55,7 +54,6 @@ def test_no_file_and_no_message_has_the_secret_and_own_files_still_work(capsys, 
     monkeypatch.setenv("SEED", "3")
     own = ("model._target_=remote_lab.Own", "+model.key=${token}", "+token=${oc.env:TOKEN}", "seed=${oc.env:SEED}")
     train("run", *REMOTE, TOKEN, *own, "logger=wandb")
-    wandb.teardown()  # this writes out what it holds, and frees it for later tests
     train("run", *REMOTE, "trainer.max_steps=3")
     run(EVAL)
     for out in (["out=data.hdf5"], ["out=./data-v0", "format=minari"]):

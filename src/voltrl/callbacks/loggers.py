@@ -141,7 +141,10 @@ def finish_wandb(loggers: Iterable[Logger], exit_code: int) -> None:
     """Lightning leaves a wandb run open. It would show as finished whatever happened, and get a sweep's next job."""
     for logger in loggers:
         if isinstance(logger, WandbLogger):
+            import wandb
+
             logger.experiment.finish(exit_code=exit_code)
+            wandb.teardown()  # or a later run of this process would log into this one's folder
 
 
 class _TensorBoardLogger(TensorBoardLogger):
