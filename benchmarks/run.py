@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from speed import peers, startup, sweep
-from speed.rows import CUDA_ROWS, MATRIX_RATE, ROWS, SBX, Row, Side
+from speed.rows import CUDA_ROWS, MATRIX_RATE, REJAX, ROWS, SBX, Row, Side
 
 FOLDER = Path(__file__).resolve().parent
 
@@ -151,7 +151,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in names]:
         parser.error(f"there is no row {unknown[0]}. The rows are {', '.join(names)}.")
-    cpu_rows = [sweep.NAME, *(name for name, row in ROWS.items() if row.against == SBX)]
+    cpu_rows = [sweep.NAME, *(name for name, row in ROWS.items() if row.against in (SBX, REJAX))]
     if options.device == "cuda" and (refused := [name for name in options.names if name in cpu_rows]):
         parser.error(f"the row {refused[0]} runs only on the CPU.")
     if options.device == "cuda" and subprocess.call(

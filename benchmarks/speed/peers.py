@@ -10,6 +10,8 @@ PEERS = {
     "sb3": ["stable-baselines3==2.9.2"],
     "sheep": ["sheeprl==0.8.4"],
     "sbx": ["sbx-rl==0.28.0"],
+    "rsl": ["rsl-rl-lib==6.1.0"],
+    "rejax": ["rejax==0.1.3 gymnax==0.0.9"],
     "d3": [
         "--no-deps d3rlpy==2.8.1",
         "gym structlog colorama dataclasses-json scikit-learn",

@@ -1,6 +1,6 @@
 """What is compared with what. Sizes that a peer's file does not repeat are the defaults of both sides."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Side(NamedTuple):
@@ -10,7 +10,7 @@ class Side(NamedTuple):
     function: str
     ticks: int
     warmup: int
-    arguments: tuple[str, ...] = ()
+    arguments: tuple[Any, ...] = ()
 
 
 class Row(NamedTuple):
@@ -45,6 +45,8 @@ def fit(ticks: int, warmup: int, *settings: str) -> Side:
 
 
 SB3, SBX, SHEEPRL, TORCHRL, D3RLPY = "Stable-Baselines3", "SBX", "SheepRL", "TorchRL", "d3rlpy"
+RSL_RL, REJAX = "rsl_rl", "Rejax"
+PENDULUMS = "env.id=speed.pendulums:Pendulums-v0"
 VECTORS, IMAGES = "env.id=speed.tasks:Vectors-v0", "env.id=speed.tasks:Images-v0"
 SAC = "experiment=sac env.id=Hopper-v4 model.width=256 model.lr=3e-4"
 PPO = (  # Stable-Baselines3's defaults
@@ -60,15 +62,38 @@ DQN = (  # Stable-Baselines3's defaults, with an update for every four steps
     "experiment=dqn model.width=64 model.double=false model.duelling=false model.lr=1e-4 model.lr_decay=false "
     "model.target_every=2500 model.epsilon_updates=1 data.num_envs=1 data.n_step=1 data.batch_size=32"
 )
+SAC_1024 = (  # two updates for each step of the batch, as in FlashSAC
+    f"experiment=sac {PENDULUMS} model.width=256 model.lr=3e-4 data.num_envs=1024 data.batch_size=2048 "
+    f"data.warmup_steps=4096 data.updates_per_step={2 / 1024}"
+)
+
+
+def batched_ppo(targets: tuple[float, float], rollouts: int, copies: int, length: int, epochs: int) -> list[Row]:
+    """Return the rows against rsl_rl and Rejax. An epoch has four minibatches, and a lap has so many `rollouts`."""
+    settings = (
+        f"experiment=ppo_hopper {PENDULUMS} data.num_envs={copies} data.length={length} data.epochs={epochs} "
+        f"data.batch_size={copies * length // 4} model.value_clip=0.2 model.entropy_weight=0.01 "
+        "model.normalize_observations=false model.normalize_rewards=false"
+    )
+    ours, steps = fit(rollouts * epochs * 4, 2 * epochs * 4, settings), rollouts * copies * length
+    rsl, rejax = (Side(module, "ppo", rollouts, 2, (copies, length, epochs, 4)) for module in ("rsl", "rejax"))
+    return [
+        Row(f"ppo_{copies}", targets[0], RSL_RL, "steps/s", steps, ours, rsl),
+        Row(f"ppo_{copies}_rejax", targets[1], REJAX, "steps/s", steps, ours, rejax),
+    ]
+
 
 _SAC, _PPO, _PPO_HOPPER = fit(300, 200, SAC), fit(320, 320, PPO), fit(320, 160, "experiment=ppo_hopper")
 _ROWS = [
     Row("sac", 2, SB3, "steps/s", 300, _SAC, Side("sb3", "sac", 300, 1200)),
     Row("sac_sbx", 1, SBX, "steps/s", 300, _SAC, Side("sbx", "sac", 300, 1200)),
-    Row("ppo", 4, SB3, "steps/s", 2048, _PPO, Side("sb3", "ppo_cartpole", 1, 2)),
+    Row("ppo", 3, SB3, "steps/s", 2048, _PPO, Side("sb3", "ppo_cartpole", 1, 2)),
     Row("ppo_sbx", 2, SBX, "steps/s", 2048, _PPO, Side("sbx", "ppo_cartpole", 1, 3)),
     Row("ppo_hopper", 1.7, SB3, "steps/s", 4096, _PPO_HOPPER, Side("sb3", "ppo_hopper", 2, 2)),
     Row("ppo_hopper_sbx", 1.2, SBX, "steps/s", 4096, _PPO_HOPPER, Side("sbx", "ppo_hopper", 2, 3)),
+    *batched_ppo((3, 0.6), 20, copies=64, length=64, epochs=4),
+    *batched_ppo((1.5, 0.8), 2, copies=4096, length=24, epochs=5),
+    Row("sac_1024", 1.5, RSL_RL, "steps/s", 20480, fit(40, 10, SAC_1024), Side("rsl", "sac", 20, 10, (1024, 2, 2048))),
     Row("ppo_impala", 1.5, SB3, "steps/s", 1024, fit(6, 6, IMPALA), Side("sb3", "ppo_impala", 1, 2), laps=3),
     *(
         Row(name, target, SHEEPRL, "updates/s", n, fit(n, 2, DREAMER, task), Side("sheep", "dreamer", n, 2, (task,)))

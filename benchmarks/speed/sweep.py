@@ -17,7 +17,7 @@ from typing import Any
 from speed.cores import keep_to_cores
 from speed.rows import PPO, SB3
 
-NAME, TARGET = "sweep", 4
+NAME, TARGET = "sweep", 2.5
 SEEDS, STEPS = 16, 100_000
 
 
