@@ -72,6 +72,7 @@ class Source:
         notes: The assumptions that the reader made.
         questions: What the file leaves open, each with the setting that decides it. Training refuses to start while
             there are any.
+        validation: The episodes that the dataset itself holds out. They are not among this source's steps.
     """
 
     format: str
@@ -91,6 +92,7 @@ class Source:
     choices: str = ""
     notes: tuple[str, ...] = ()
     questions: tuple[str, ...] = ()
+    validation: "Source | None" = None
 
 
 class Column:
