@@ -119,6 +119,12 @@ def test_a_config_file_can_hold_the_study(capsys):
     assert len({each["run_dir"] for each in trainer.configs}) == 8
 
 
+def test_a_setting_that_a_recipe_gains_makes_another_study_only_if_it_is_not_at_its_default():
+    for words, studies in (([], 1), (["+data.burst=1", "+env.later=null"], 1), (["+data.burst=2"], 2), ([], 2)):
+        run_sweep([*STUDY, RATES, "hydra.sweeper.n_trials=1", *words], Trainer())
+        assert len(list(Path("study").glob("study-*"))) == studies
+
+
 def test_a_wrong_objective_ends_the_study_after_one_trial():
     with pytest.raises(UserError, match=r"no eval/return\. Did you mean eval/return_mean"):
         tune(9, RATES, "objective=eval/return", trainer=(trainer := Trainer()))

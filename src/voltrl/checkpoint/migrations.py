@@ -4,6 +4,7 @@ Format 1 grew without a new number, so its oldest files are recognised by the ke
 torch, because a report upgrades each `config.yaml`.
 """
 
+import hashlib
 import json
 import math
 import re
@@ -13,6 +14,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
+
+from voltrl.errors import UserError
+from voltrl.limits import MAX_STORED_NESTING, parse_yaml
+
 FORMAT_VERSION = 2
 
 Node = dict[str, Any]
@@ -20,11 +26,6 @@ Node = dict[str, Any]
 _MOVED = re.compile(r"voltrl\.algorithms\.dcpg\.(?:\w+\.)?(PPO|PolicyGradient|ValueStatistics)")
 _MOVED_DATA = re.compile(r"voltrl\.data\.(?:online|rollouts|rollouts\.module)\.(ReplayDataModule|RolloutDataModule)")
 _MOVED_DREAMER = re.compile(r"voltrl\.algorithms\.dreamer\.module\.(DreamerV\d)")
-_ADDED_SETTINGS = {
-    **dict.fromkeys(["env.autoreset_mode", "env.final_obs", "data.action_bounds"]),
-    **{"data.strict": True, "data.her_keeps_ends": False, "data.allow_terminations": False},
-    **{"model.reward_shift": 0, "model.actor_dropout": 0},
-}
 _IGNORED_BY_A_SET = (
     *("reference_returns", "entry_point", "wrappers", "image_size", "frame_stack"),
     *("num_levels", "start_level", "difficulty"),
@@ -117,9 +118,18 @@ def upgrade_reward(saved: Node) -> None:
         upgrade_env(saved.get("env"))
 
 
-def without_added_settings(settings: Node) -> Node:
-    """A study's folder is named by a digest of its settings. A setting that came later counts only once it is used."""
-    return {key: value for key, value in settings.items() if _ADDED_SETTINGS.get(key, ...) != value}
+def settings_of_study(folder: Path, settings: Node) -> Node:
+    """Return those of a command's `settings` that the study in `folder` had, or none if it is another study.
+
+    The oldest studies recorded only a digest of their settings, as their name. Their runs show which keys existed then.
+    """
+    with suppress(OSError, StopIteration, ValueError, AttributeError, yaml.YAMLError, UserError):
+        run = parse_yaml(next(folder.glob("*/config.yaml")).read_bytes(), folder, MAX_STORED_NESTING)
+        had = {key: value for key, value in settings.items() if _has(run, key.split("."))}
+        content = json.dumps([had | {"hydra": None}, *settings["search"]], sort_keys=True)
+        if folder.name == f"study-{hashlib.sha256(content.encode()).hexdigest()[:6]}":
+            return had | {"search": settings["search"]}
+    return {}
 
 
 def with_episode_seeds(collector: Node, seed_of: Callable[[int, int], int]) -> Node:
@@ -135,6 +145,10 @@ def with_episode_seeds(collector: Node, seed_of: Callable[[int, int], int]) -> N
 
 def _part(node: Node, key: str) -> Node:
     return node[key] if isinstance(node.get(key), dict) else {}
+
+
+def _has(node: Node, path: list[str]) -> bool:
+    return path[0] in node and (len(path) == 1 or _has(_part(node, path[0]), path[1:]))
 
 
 def _class_path(name: Any) -> Any:

@@ -1,9 +1,11 @@
 """These rules relate the keys of a training config, and say which keys may change when a run continues."""
 
+import json
 from typing import Any
 
 from voltrl.cli.config.compose import Config, Given, experiment_list, flatten
 from voltrl.errors import require
+from voltrl.system.imports import open_project
 from voltrl.system.variables import concealed
 
 BUDGET = ("env_steps", "trainer.max_steps", "data.env_steps")
@@ -68,6 +70,28 @@ def is_incidental(key: str) -> bool:
 def follows_the_command(key: str) -> bool:
     """Whether this setting only says where the run trains and how it is watched. Its stored value is never used."""
     return is_incidental(key) and not key.startswith(_CHANGE_IF_TYPED)
+
+
+def are_same_settings(ours: dict[str, Any], theirs: dict[str, Any], config: Config) -> bool:
+    """Compare two sets of dotted keys. A setting that only one of them lists must be at its default.
+
+    That is the default of the class in `config` for an argument of the model or the data, and otherwise null.
+    """
+    ours = json.loads(json.dumps(ours, default=repr))  # as an identity stores them
+    if not all(is_same(ours[key], theirs[key]) for key in ours.keys() & theirs.keys()):
+        return False
+    listed_once = sorted(ours.keys() ^ theirs.keys(), key=lambda key: key.startswith(("model.", "data.")))
+    return all(_is_default(key, (ours | theirs)[key], config) for key in listed_once)
+
+
+def _is_default(key: str, value: Any, config: Config) -> bool:
+    section, _, name = key.partition(".")
+    if section not in ("model", "data"):
+        return value is None and "." not in name
+    from voltrl.cli.config.build import default_settings  # only now, as it imports torch
+
+    open_project()
+    return is_same(value, flatten(default_settings(section, config[section])).get(name))
 
 
 def is_same(first: Any, second: Any) -> bool:

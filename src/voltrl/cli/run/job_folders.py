@@ -5,8 +5,8 @@ import json
 import re
 from pathlib import Path
 
-from voltrl.cli.config.compose import Config, Given, found_at
-from voltrl.cli.config.rules import BUDGET, is_incidental, is_same, learning_settings
+from voltrl.cli.config.compose import Config, Given, flatten
+from voltrl.cli.config.rules import BUDGET, are_same_settings, is_incidental, is_same, learning_settings
 from voltrl.cli.run.text_files import stored_config
 from voltrl.errors import require
 from voltrl.identity import Identity, next_version, versions_of
@@ -22,12 +22,11 @@ def job_folder(config: Config, given: Given, swept: set[str]) -> Path:
     else:
         require(not (root / "config.yaml").exists(), f"{root} holds one run. A sweep needs a folder for its runs.")
         named = root / job_name(str(config["experiment"]), given.values, swept)
-        siblings = [] if named.exists() or not root.is_dir() else sorted(root.iterdir())
-        others = [folder for folder in siblings if _is_same_job(folder, config, given, swept)]
-    taken = [version for folder in (named, *others) for version in versions_of(folder)]
-    alike = [folder for folder in reversed(taken) if _has_these_settings(folder, config, given)]
-    same = next((folder for folder in alike if _has_this_code(folder, config)), None)
-    return same or (alike[0] if alike and given.accept_changes else next_version(named))
+        others = [] if named.exists() else [path.parent for path in sorted(root.glob("*/config.yaml"))]
+    alike = [folder for folder in others if _is_spelled_otherwise(folder, config, given, swept)]
+    alike += [f for f in versions_of(named) if Identity.read(f) is None or _has_these_settings(f, config, given)]
+    same = [folder for folder in alike if _has_this_code(folder, config)]
+    return (same or (given.accept_changes and alike) or [next_version(named)])[-1]
 
 
 def job_name(experiment: str, typed: dict[str, str], swept: set[str]) -> str:
@@ -39,16 +38,14 @@ def job_name(experiment: str, typed: dict[str, str], swept: set[str]) -> str:
 
 
 def _has_these_settings(folder: Path, config: Config, given: Given) -> bool:
-    """A run without an identity is taken for its job's, and continues on its stored settings."""
-    if (identity := Identity.read(folder)) is None or not (stored := stored_config(folder)):
-        return True
-    ours, theirs = json.loads(json.dumps(learning_settings(config), default=repr)), identity.settings
-    for key in BUDGET if given & set(BUDGET) else ():  # a budget that is typed extends the run that is there
-        ours.pop(key, None)
-    spelled_once = [key for key in ours.keys() ^ theirs.keys() if not is_incidental(key)]
-    return all(is_same(ours[key], theirs[key]) for key in ours.keys() & theirs.keys()) and all(
-        _has_same_value(key, stored, config) for key in spelled_once
+    identity = Identity.read(folder)
+    ours, theirs = (
+        learning_settings(config),
+        identity.settings if identity else learning_settings(stored_config(folder)),
     )
+    if given & set(BUDGET):  # a budget that is typed extends the run that is there
+        theirs = theirs | {key: ours[key] for key in BUDGET if key in ours}
+    return are_same_settings(ours, theirs, config)
 
 
 def _has_this_code(folder: Path, config: Config) -> bool:
@@ -80,31 +77,17 @@ def _defining(typed: dict[str, str], swept: set[str]) -> dict[str, str]:
     return {key: value for key, value in sorted(typed.items()) if key in compared or not is_incidental(key)}
 
 
-def _is_same_job(folder: Path, config: Config, given: Given, swept: set[str]) -> bool:
-    """Whether the folder's run has this job's value for each setting that only one of the two commands spells out."""
+def _is_spelled_otherwise(folder: Path, config: Config, given: Given, swept: set[str]) -> bool:
+    """Whether the folder is this job's, from a command that spelled out other defaults."""
     stored = stored_config(folder)
-    theirs = stored["stored"]["typed"] if stored else None
-    experiment = str(config["experiment"])
-    if theirs is None or folder.name not in [job_name(experiment, theirs, keys) for keys in (swept, set())]:
+    typed = stored and stored["stored"]["typed"]
+    if not typed or not folder.name.startswith(tuple(job_name(config["experiment"], typed, k) for k in (swept, set()))):
         return False  # a sweep like this one did not make the folder
-    ours, theirs = _defining(given.values, swept), _defining(theirs, swept)
-    if any(ours[key] != theirs[key] for key in ours.keys() & theirs.keys()):
+    # A value that is typed is not taken from init_from or from a dataset, so there the typing itself matters.
+    supplied = ("model.", "data.", "env.") if config["init_from"] else ("env.",) if "data.dataset" in given else ()
+    if any(key.startswith(supplied) and not is_incidental(key) for key in given ^ typed.keys()):
         return False
-    # init_from or a dataset may yet decide a value that this command leaves out.
-    undecided = [*stored.get("inherited", []), *["env"] * ("data.dataset" in given)]
-    if any(f"{key}.".startswith(f"{other}.") for key in theirs.keys() - ours.keys() for other in undecided):
+    ours, theirs = flatten(config), flatten(stored)
+    if ours["ckpt_path"] != typed.get("ckpt_path") or not _has_these_settings(folder, config, given):
         return False
-    changeable = {key for key in ours if is_incidental(key) and key != "ckpt_path"}  # its budget may have grown since
-    return all(_has_same_value(key, stored, config) for key in (ours.keys() ^ theirs.keys()) | changeable)
-
-
-def _has_same_value(key: str, stored: Config, config: Config) -> bool:
-    section, *path = key.split(".")
-    if section not in stored or section not in config:
-        return False
-    values = [stored[section], config[section]]
-    if path and section in ("model", "data") and any(path[0] not in node for node in values):
-        from voltrl.cli.config.build import default_settings  # only now, as it imports torch
-
-        values = [default_settings(section, config[section]) | node for node in values]
-    return is_same(*(found_at(node, path) for node in values))
+    return all(is_same(ours.get(key), theirs.get(key)) for key in swept - {"ckpt_path"} if is_incidental(key))

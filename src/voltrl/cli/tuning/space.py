@@ -1,8 +1,7 @@
 """A `Space` sorts a command's overrides into the settings to search, the seeds to average over, and the rest."""
 
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 from hydra.core.override_parser.types import Override
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from voltrl.checkpoint.migrations import without_added_settings
 from voltrl.cli.config.compose import Config, flatten
 from voltrl.cli.config.overrides import quoted
 from voltrl.cli.config.rules import follows_the_command
@@ -51,18 +49,15 @@ class Space:
         shared = [*self.fixed.values(), *self.settings(values), f"run_dir={quoted(str(folder))}"]
         return [[*shared, f"seed={seed}"] for seed in self.seeds]
 
-    def identity(self, config: Config, direction: str) -> str:
+    def identity(self, config: Config, direction: str) -> Identity:
         """Trials with the same identity can be compared. Devices, logging and the like are no part of it."""
-        kept = {
+        settings = {
             key: value
-            for key, value in without_added_settings(flatten(config)).items()
+            for key, value in flatten(config).items()
             if key == "objective" or not (follows_the_command(key) or key.startswith("callbacks.checkpoints."))
         }
-        parts = [kept, {key: repr(each) for key, each in self.distributions.items()}, sorted(self.seeds), direction]
-        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:6]
-
-    def code(self, config: Config) -> Identity:
-        """Return the code that the trials run. The user's own callbacks count as a part of it."""
+        ranges = {key: repr(each) for key, each in self.distributions.items()}
+        settings["search"] = [ranges, sorted(self.seeds), direction]
         own = {
             f"callbacks.{name}": node
             for name, node in (config["callbacks"] or {}).items()
@@ -70,7 +65,7 @@ class Space:
         }
         choices = {key.rpartition(".")[2]: getattr(each, "choices", ()) for key, each in self.distributions.items()}
         named = [own, choices, *(config.get(key) for key in ("model", "data", "env", "optimizers"))]
-        return Identity.of(modules_named(texts_in(named)), (), own)
+        return replace(Identity.of(modules_named(texts_in(named)), (), own), settings=settings)
 
 
 def _listed(override: Override) -> list[str]:

@@ -5,6 +5,7 @@ import os
 import shlex
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +14,16 @@ from hydra.core.plugins import Plugins
 from hydra.plugins.sweeper import Sweeper
 from omegaconf import OmegaConf
 
+from voltrl.checkpoint.migrations import settings_of_study
+from voltrl.cli.config.compose import Config
 from voltrl.cli.config.overrides import quoted, split_arguments
+from voltrl.cli.config.rules import are_same_settings
 from voltrl.cli.tuning.objective import Failure, objective_column
 from voltrl.errors import UserError, require
-from voltrl.identity import Identity, next_version, versions_of
+from voltrl.identity import Identity, next_version
 from voltrl.limits import MAX_JOBS
 from voltrl.paths import user_path
+from voltrl.system.source import digest
 
 if TYPE_CHECKING:  # Optuna is imported only for a study
     from optuna.trial import FrozenTrial
@@ -69,13 +74,11 @@ class OptunaSweeper(Sweeper):
         config: Any = OmegaConf.to_container(self.config)
         root = user_path(str(self.config.get("run_dir") or config["hydra"]["sweep"]["dir"]))
         config["objective"] = objective = objective_column(config)
-        accepts_changes, _ = config.pop("accept_changes"), config.pop("trust")
-        named, code = root / f"study-{space.identity(config | {'hydra': None}, self.direction)}", space.code(config)
-        versions = versions_of(named)
-        same = [each for each in versions if not code.changes_since(Identity.read(each) or code)]
-        path = (same or (accepts_changes and versions) or [next_version(named)])[-1] / "study.log"
+        del config["hydra"]
+        identity = space.identity(config, self.direction)
+        path = _study_folder(root, identity, config) / "study.log"
         with Study.opened(path, space, self.direction, self.random_trials, self.seed) as study:
-            code.write(path.parent)
+            identity.write(path.parent)
             print(f"Study {path}: {study.spent} of {self.n_trials} trials are done.", flush=True)
             while (left := self.n_trials - study.spent) > 0:
                 if not (trials := study.propose(min(left, self._trials_at_once(len(space.seeds))))):
@@ -125,6 +128,19 @@ class OptunaSweeper(Sweeper):
         if "hydra/sweeper=optuna" in hydra and not self.params:
             return [[*command[:2], "-m", *command[2:], f"seed={','.join(seeds)}", *launcher, _run_dir(folder)]]
         return [[*command, f"seed={seed}", _run_dir(f"{folder}/seed-{seed}")] for seed in seeds]
+
+
+def _study_folder(root: Path, identity: Identity, config: Config) -> Path:
+    """Return the folder of the latest study with this identity, or else a new one."""
+    alike = {}
+    for folder in sorted(root.glob("study-*"), key=lambda path: (len(path.name), path.name)):
+        theirs = Identity.read(folder) or replace(identity, settings=settings_of_study(folder, identity.settings))
+        if are_same_settings(identity.settings, theirs.settings, config):
+            alike[folder] = theirs
+    same = [folder for folder, theirs in alike.items() if not identity.changes_since(theirs)]
+    if found := same or (config["accept_changes"] and list(alike)):
+        return found[-1]
+    return next_version(root / f"study-{digest(identity.settings)[:6]}")
 
 
 def _run_dir(folder: str) -> str:
