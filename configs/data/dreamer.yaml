@@ -18,5 +18,5 @@ replay_context: true
 capacity: 5000000
 storage: memory  # or disk, or device
 dataset: null  # episodes that the replay starts with
-strict: true  # false trains on a dataset that seems to be misread or has other rewards, with a note
+strict: true  # false trains on a dataset that seems to be misread, with a note
 eval_every: 10000  # updates

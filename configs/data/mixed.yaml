@@ -6,4 +6,5 @@ defaults:
 _target_: voltrl.data.MixedDataModule
 dataset: ???  # a name, a path, or a list of them
 dataset_fraction: 0.5
-strict: true  # false trains on data that seems to be misread or has other rewards, with a note
+n_step: 1  # a target adds up so many rewards before it bootstraps
+strict: true  # false trains on data that seems to be misread, with a note

@@ -7,5 +7,6 @@ dataset: ???  # a name, a path, or a list of them
 actions: null  # whole-number actions with no environment are discrete or continuous; null guesses
 action_bounds: null  # [LOW,HIGH] with no environment, each a number or a list; null takes the data's range
 strict: true  # false trains on data that seems to be misread, with a note
+n_step: 1  # a target adds up so many rewards before it bootstraps
 batch_size: 128
 eval_every: 1000  # updates

@@ -1,4 +1,4 @@
-"""A dataset must have its environment's action repeat and its kind of rewards."""
+"""A dataset must have its environment's action repeat."""
 
 from types import SimpleNamespace
 
@@ -11,7 +11,7 @@ from voltrl.datasets.compatibility import check_action_repeat
 from voltrl.datasets.settings import Reading
 from voltrl.errors import UserError
 
-from support import read, train
+from support import read
 
 RANDOM = np.random.default_rng(0).normal(size=400)
 
@@ -46,40 +46,3 @@ def test_the_lengths_of_episodes_show_another_repeat(env, limit, length, reading
     episodes, spec = read(log(length)), Spec(Box((3,)), Box.unit(1), episode_length=limit)
     checked = check_action_repeat(episodes, (), env, spec, reading)
     assert (len(checked.questions), len(checked.notes) - len(episodes.notes)) == (questions, notes)
-
-
-@pytest.mark.parametrize(
-    ("recorded", "given", "message"),
-    [
-        (RANDOM > 1, RANDOM, "only 0 and 1, and the environment's vary"),
-        (RANDOM, np.zeros(400), "only 0, which the data never has"),
-        (RANDOM > 1, -np.ones(400), "only -1, which the data never has"),
-        (RANDOM > 1, np.zeros(400), None),
-        (np.zeros(400), RANDOM > 1, None),
-        (RANDOM, 5 + RANDOM, None),
-        (RANDOM.clip(0), np.zeros(400), None),
-    ],
-)
-def test_rewards_of_another_kind_are_refused(recorded, given, message):
-    def play(**settings):
-        data = OfflineDataModule(log(200, recorded * 1.0), "Pendulum-v1", **settings)
-        for rewards in given.reshape(-1, 4):
-            data.compare_rewards(rewards * 1.0)
-
-    play(strict=message is None)
-    if message:
-        with pytest.raises(UserError, match=message):
-            play()
-
-
-def test_a_wrapper_must_not_change_only_the_environment_s_rewards():
-    clip = {"entry_point": "gymnasium.wrappers:ClipReward", "kwargs": {"min_reward": -1, "max_reward": 1}}
-    data = OfflineDataModule(log(200), EnvConfig("Pendulum-v1", wrappers=[clip]))
-    with pytest.raises(UserError, match="ClipReward changes the environment's rewards"):
-        data.compare_rewards(RANDOM[:1])
-
-
-def test_fine_tuning_stops_before_it_mixes_two_kinds_of_rewards():
-    np.savez("log.npz", **log(200, 1.0 * (RANDOM > 1)))
-    with pytest.raises(UserError, match=r"rewards of another kind than Pendulum-v1.*\n.*data\.strict=false"):
-        train("run", "experiment=td3bc_finetune", "data.dataset=log.npz", "env.id=Pendulum-v1")

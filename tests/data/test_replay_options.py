@@ -108,7 +108,7 @@ def test_a_target_is_that_of_the_episode_s_own_next_steps(moves, capacity, n_ste
         has_ended = stop == goal[1] or (stop, end) == (last, "terminated")
         rewards = [step - 1 + 100 * (step == goal[1]) for step in range(start + 1, stop + 1)]
         assert target.item() == pytest.approx(np.polyval([1000 * (not has_ended), *rewards[::-1]], 0.5))
-        assert sample["next", "observation", "achieved_goal"].tolist() == [episode, stop]
+        assert has_ended or sample["next", "observation", "achieved_goal"].tolist() == [episode, stop]
         assert sample["next", "observation", "desired_goal"].tolist() == list(goal)
 
 
@@ -201,6 +201,8 @@ def test_an_option_changes_what_sac_learns(option):
         (["experiment=dqn_her", "env.id=NeedsInfo-v0"], "looked for 'distance'"),
         (["experiment=dreamer", "+data.n_step=3"], "DreamerDataModule does not take its batches as single steps"),
         (["experiment=gac", "+data.prioritized=true"], "GACDataModule does not take"),
+        (["experiment=gac", "data.n_step=2"], "GACDataModule does not take"),
+        (["experiment=bc", "data.n_step=2"], "no effect with BCDataModule"),
     ],
 )
 def test_an_option_that_cannot_work_is_refused(settings, message):

@@ -34,8 +34,11 @@ def td_target(
 def td_mean(batch: TensorDict, losses: Tensor, errors: Tensor) -> Tensor:
     """Average the `losses`. A prioritised batch weighs them by importance, and keeps the size of the `errors`.
 
-    Both are `[B, 1]`, or `[critics, B, 1]` for several critics.
+    Both are `[B, 1]`, or `[critics, B, 1]` for several critics. A chunk that was cut short has no target, and counts
+    as 0.
     """
+    if "chunk" in batch:
+        losses = losses * batch["chunk", "mask"][:, -1:]
     if "importance" not in batch:
         return losses.mean()
     batch["td_error"] = errors.detach().abs().reshape(-1, len(batch), 1).mean(0)

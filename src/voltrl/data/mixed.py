@@ -29,7 +29,7 @@ class MixedDataModule(ReplayDataModule):
 
     def __init__(self, env: AnyEnv, *, dataset_fraction: Fraction = 0.5, **settings: Any) -> None:
         super().__init__(env, **settings)
-        self._sampling.require_single_steps(False)
+        self._sampling.require_single_steps(False, but="n_step")
         self.dataset_fraction = dataset_fraction
 
     def needs_dataset(self) -> bool:
@@ -38,7 +38,7 @@ class MixedDataModule(ReplayDataModule):
 
     def dataset_sampler(self, dataset: OfflineDataModule) -> EpisodeSampler:
         """A key that only its batches or only `sample_replay`'s have is zero in the others."""
-        return EpisodeSampler(dataset.episodes, self.spec, self.window())
+        return EpisodeSampler(dataset.episodes, self.spec, self.window(), span=self.span())
 
     def sample_mixed(self, count: int) -> TensorDict:
         """The replay's samples and then the dataset's, which `from_dataset` marks."""
@@ -57,6 +57,9 @@ class MixedDataModule(ReplayDataModule):
     def next_batch(self) -> TensorDict:
         self.collect()
         return self.sample_mixed(self.rank_batch_size)
+
+    def after_update(self, outputs: Any) -> None:
+        """There are no priorities to update."""
 
     @property
     def data_return(self) -> float | None:
@@ -77,6 +80,7 @@ class MixedDataModule(ReplayDataModule):
         if self.offline:
             self.sampler = self.dataset_sampler(self._open(self.offline))
             self._model.measure_dataset(self.offline)
+        self._sampling.require_single_steps(self.offline is not None and self.sampler.span == self.span())
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "dataset": self.offline and self.offline.state_dict()}

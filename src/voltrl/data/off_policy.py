@@ -60,15 +60,13 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
         her_keeps_ends: Says that no goal ends an episode, for an environment that lacks `compute_terminated`.
         dataset: A dataset whose episodes are in the replay from the start. They count towards neither the budget nor
             the warm-up.
-        strict: Refuses a dataset that seems to be misread, or to have other rewards than the environment.
+        strict: Refuses a dataset that seems to be misread.
     """
 
     random_warmup = True
     """Whether the warm-up's actions are uniformly random, or else the untrained policy's."""
     prefills = True
     """Whether the dataset goes into the replay."""
-    learns_from_rewards = True
-    """If so, a dataset must have the same kind of rewards as the environment."""
     _reserved = RESERVED
 
     def __init__(
@@ -109,7 +107,7 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
         self.budget = None if env_steps is None else env_steps // self._repeat  # in actions, as all counts here
         self.num_envs, self.warmup_steps, self.warmup_updates = num_envs, warmup_steps, warmup_updates
         self.updates_per_step = fractions.Fraction(updates_per_step).limit_denominator(100_000)
-        self.burst, self.capacity, self.storage = burst, capacity, storage
+        self.burst, self.capacity, self.storage, self.n_step = burst, capacity, storage, n_step
         if random_warmup is not None:
             self.random_warmup = random_warmup
         options = ReplayOptions(
@@ -173,10 +171,11 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
         saved, self._saved = self._saved, []
         if saved or not self._has_collector or self.trainer.global_step == 0:
             self._make_replay([rank["replay"] for rank in saved])
-            self._sampling.start(self.replay, self.env, self.spec, saved)
+            self._sampling.start(self.replay, self.env, self.spec, self.span().chunk, saved)
             self._resume([rank["collector"] for rank in saved])
         else:  # the same trainer is going on
-            self._sampling.start(self.replay, self.env, self.spec, distributed.gather(self._sampling.state_dict()))
+            priorities = distributed.gather(self._sampling.state_dict())
+            self._sampling.start(self.replay, self.env, self.spec, self.span().chunk, priorities)
             self._resume(distributed.gather(self._collector_state()))
         self._expect_extras()
         return super().train_dataloader()
@@ -258,8 +257,6 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
             return
         if self.replay.blank_state and not random:
             states = self.stored_state(self._collector.state[torch.from_numpy(transition.indices)])
-        if self.offline is not None and self.learns_from_rewards and self.trainer.ckpt_path is None:
-            self.offline.compare_rewards(transition.reward)
         self.after_rows(self.replay.add(transition, states))
 
     def _only(self, indices: np.ndarray, transition: Transition) -> Transition:

@@ -17,16 +17,16 @@ from voltrl.core.env_config import AnyEnv
 from voltrl.core.record import Window
 from voltrl.core.seeding import derive_seed
 from voltrl.data.buffers.episode_sampler import EpisodeSampler, Prefetcher
+from voltrl.data.buffers.span import Span
 from voltrl.data.generated import find_or_generate
 from voltrl.datasets.catalog import dataset_env, is_generated
-from voltrl.datasets.compatibility import RewardComparison
 from voltrl.datasets.episodes import Episodes, step_bytes
 from voltrl.datasets.inferred_spaces import infer_spec, require_action_settings
 from voltrl.datasets.pipeline import Dataset, load, members, name_of
 from voltrl.datasets.settings import ActionKind, ActionUnits, Bounds, Columns, Reading, Select, Storage, Terminals
 from voltrl.envs import env_spec
 from voltrl.errors import UserError, require
-from voltrl.limits import DatasetSteps
+from voltrl.limits import DatasetSteps, Horizon
 from voltrl.system.console import say
 from voltrl.system.tree import leaves, map_tree
 
@@ -37,9 +37,16 @@ _CHUNK_BYTES = 1 << 27
 
 
 class WindowedDataModule(DataModule):
+    n_step = 1
+
     def window(self) -> Window | None:
         """Return the shape of a sample. None gives single steps."""
         return None
+
+    def span(self) -> Span:
+        """Return the steps that a single sample covers. A model that chooses several actions at once has a `chunk`."""
+        model = getattr(self.trainer, "lightning_module", None)
+        return Span() if self.window() else Span(self.n_step, getattr(model, "chunk", 1))
 
     def steps_in_batch(self) -> int:
         return self.batch_size * (self.window() or Window()).steps
@@ -66,6 +73,7 @@ class OfflineDataModule(WindowedDataModule):
         storage: By default, large data is memory-mapped from a cache on `disk`, and small data is held in `memory`.
         generated_steps: The size of a `-local` dataset, if not its usual one.
         strict: Refuses data that seems to be misread, or not to fit the environment. If False, that gets only a note.
+        n_step: A target adds up the rewards of so many actions, or chunks of actions, before it bootstraps.
     """
 
     def __init__(
@@ -85,6 +93,7 @@ class OfflineDataModule(WindowedDataModule):
         storage: Storage | None = None,
         generated_steps: DatasetSteps | None = None,
         strict: bool = True,
+        n_step: Horizon = 1,
         batch_size: int = 128,
         eval_every: int = 1000,
         seed: int = 0,
@@ -95,7 +104,7 @@ class OfflineDataModule(WindowedDataModule):
             env = dataset_env([member for member in self._members if isinstance(member, str)], default=AUTO)
             require(env != AUTO, f"{self.dataset} does not name its environment. Set env.id, or env.id=null for none.")
         super().__init__(env, batch_size=batch_size, eval_every=eval_every, seed=seed)
-        self.generated_steps, self.strict = generated_steps, strict
+        self.generated_steps, self.strict, self.n_step = generated_steps, strict, n_step
         self._reading = Reading(
             columns or {},
             episode_length,
@@ -206,22 +215,15 @@ class OfflineDataModule(WindowedDataModule):
         for note in self.episodes.notes:
             say(f"{self.dataset}: {note}")
 
-    def compare_rewards(self, rewards: np.ndarray | Tensor) -> None:
-        """Take the environment's new rewards, and refuse them if the dataset's are of another kind."""
-        if not self._rewards.is_over and (difference := self._rewards.add(torch.as_tensor(rewards).numpy(force=True))):
-            problem = f"{self.dataset} has rewards of another kind than {self._owner}. {difference}"
-            require(
-                not self.strict,
-                f"{problem}\nA critic cannot learn from both. Give the data or the environment the other's rewards. To "
-                "mix them all the same, set data.strict=false.",
-            )
-            say(problem)
-
     def setup(self, stage: str) -> None:
         super().setup(stage)
+        require(
+            self.n_step == 1 or (self.bootstraps() and self.window() is None),
+            f"data.n_step has no effect with {type(self).__name__}. Leave it out. Q-Transformer has model.n_step.",
+        )
         self._follow_the_model()
         self.replay = EpisodeSampler(
-            self.episodes, self.spec, self.window(), self.extras(), bootstraps=self.bootstraps()
+            self.episodes, self.spec, self.window(), self.extras(), bootstraps=self.bootstraps(), span=self.span()
         )
         if isinstance(model := getattr(self.trainer, "lightning_module", None), Algorithm):
             model.measure_dataset(self)
@@ -282,10 +284,6 @@ class OfflineDataModule(WindowedDataModule):
                     say(f"{self.dataset}: The episodes are split as when this run began, and not as noted above.")
                     return self.setup("fit")
         self._reading, self._checksum = usual, -1
-
-    @cached_property
-    def _rewards(self) -> RewardComparison:
-        return RewardComparison(self.episodes, self.env)
 
     @cached_property
     def _checksum(self) -> int:

@@ -65,16 +65,16 @@ class Sampling:
         parts += ["priorities"] * self.options.prioritized + ["hindsight goals"] * self.options.her
         return f" with {', '.join(parts)}" if parts else ""
 
-    def require_single_steps(self, has_them: bool) -> None:
-        if not has_them and (names := self.options.changed):
+    def require_single_steps(self, has_them: bool, but: str = "") -> None:
+        if not has_them and (names := [name for name in self.options.changed if name != but]):
             raise UserError(
                 f"data.{', data.'.join(names)}: {self._owner} does not take its batches as single steps from "
                 "sample_replay alone, so it cannot do this. Those of SAC and DQN can."
             )
 
-    def start(self, replay: Replay, env: EnvConfig, spec: Spec, saved: list[dict[str, Any]]) -> None:
+    def start(self, replay: Replay, env: EnvConfig, spec: Spec, chunk: int, saved: list[dict[str, Any]]) -> None:
         """`saved` has each rank's `state_dict`, unless the run is new."""
-        if not (options := self.options).changed:
+        if not (options := self.options).changed and chunk == 1:
             return
         self._priorities = Priorities(replay, options.priority_exponent) if options.prioritized else None
         if self._priorities is not None and saved:
@@ -86,7 +86,7 @@ class Sampling:
         hindsight = (
             Hindsight(replay, spec, self._goals, options.her_fraction, options.her_keeps_ends) if self._goals else None
         )
-        self._sampler = StepSampler(replay, options.n_step, self._priorities, hindsight)
+        self._sampler = StepSampler(replay, options.n_step, self._priorities, hindsight, chunk)
 
     def sample(self, replay: Replay, count: int, update: int, total: int | None) -> TensorDict:
         self._has_sampled = True
@@ -95,8 +95,7 @@ class Sampling:
         return self._sampler.sample(count, self.options.correction(update, total))
 
     def after_update(self, outputs: Any) -> None:
-        if self._sampler is not None:
-            self.require_single_steps(self._has_sampled)
+        self.require_single_steps(self._has_sampled)
         if self._priorities is not None:
             require(
                 isinstance(outputs, dict) and "td_error" in outputs,

@@ -9,6 +9,7 @@ from tensordict import TensorDict
 
 from voltrl.core.record import Window, step_record
 from voltrl.core.spec import Spec
+from voltrl.data.buffers.span import Span
 from voltrl.data.buffers.windows import draw_windows
 from voltrl.datasets.cache import advise_random_access
 from voltrl.datasets.episodes import PER_STEP, Episodes
@@ -52,6 +53,7 @@ class EpisodeSampler:
     """Returns the same batches as a `Replay` of `episodes.to_rows()` would, but stores nothing per step.
 
     It numbers the rows as that replay does. Each observation of an episode has a row, including the final one.
+    A `span` is for single steps, and not for a `window`.
     """
 
     def __init__(
@@ -62,9 +64,10 @@ class EpisodeSampler:
         extras: dict[str, np.ndarray] | None = None,
         *,
         bootstraps: bool = True,
+        span: Span = Span(),  # noqa: B008 (it cannot change)
     ) -> None:
         self.episodes, self.spec, self.window, self.extras = episodes, spec, window, extras or {}
-        self._shape = window or Window()
+        self.span, self._shape = span, window or Window(after=span.steps - 1)
         for name, column in self.extras.items():
             if len(column) != episodes.steps:
                 raise ValueError(f"extras()[{name!r}] has {len(column)} rows, for {episodes.steps} steps")
@@ -108,7 +111,8 @@ class EpisodeSampler:
         """Build a batch. `positions` `[B, T + 1]` count the steps taken in the episode. Padding repeats a position."""
         episodes, start, after = self.episodes, self._first_steps[episode, None], positions[:, 1:]
         length = episodes.lengths[episode, None]
-        observation = self._observations(episode, start + np.minimum(positions, length - 1), positions == length)
+        seen = positions[:, [0, -1]] if self.window is None else positions
+        observation = self._observations(episode, start + np.minimum(seen, length - 1), seen == length)
         steps = start + np.maximum(after - 1, 0)
         values = {
             "action": self.spec.action.encode(_take(episodes.actions, steps.reshape(-1))),
@@ -124,14 +128,19 @@ class EpisodeSampler:
         values["step_count"] = positions[:, :-1]
         if episodes.tasks is not None:
             values["task"] = np.repeat(episodes.tasks[episode, None], after.shape[1], 1)
+        is_held = positions[:, :-1] != after
         if self.window is not None:
-            values["mask"] = positions[:, :-1] != after
+            values["mask"] = is_held
         now, then = (0, 1) if self.window is None else (slice(None, -1), slice(1, None))
-        return step_record(
+        batch = step_record(
             observation=map_tree(lambda array: torch.from_numpy(array[:, now]), observation),
             next_observation=map_tree(lambda array: torch.from_numpy(array[:, then]), observation),
             **{name: torch.from_numpy(array[:, 0] if self.window is None else array) for name, array in values.items()},
         )
+        if self.span.steps > 1:
+            onward = {name: torch.from_numpy(values[name]) for name in ("action", "reward", "terminated", "truncated")}
+            self.span.extend(batch, batch["next", "observation"], is_held=torch.from_numpy(is_held), **onward)
+        return batch
 
     def _observations(self, episode: np.ndarray, steps: np.ndarray, is_final: np.ndarray) -> Tree:
         def gather(observations: np.ndarray, final: np.ndarray | None = None) -> np.ndarray:
