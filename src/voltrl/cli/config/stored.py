@@ -18,6 +18,7 @@ from voltrl.system.imports import load_class
 
 _NOT_SET: Any = object()  # unlike null, which is a value
 _CLASSES = {"model": Algorithm, "data": DataModule}
+_READING = ("columns", "terminals", "episode_length", "actions", "action_units")
 _NEW_RUN = "To start a new run, give another run_dir. With init_from=FILE, that run starts from saved weights."
 
 
@@ -114,6 +115,7 @@ def check_changes(stored: Config, config: Config, where: Path) -> list[str]:
     changed = [change for change in differences(old, new) if not _is_bookkeeping(change[0])]
     ignoring_masks = ("env.action_masks", None, False)  # a model that reads masks would not fit the task then
     refused = [c for c in changed if not (is_incidental(c[0]) or _is_moved_dataset(*c) or c == ignoring_masks)]
+    refused = [change for change in refused if not _says_how_to_read(change[0])]
     refused = [change for change in refused if change[0].endswith("._target_")] or refused  # the rest follows from it
     lines = "".join("\n  {} is {}, but was {}".format(key, *_shown(now, was)) for key, was, now in refused[:8])
     more = f"\n  and {len(refused) - 8} more" if len(refused) > 8 else ""
@@ -180,6 +182,11 @@ def _is_moved_dataset(key: str, was: Any, now: Any) -> bool:
     """Whether `data.dataset` has the same file names as before. The DataModule compares their content."""
     names = [[Path(str(file)).name for file in (each if isinstance(each, list) else [each])] for each in (was, now)]
     return key == "data.dataset" and names[0] == names[1]
+
+
+def _says_how_to_read(key: str) -> bool:
+    """Such a setting may be typed anew, because the DataModule refuses a reading that gives other data."""
+    return f"{key}.".startswith(tuple(f"data.{name}." for name in _READING))
 
 
 def _shown(*values: Any) -> list[str]:

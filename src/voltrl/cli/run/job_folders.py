@@ -38,11 +38,8 @@ def job_name(experiment: str, typed: dict[str, str], swept: set[str]) -> str:
 
 
 def _has_these_settings(folder: Path, config: Config, given: Given) -> bool:
-    identity = Identity.read(folder)
-    ours, theirs = (
-        learning_settings(config),
-        identity.settings if identity else learning_settings(stored_config(folder)),
-    )
+    identity, ours = Identity.read(folder), learning_settings(config)
+    theirs = identity.settings if identity else learning_settings(stored_config(folder))
     if given & set(BUDGET):  # a budget that is typed extends the run that is there
         theirs = theirs | {key: ours[key] for key in BUDGET if key in ours}
     return are_same_settings(ours, theirs, config)
