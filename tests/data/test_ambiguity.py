@@ -78,7 +78,7 @@ def test_without_terminal_flags_an_early_end_is_a_termination():
     assert ends(read(steps, terminals="truncate")) == [(5, False), (3, False), (5, False), (2, False)]
 
 
-def test_two_candidate_keys(capsys):
+def test_two_candidate_keys():
     steps = arrays([4], "timeouts", "next_observations")
     same_shape = npz("same.npz", {**steps, "obs": -steps["observations"]})
     for env in (None, PENDULUM):
@@ -87,12 +87,9 @@ def test_two_candidate_keys(capsys):
     chosen = read(same_shape, columns={"observations": "obs"})
     assert np.array_equal(chosen.observations, -steps["observations"])
     assert chosen.final_observations is None  # next_observations belongs to the other key
-    other_shape = npz("other.npz", {**steps, "observations": np.zeros((4, 9)), "state": steps["observations"]})
-    assert "state is read" in read(other_shape, PENDULUM).notes[0]
-    assert (
-        "observations and state"
-        in described(capsys, npz("o.npz", {**arrays([4], "timeouts"), "state": np.ones(4)}))["open"][0]
-    )
+    other_shape = {**steps, "observations": np.zeros((4, 9)), "state": steps["observations"]}
+    with pytest.raises(UserError, match="observations and state could each"):
+        read(other_shape, PENDULUM)
 
 
 def test_flags_that_contradict_each_other_are_refused():
@@ -157,21 +154,10 @@ def test_a_reset_in_place_of_the_final_observation_is_not_bootstrapped_from():
 
 
 @pytest.mark.parametrize(
-    ("steps", "words"),
-    [
-        (arrays([4, 4], "terminals", "timeouts", terminated=[True, True]), "may be a time limit"),
-        (arrays([9, 2], "timeouts"), "1 episodes outlast the time limit of 5"),
-        (arrays([1, 1, 1, 2], "timeouts"), "shuffled"),
-    ],
-)
-def test_what_looks_wrong_gets_a_note(steps, words):
-    assert words in " ".join(read(steps, PENDULUM).notes)
-
-
-@pytest.mark.parametrize(
     ("steps", "env", "words"),
     [
         ({k: (a.T * (np.arange(5) < 3)).T for k, a in arrays([3, 2], "timeouts").items()}, PENDULUM, "all zeros"),
+        (arrays([4, 4], "dones"), PENDULUM, "may be a time limit"),
         (arrays([3, 1, 1, 1, 1], "dones"), PENDULUM, "data.terminals=continue"),
         (arrays([3], "timeouts") | {"actions": np.float32([2040, 2050, 2060])}, PENDULUM, "another unit"),
         (

@@ -1,9 +1,10 @@
 import hashlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.request import Request
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from voltrl.data import OfflineDataModule
 from voltrl.datasets import catalog
 from voltrl.datasets.catalog import dataset_env, dataset_file
 from voltrl.datasets.d4rl_names import D4RL_FILES, d4rl_hashes
-from voltrl.datasets.download import _Redirects
+from voltrl.datasets.download import download
 from voltrl.errors import UserError
 
 from support import write_hdf5
@@ -21,20 +22,11 @@ from support import write_hdf5
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    """A stand-in for D4RL's server on the loopback address. `files` maps a path to (body, declared length).
-
-    `links` maps a path to another and its hash, as Hugging Face redirects.
-    """
+    """A stand-in for D4RL's server on the loopback address. `files` maps a path to (body, declared length)."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             instance.requests.append(self.path)
-            if self.path in instance.links:
-                self.send_response(302)
-                for header in zip(("Location", "X-Linked-Etag"), instance.links[self.path], strict=True):
-                    self.send_header(*header)
-                self.end_headers()
-                return
             if self.path not in instance.files:
                 self.send_error(404)
                 return
@@ -53,7 +45,7 @@ def server(tmp_path, monkeypatch):
         instance.content, instance.cache = write_hdf5("source.hdf5").read_bytes(), tmp_path / "cache"
         monkeypatch.setattr(catalog, "D4RL_URL", instance.url)
         monkeypatch.setattr(catalog, "D4RL_MIRROR", f"{instance.url}/copy")
-        instance.hashes, instance.links = {}, {}
+        instance.hashes = {}
         monkeypatch.setattr(catalog, "d4rl_hashes", lambda: instance.hashes)
         monkeypatch.delenv("VOLTRL_D4RL_URL")
         monkeypatch.setenv("D4RL_DATASET_DIR", str(instance.cache))
@@ -131,18 +123,12 @@ def test_a_file_with_another_hash_is_thrown_away_and_the_mirror_is_tried(server)
     assert dataset_file("hopper-medium-v2").read_bytes() == server.content
 
 
-def test_the_hash_that_a_server_publishes_is_checked(server):
-    server.files["/blob"], server.links[COPY] = (server.content, None), ("/blob", f'"{"0" * 64}"')
-    with pytest.raises(UserError, match="the published one is 000"):
-        dataset_file("hopper-medium-v2")
-    server.links[COPY] = ("/blob", f'"{hashlib.sha256(server.content).hexdigest()}"')
-    assert dataset_file("hopper-medium-v2").read_bytes() == server.content
-
-
-def test_downloads_stay_on_https():
+def test_downloads_stay_on_https(monkeypatch):
     assert all(url.startswith("https://") for url in (catalog.D4RL_URL, catalog.D4RL_MIRROR, catalog.TDMPC2_URL))
+    redirected = SimpleNamespace(url="http://127.0.0.1/b")
+    monkeypatch.setattr("urllib.request.urlopen", lambda *_, **__: nullcontext(redirected))
     with pytest.raises(UserError, match="not HTTPS"):
-        _Redirects().redirect_request(Request("https://127.0.0.1/a"), None, 302, "", {}, "http://127.0.0.1/b")
+        download(["https://127.0.0.1/a"], Path("file"), "")
 
 
 def test_every_published_hash_belongs_to_one_dataset():

@@ -159,17 +159,21 @@ def test_ant_s_contact_forces_are_dropped_for_ant_v4(force, words):
     assert words in episodes.notes[0]
 
 
-def test_d4rl_s_own_names_win_over_other_arrays_with_a_note():
+def test_d4rl_s_own_names_win_over_other_arrays():
     episodes = read(write_hdf5("data.hdf5", states=np.zeros((8, 3)), timeouts=ROWS == 7))
     assert (episodes.observations[:, 0].tolist(), episodes.lengths.tolist()) == (ROWS.tolist(), [8])
-    assert "observations and states" in episodes.notes[0]
 
 
 @pytest.mark.parametrize(
-    ("arrays", "lengths_then"), [({}, [450]), ({"timeouts": None, "truncations": np.arange(450) == 9}, [200, 200, 50])]
+    ("arrays", "lengths_then", "setting"),
+    [
+        ({}, [450], {"episode_length": 450}),
+        ({"timeouts": None, "truncations": np.arange(450) == 9}, [200, 200, 50], {"columns": {"timeouts": None}}),
+    ],
 )
-def test_a_run_keeps_the_episodes_that_it_began_with(arrays, lengths_then):
+def test_a_run_that_split_its_episodes_otherwise_continues_with_a_setting(arrays, lengths_then, setting):
     data = OfflineDataModule(write_hdf5("data.hdf5", 450, **arrays), "Pendulum-v1")
-    assert data.episodes.lengths.tolist() != lengths_then
-    data.load_state_dict({"checksum": replace(data.episodes, lengths=np.array(lengths_then)).checksum()})
-    assert data.replay.episodes.lengths.tolist() == lengths_then
+    stored = data.state_dict() | {"checksum": replace(data.episodes, lengths=np.array(lengths_then)).checksum()}
+    with pytest.raises(UserError, match=rf"content differs.*\n.*data\.{next(iter(setting))}"):
+        data.load_state_dict(stored)
+    OfflineDataModule("data.hdf5", "Pendulum-v1", **setting).load_state_dict(stored)

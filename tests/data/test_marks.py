@@ -37,7 +37,7 @@ def test_masks_stop_bootstrapping_and_the_other_flag_ends_episodes(save, ends, d
 @pytest.mark.parametrize(("key", "usual"), [("masks", 1), ("discount", 0.99), ("nonterminal", 1)])
 def test_the_advice_for_a_flag_that_is_0_at_the_end_reads_it_rightly(key, usual):
     arrays = STEPS | {"terminals": NEVER, "timeouts": ENDS, key: np.where(ROWS == 5, 0, usual)}
-    with pytest.raises(UserError, match=rf"If {key} is 0 where.*\+data\.columns\.terminals={key}"):
+    with pytest.raises(UserError, match=rf"If it holds the terminals.*\+data\.columns\.terminals={key}"):
         read(arrays)
     episodes = read(arrays, columns={"terminals": key, "ignore": ["terminals"]})
     assert (episodes.lengths.tolist(), episodes.flags()[0].nonzero()[0].tolist()) == ([4, 4, 4], [5])
@@ -48,12 +48,12 @@ def test_the_advice_for_a_flag_that_is_0_at_the_end_reads_it_rightly(key, usual)
     ("key", "values", "advice"),
     [
         ("is_terminal", ROWS == 3, "terminals=is_terminal"),
-        ("infos/TimeLimit.truncated", ROWS == 5, "terminals=infos/TimeLimit.truncated"),
+        ("infos/TimeLimit.truncated", ROWS == 5, "timeouts=infos/TimeLimit.truncated"),
         ("traj_id", ROWS // 2, "episode_ids=traj_id"),
-        ("episode", np.array([b"a"] * 6 + [b"b"] * 6), "cannot be read as it is"),
-        ("episode_ends", np.arange(2, 13, 2), "cannot be read as it is"),
-        ("timestep", ROWS % 2, "cannot be read as it is"),
-        ("valids", ROWS != 5, "cannot be read as it is"),
+        ("episode", np.array([b"a"] * 6 + [b"b"] * 6), "In its place"),
+        ("episode_ends", np.arange(2, 13, 2), "In its place"),
+        ("timestep", ROWS % 2, "In its place"),
+        ("valids", ROWS != 5, "In its place"),
     ],
 )
 def test_a_mark_that_says_more_than_the_flags_is_refused(save, key, values, advice):

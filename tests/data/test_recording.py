@@ -1,4 +1,4 @@
-"""A dataset must have its environment's action repeat."""
+"""A dataset must have its environment's action repeat and rewards."""
 
 from types import SimpleNamespace
 
@@ -11,14 +11,14 @@ from voltrl.datasets.compatibility import check_action_repeat
 from voltrl.datasets.settings import Reading
 from voltrl.errors import UserError
 
-from support import read
+from support import read, train
 
 RANDOM = np.random.default_rng(0).normal(size=400)
 
 
-def log(length, rewards=RANDOM):
+def log(length):
     rows = np.arange(400)
-    steps = {"obs": np.ones((400, 3)), "actions": np.full((400, 1), 0.5), "rewards": rewards}
+    steps = {"obs": np.ones((400, 3)), "actions": np.full((400, 1), 0.5), "rewards": RANDOM}
     return steps | {"timeouts": rows % length == length - 1}
 
 
@@ -46,3 +46,10 @@ def test_the_lengths_of_episodes_show_another_repeat(env, limit, length, reading
     episodes, spec = read(log(length)), Spec(Box((3,)), Box.unit(1), episode_length=limit)
     checked = check_action_repeat(episodes, (), env, spec, reading)
     assert (len(checked.questions), len(checked.notes) - len(episodes.notes)) == (questions, notes)
+
+
+def test_a_wrapper_must_not_change_only_the_environment_s_rewards():
+    np.savez("log.npz", **log(200))
+    clip = "env.wrappers=[{entry_point:'gymnasium.wrappers:ClipReward',kwargs:{min_reward:-1,max_reward:1}}]"
+    with pytest.raises(UserError, match=r"ClipReward changes the environment's rewards.*\n.*data\.strict=false"):
+        train("run", "experiment=td3bc_finetune", "data.dataset=log.npz", "env.id=Pendulum-v1", clip)

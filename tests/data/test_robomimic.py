@@ -35,7 +35,7 @@ def test_episodes_come_in_the_order_of_their_numbers(monkeypatch, block_bytes):
     assert episodes.final_observations["camera_image"][:, 0, 0, 0].tolist() == [60, 140, 240]
     assert episodes.flags()[0].nonzero()[0].tolist() == [2, 10, 11]
     assert episodes.store.entry is not None
-    assert all(words in " ".join(episodes.notes) for words in ("1 episodes go on", "mask/train", "Counter"))
+    assert all(words in " ".join(episodes.notes) for words in ("mask/train", "Counter"))
 
 
 def test_an_episode_can_end_at_its_first_success():

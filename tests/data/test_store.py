@@ -63,14 +63,13 @@ def test_large_data_is_converted_once_by_one_reader_and_mapped_by_all(path, cach
     assert [episodes.observations[0, 0] for episodes in readers] == [-7] * 3
 
 
-def test_a_changed_source_is_noticed_even_with_its_size_and_time_kept(path, cache, capsys):
+def test_a_changed_source_is_noticed_even_with_its_size_and_time_kept(path, cache):
     before, stat = read(path, storage="disk"), path.stat()
     old_returns, changed = before.returns.copy(), make_episodes([30, 40, 20], action_size=1, seed=1)
     layouts.d4rl(path, changed)
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert path.stat().st_size == stat.st_size
     assert read(path, storage="disk").returns.tolist() == [episode["rewards"].sum() for episode in changed]
-    assert "source has changed" in capsys.readouterr().out
     assert len(list(cache.iterdir())) == 1
     assert before.rewards.sum() == old_returns.sum()  # a job that is running keeps its data
 
@@ -88,19 +87,19 @@ def other_version(folder):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    "spoil",
     [
-        (lambda folder: (folder / "manifest.json").unlink(), "interrupted"),  # all that a kill can leave
-        (lambda folder: os.truncate(folder / "1.bin", 8), "damaged"),
-        (lambda folder: (folder / "0.bin").unlink(), "damaged"),
-        (other_version, "another release"),
+        lambda folder: (folder / "manifest.json").unlink(),  # all that a kill can leave
+        lambda folder: os.truncate(folder / "1.bin", 8),
+        lambda folder: (folder / "0.bin").unlink(),
+        other_version,
     ],
 )
-def test_an_unusable_cache_is_made_again(path, cache, capsys, spoil, message):
+def test_an_unusable_cache_is_made_again(path, cache, capsys, spoil):
     read(path, storage="disk")
     spoil(steps_folder(cache))
     assert np.array_equal(read(path, storage="disk").actions, read(path).actions)
-    assert message in capsys.readouterr().out
+    assert capsys.readouterr().out.count("Converting") == 2
 
 
 def test_a_refused_file_leaves_no_steps_in_the_cache(cache, monkeypatch):

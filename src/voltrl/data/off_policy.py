@@ -67,6 +67,8 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
     """Whether the warm-up's actions are uniformly random, or else the untrained policy's."""
     prefills = True
     """Whether the dataset goes into the replay."""
+    learns_from_rewards = True
+    """If so, the environment must not have a reward wrapper that the dataset lacks."""
     _reserved = RESERVED
 
     def __init__(
@@ -152,6 +154,8 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
+        if self.offline is not None and self.learns_from_rewards and self.trainer.ckpt_path is None:
+            self.offline.require_unwrapped_rewards()
         self._total_envs = self.shard_size("num_envs", self.num_envs) * distributed.world_size()
         require(
             self.capacity >= 4 * self._total_envs and (self.budget or math.inf) >= self._total_envs,

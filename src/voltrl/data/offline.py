@@ -1,6 +1,5 @@
 """Offline methods learn from an `OfflineDataModule`."""
 
-import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -215,6 +214,16 @@ class OfflineDataModule(WindowedDataModule):
         for note in self.episodes.notes:
             say(f"{self.dataset}: {note}")
 
+    def require_unwrapped_rewards(self) -> None:
+        """A run that learns from the environment's rewards too must not change only those."""
+        wrappers = [str(each["entry_point"]).rpartition(":")[2] for each in (self.env and self.env.wrappers) or ()]
+        shapers = ", ".join(name for name in wrappers if "Reward" in name)
+        require(
+            not (shapers and self.strict),
+            f"{shapers} changes the environment's rewards, and not those of {self.dataset}. A critic cannot learn from "
+            "both.\nRemove it from env.wrappers. If the data was recorded with it, set data.strict=false.",
+        )
+
     def setup(self, stage: str) -> None:
         super().setup(stage)
         require(
@@ -250,15 +259,14 @@ class OfflineDataModule(WindowedDataModule):
         return {"checksum": self._checksum}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict["checksum"] != self._checksum:
-            self._read_as_the_run_did(state_dict["checksum"])
         self.require_checksum(state_dict["checksum"])
 
     def require_checksum(self, checksum: int) -> None:
         require(
             checksum == self._checksum,
             f"data.dataset={self.dataset} is not the data that this run was trained on: its content differs.\n"
-            "Use the original file, or start a new run from these weights with init_from=.",
+            "Use the original file, or start a new run from these weights with init_from=. If the file is the same, "
+            "say where its episodes ended, with data.episode_length=N or +data.columns.timeouts=null.",
         )
 
     def _follow_the_model(self) -> None:
@@ -269,21 +277,6 @@ class OfflineDataModule(WindowedDataModule):
     def _forget_data(self) -> None:
         for name in ("episodes", "_fitted", "_checksum"):
             vars(self).pop(name, None)
-
-    def _read_as_the_run_did(self, checksum: int) -> None:
-        """Read the data as a run from an earlier release did, so that the run can continue.
-
-        Those releases read only the key `timeouts`, and trusted it even if it flagged no row.
-        """
-        usual = self._reading
-        for earlier in (replace(usual, episode_length=sys.maxsize), replace(usual, columns={"timeouts": None})):
-            self._reading = earlier
-            self._forget_data()
-            with suppress(UserError):
-                if self._checksum == checksum:
-                    say(f"{self.dataset}: The episodes are split as when this run began, and not as noted above.")
-                    return self.setup("fit")
-        self._reading, self._checksum = usual, -1
 
     @cached_property
     def _checksum(self) -> int:

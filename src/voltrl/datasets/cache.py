@@ -116,10 +116,10 @@ class Store:
         return None
 
     def _build(self, folder: Path, produce: Produce, size: int, title: str) -> None:
-        reason = self._clear(folder)
+        self._clear(folder)
         require_mappable(size, folder.parent, title or "The data", _ELSEWHERE)
         if size:
-            say(f"{reason}Converting {title}, once: {format_bytes(size)} to {folder}", every_rank=True)
+            say(f"Converting {title}, once: {format_bytes(size)} to {folder}", every_rank=True)
         folder.mkdir()
         try:
             with ExitStack() as files:
@@ -132,26 +132,13 @@ class Store:
             shutil.rmtree(folder, ignore_errors=True)
             raise
 
-    def _clear(self, folder: Path) -> str:
-        """Remove an unusable folder, and return the reason. Processes that have mapped its files keep their view."""
-        if not folder.exists():
-            return ""
-        stamp, reason = self._stamp_of(folder), "The cache is damaged, or from another release. "
-        if not (folder / _MANIFEST).exists():
-            reason = "An earlier conversion was interrupted. "
-        elif stamp not in (None, self.stamp):
-            reason = "The source has changed. "
-            for other in folder.parent.glob("[!.]*"):
-                if other != folder and self._stamp_of(other) == stamp:
-                    shutil.rmtree(other, ignore_errors=True)
+    def _clear(self, folder: Path) -> None:
+        """Remove an unusable folder, and all that came from an earlier source. Mapped files stay readable."""
         shutil.rmtree(folder, ignore_errors=True)
-        return reason
-
-    @staticmethod
-    def _stamp_of(folder: Path) -> str | None:
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            return json.loads((folder / _MANIFEST).read_text(encoding="utf-8"))["stamp"]
-        return None
+        for manifest in folder.parent.glob(f"*/{_MANIFEST}"):
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                if json.loads(manifest.read_text(encoding="utf-8"))["stamp"] != self.stamp:
+                    shutil.rmtree(manifest.parent)
 
 
 def advise_random_access(tree: Tree) -> None:

@@ -42,6 +42,7 @@ def convert(named: Sequence[tuple[str, Source]], joined: Source, store: Store) -
         tables = map_tree(lambda empty: TextTable() if empty.dtype == STRINGS else None, joined.observations)
         for origin, (name, source) in enumerate(named):
             for block in source.blocks():
+                block = block if source.has_terminals else block._replace(terminals=None)
                 arrays = _arrays(block, joined, name, origin, written)
                 for key in ("observations", "final_observations"):
                     arrays[key] = map_tree(_stored, tables, arrays[key])

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any
 
 from voltrl.datasets.containers import open_arrays
 from voltrl.datasets.folders import minari_folder
@@ -24,15 +23,14 @@ _TIMEOUT_SECONDS = 30
 
 
 def download(urls: Sequence[str], path: Path, advice: str, sha256: str | None = None) -> None:
-    """Fetch a file from the first URL that has it. It must have the hash `sha256`, or else the one its server gives."""
+    """Fetch a file from the first URL that has it. It must be a dataset, with the hash `sha256` if that is given."""
     failures = []
     for url in urls:
         say(f"Downloading {url} to {path}", every_rank=True)
-        redirects = _Redirects()
         try:
             with replacing(path) as partial:
-                _fetch(url, partial, urllib.request.build_opener(redirects))
-                _check(partial, sha256 or redirects.sha256)
+                _fetch(url, partial)
+                _check(partial, sha256)
             return
         except UserError as error:
             failures.append(f"Cannot download {url}: {error}")
@@ -65,26 +63,18 @@ def download_minari(dataset_id: str, path: Path) -> None:
     shutil.rmtree(staging)
 
 
-class _Redirects(urllib.request.HTTPRedirectHandler):
-    """Stays on HTTPS, and keeps the SHA-256 that Hugging Face gives when it redirects to a large file."""
-
-    sha256: str | None = None
-
-    def redirect_request(self, req: Any, fp: Any, code: int, msg: str, headers: Any, newurl: str) -> Any:
-        require(req.type != "https" or newurl.startswith("https:"), f"it leads to {newurl}, which is not HTTPS.")
-        if published := re.fullmatch(r'"?([0-9a-f]{64})"?', headers["X-Linked-Etag"] or ""):
-            self.sha256 = published[1]
-        return super().redirect_request(req, fp, code, msg, headers, newurl)
-
-
-def _fetch(url: str, path: Path, opener: urllib.request.OpenerDirector) -> None:
+def _fetch(url: str, path: Path) -> None:
     try:
-        with opener.open(url, timeout=_TIMEOUT_SECONDS) as response, path.open("wb") as file, task_bar() as bar:
+        with (
+            urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response,
+            path.open("wb") as file,
+            task_bar() as bar,
+        ):
+            is_safe = response.url.startswith("https:") or not url.startswith("https:")
+            require(is_safe, f"it leads to {response.url}, which is not HTTPS.")
             size = int(response.headers["Content-Length"] or 0)
             require_disk(size, path.parent, "it", "Free some space, or see docs/datasets.md for other folders.")
-            task = bar.add_task(url.rpartition("/")[2], total=size or None)
-            while chunk := response.read(1 << 20):
-                bar.advance(task, file.write(chunk))
+            shutil.copyfileobj(bar.wrap_file(response, size, description=url.rpartition("/")[2]), file)
             require(file.tell() >= size, f"the connection closed after {file.tell():,} of {size:,} bytes.")
     except (OSError, ValueError, HTTPException) as error:
         raise UserError(f"{error}.") from None

@@ -31,33 +31,29 @@ def resolve_episode_ends(
     """
     episodes, origins, causes = converted
     limit, findings = reading.episode_length or time_limit, [Findings() for _ in sources]
-    episodes = _drop_autoreset_finals(converted, sources, findings)
-    causes = np.where(causes == SEAMLESS, MARKED, causes)
-    too_long = np.zeros(len(origins), bool)
+    known, too_long = episodes.known_finals.copy(), np.zeros(len(origins), bool)
     for origin, (source, found) in enumerate(zip(sources, findings, strict=True)):
         own = origins == origin
-        if _may_lack_ends(source, causes[own], episodes.known_finals[own], limit, found) or reading.episode_length:
-            too_long[own] = limit is not None and episodes.lengths[own] > limit
-            if too_long[own].any():
-                found.notes.append(f"Where no end is marked, an episode is cut at the time limit of {limit} steps.")
-        elif source.end_flags != "exact" and limit is not None and (count := (episodes.lengths[own] > limit).sum()):
-            found.notes.append(
-                f"{count:,} episodes outlast the time limit of {limit} steps. data.episode_length cuts them."
-            )
+        known[own] &= ~_overwritten_finals(source, causes[own], found)
+        may_lack_ends = _may_lack_ends(source, causes[own], known[own], limit, found)
+        if limit is not None and (may_lack_ends or reading.episode_length):
+            too_long[own] = episodes.lengths[own] > limit
+        if too_long[own].any():
+            found.notes.append(f"Where no end is marked, an episode is cut at the time limit of {limit} steps.")
+    if (known != episodes.known_finals).any():
+        episodes = episodes.changed("", has_final=known)
+    marked = np.isin(causes, (MARKED, SEAMLESS))
     if limit is not None and too_long.any():
         episodes, parents, is_last = _cut(episodes, too_long, limit)
-        origins, causes = origins[parents], np.where(is_last, causes[parents], END_OF_FILE)
+        origins, marked = origins[parents], marked[parents] & is_last
     terminated = episodes.terminated.copy()
     for origin, (source, found) in enumerate(zip(sources, findings, strict=True)):
         own = origins == origin
-        if reading.terminals == "truncate":
-            terminated[own] = False
-        elif reading.terminals is None and source.end_flags == "none":
-            terminated[own] = _infer_terminals(episodes.lengths[own], causes[own], limit, found)
-        elif reading.terminals is None and source.end_flags != "exact":
-            terminated[own] = _correct_terminals(source, episodes.lengths[own], terminated[own], limit, found)
-        elif reading.terminals == "terminate" and source.end_flags == "none":
-            terminated[own] = causes[own] == MARKED
+        flagged = marked[own] if source.end_flags == "none" else terminated[own]
+        if reading.terminals is None and source.end_flags != "exact":
+            terminated[own] = _without_time_limits(source, episodes.lengths[own], flagged, limit, found)
+        elif reading.terminals in ("terminate", "truncate"):
+            terminated[own] = flagged & (reading.terminals == "terminate")
     if _ends_in_blank_rows(episodes):
         findings[-1].questions.append(
             "The last rows are all zeros, as in a buffer that was not full. Save only the filled rows. If they are "
@@ -74,23 +70,15 @@ def _ends_in_blank_rows(episodes: Episodes) -> bool:
     return episodes.lengths[-1] > 1 and sum(array[0].size for array in rows) > 3 and not any(map(np.any, rows))
 
 
-def _drop_autoreset_finals(converted: Converted, sources: Sequence[Source], findings: list[Findings]) -> Episodes:
-    """Mark final observations as unknown if the environment seems to have reset automatically.
-
-    Such an environment reports the next episode's first observation in place of the final one.
-    """
-    episodes, origins, causes = converted
-    known = episodes.known_finals.copy()
-    for origin, (source, found) in enumerate(zip(sources, findings, strict=True)):
-        own = origins == origin
-        seamless = own & (causes == SEAMLESS)
-        if source.end_flags != "exact" and seamless.sum() > 1 and not (causes[own][:-1] == MARKED).any():
-            known[seamless | (own & (causes == MARKED))] = False
-            found.notes.append(
-                "Each episode starts from the final observation of the one before, as when an environment resets by "
-                "itself. So final observations are not used. If a reset is logged as a step, remove those rows."
-            )
-    return episodes if (known == episodes.known_finals).all() else episodes.changed("", has_final=known)
+def _overwritten_finals(source: Source, causes: np.ndarray, found: Findings) -> np.ndarray:
+    """An environment that resets by itself reports the next episode's first observation in place of the final one."""
+    if source.end_flags == "exact" or (causes == SEAMLESS).sum() < 2 or MARKED in causes[:-1]:
+        return np.zeros(len(causes), bool)
+    found.notes.append(
+        "Each episode starts from the final observation of the one before, as when an environment resets by "
+        "itself. So final observations are not used. If a reset is logged as a step, remove those rows."
+    )
+    return np.isin(causes, (MARKED, SEAMLESS))
 
 
 def _may_lack_ends(source: Source, causes: np.ndarray, finals: np.ndarray, limit: int | None, found: Findings) -> bool:
@@ -107,8 +95,6 @@ def _may_lack_ends(source: Source, causes: np.ndarray, finals: np.ndarray, limit
         (found.notes if is_declared else found.questions).append(
             f"No row ends an episode, so all the steps would be one. {_SET_LIMIT}."
         )
-    elif not source.marks_every_end and limit is None:
-        found.notes.append("The file has no timeouts and no time limit is known, so none is applied.")
     return is_unmarked or not source.marks_every_end
 
 
@@ -138,54 +124,37 @@ def _cut(episodes: Episodes, too_long: np.ndarray, limit: int) -> tuple[Episodes
     return episodes.changed(change, lengths=lengths, terminated=terminated, **values), parents, is_last
 
 
-def _correct_terminals(
-    source: Source, lengths: np.ndarray, terminated: np.ndarray, limit: int | None, found: Findings
+def _without_time_limits(
+    source: Source, lengths: np.ndarray, flagged: np.ndarray, limit: int | None, found: Findings
 ) -> np.ndarray:
-    """Return `terminated` without the episodes that were flagged terminal only because they reached the time limit."""
-    single_steps = int((terminated & (lengths == 1)).sum())
-    if 2 * (~terminated & (lengths == 1)).sum() > len(lengths) > 2:
-        found.notes.append(
-            "Most episodes are one step, cut short. The rows may be shuffled, or of several environments."
-        )
-    if len(lengths) < 2 * single_steps < 2 * terminated.sum():
+    """Return which of the `flagged` ends are terminations. In a file without such a flag, every marked end may be."""
+    choose = "data.terminals=terminate reads these ends as terminations, and data.terminals=truncate as cut short."
+    longest = lengths == (limit if limit in lengths else lengths.max())
+    if source.end_flags == "none":
+        early = flagged & (lengths < (limit or lengths.max()))
+        if (lengths[flagged] == lengths.max()).all() or not early.any():
+            found.notes.append("The file does not flag terminations, and every episode is read as cut short.")
+        elif limit is None:
+            found.questions.append(f"No flag marks terminations, and some episodes end early. {_SET_LIMIT}. {choose}")
+        else:
+            found.notes.append(f"The {early.sum():,} episodes that end before the time limit are read as terminated.")
+            return early
+        return np.zeros_like(early)
+    if len(lengths) < 2 * (single_steps := (flagged & (lengths == 1)).sum()) < 2 * flagged.sum():
         found.questions.append(
             f"{single_steps:,} episodes are a single terminal step. If the recording goes on after a terminal, set "
             "data.terminals=continue, and otherwise data.terminals=terminate."
         )
-    longest = lengths == (limit if limit in lengths else lengths.max())
-    if not terminated.any():
-        return terminated
-    if terminated[longest].all() and limit in lengths:
+    if flagged[longest].all() and limit in lengths:
         found.notes.append(
             f"{longest.sum():,} episodes are flagged terminal at the time limit of {limit} steps, and are read as cut "
             "short. data.terminals=terminate keeps them as terminations."
         )
-        return terminated & ~longest
-    is_tie = terminated[longest].all() and longest.sum() > 1 and lengths.max() > 1
-    if is_tie and (limit is None or longest.all()):
-        (found.questions if limit is None and source.end_flags == "one" else found.notes).append(
-            f"The {longest.sum():,} longest episodes are all flagged terminal after {lengths.max():,} steps, which may "
-            f"be a time limit. {_SET_LIMIT}. If the task really ends there, set data.terminals=terminate."
-        )
-    elif source.end_flags == "one":
-        found.notes.append("The file has one flag for an episode's end, and each is read as a true termination.")
-    return terminated
-
-
-def _infer_terminals(lengths: np.ndarray, causes: np.ndarray, limit: int | None, found: Findings) -> np.ndarray:
-    """Return which episodes terminated, for a file that has no termination flag."""
-    early = (causes == MARKED) & (lengths < (limit or lengths.max()))
-    if not early.any() or (len(np.unique(lengths[causes == MARKED])) == 1 and lengths[early][0] == lengths.max()):
-        found.notes.append("The file does not flag terminations, and every episode is read as cut short.")
-        return np.zeros_like(early)
-    otherwise = "data.terminals=truncate reads every end as a time limit."
-    if limit is None:
+        return flagged & ~longest
+    is_tie = flagged[longest].all() and longest.sum() > 1 and lengths.max() > 1
+    if source.end_flags == "one" and is_tie and (limit is None or longest.all()):
         found.questions.append(
-            f"The file does not flag terminations, and some episodes end early. {_SET_LIMIT}; {otherwise}"
+            f"The {longest.sum():,} longest episodes are all flagged terminal after {lengths.max():,} steps, which may "
+            f"be a time limit. {_SET_LIMIT}. {choose}"
         )
-        return np.zeros_like(early)
-    found.notes.append(
-        f"The file does not flag terminations, so the {early.sum():,} episodes that end before the time limit of "
-        f"{limit} steps are read as terminated. {otherwise}"
-    )
-    return early
+    return flagged

@@ -139,7 +139,7 @@ def _names(listed: Sequence[Any]) -> list[str]:
 def _source(member: Any, name: str, reading: Reading, spec: Spec | None) -> Source:
     if isinstance(member, Path):
         return read_path(member, reading, spec)
-    return source_of(member) if isinstance(member, Episodes) else read_content(member, name, reading, spec)
+    return source_of(member) if isinstance(member, Episodes) else read_content(member, name, reading)
 
 
 def _are_normalized(sources: Sequence[Source], reading: Reading, spec: Spec | None) -> bool | None:

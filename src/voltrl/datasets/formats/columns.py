@@ -9,8 +9,6 @@ from voltrl.core.spec import Spec
 from voltrl.datasets.formats.source import Column, as_array
 from voltrl.datasets.settings import Columns
 from voltrl.errors import UserError, did_you_mean, require
-from voltrl.limits import require_few_parts
-from voltrl.system.tree import leaves
 
 
 def _next(key: str) -> tuple[str, ...]:
@@ -41,7 +39,6 @@ class Choice:
     keys: dict[str, str | list[str]] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    questions: list[str] = field(default_factory=list)
 
     def open(self, arrays: Mapping[str, Any], file: object) -> dict[str, Column]:
         columns = {role: open_column(arrays, keys, file) for role, keys in self.keys.items()}
@@ -53,12 +50,10 @@ class Choice:
         return columns
 
 
-def choose(
-    arrays: Mapping[str, Any], file: object, given: Columns, spec: Spec | None = None, *, prefer_first: bool = False
-) -> Choice:
+def choose(arrays: Mapping[str, Any], file: object, given: Columns, *, prefer_first: bool = False) -> Choice:
     """Choose the key of each role. The keys in `given` are used as they are.
 
-    If a role matches several keys, the shapes in `spec` decide. With `prefer_first`, the earlier spelling wins.
+    A role that matches several keys is refused. With `prefer_first`, the earlier spelling wins.
     """
     unused_role_notes(given)
     left_out = [key for role, keys in given.items() if keys is None for key in SPELLINGS.get(role, ())]
@@ -70,8 +65,9 @@ def choose(
             found = [key for key in found if _could_be(role, arrays, key, choice)]
         if role in given:
             found = [] if given[role] is None else [given[role]]
-        if len(found) > 1:
-            found = [_decide(arrays, file, role, found, spec, choice, prefer_first)]
+        if len(found) > 1 and not prefer_first:
+            both = " and ".join(map(str, found))
+            raise UserError(f"{file}: {both} could each be the {role}.\nChoose one with +data.columns.{role}=KEY.")
         if found:
             choice.keys[role] = found[0]
         elif role in _REQUIRED and (role != "rewards" or role not in given):
@@ -163,33 +159,6 @@ def _could_be(role: str, arrays: Mapping[str, Any], key: str, choice: Choice) ->
         return bool(array.shape)
     kinds, shape = "iu" if role == "tasks" else "fiub", tuple(array.shape or ())
     return array.dtype.kind in kinds and shape[:1] == as_array(actions).shape[:1] and set(shape[1:]) <= {1}
-
-
-def _decide(
-    arrays: Mapping[str, Any], file: object, role: str, found: list[str], spec: Spec | None, choice: Choice, first: bool
-) -> str:
-    both, option = f"{' and '.join(found)} could each be the {role}", f"+data.columns.{role}=KEY"
-    if first:
-        choice.notes.append(f"{both}. {found[0]} is read, as D4RL does; {option} changes that.")
-        return found[0]
-    for key in found:
-        require_few_parts(find(arrays, key), f"{file}: {key}")
-    shapes = [_shapes(find(arrays, key)) for key in found]
-    if role in ("observations", "actions") and any(shape != shapes[0] for shape in shapes):
-        if spec is None:
-            choice.questions.append(f"{both}. Set env.id, whose shapes decide it, or {option}.")
-            return found[0]
-        wanted = {name: space.shape for name, space in leaves(spec.observation if role != "actions" else spec.action)}
-        if shapes.count(wanted) == 1:
-            choice.notes.append(f"{both}. {found[shapes.index(wanted)]} is read, as it has the environment's shape.")
-            return found[shapes.index(wanted)]
-    raise UserError(f"{file}: {both}.\nChoose one with {option}.")
-
-
-def _shapes(node: Any, name: str = "") -> dict[str, tuple[int, ...]]:
-    if not isinstance(node, Mapping):
-        return {name: tuple(as_array(node).shape or ())[1:]}
-    return {k: v for key, child in node.items() for k, v in _shapes(child, f"{name}/{key}".lstrip("/")).items()}
 
 
 def _listing(arrays: Mapping[str, Any]) -> str:

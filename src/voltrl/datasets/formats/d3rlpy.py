@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from voltrl.core.spec import Spec
-from voltrl.datasets.formats import flat
+from voltrl.datasets.formats import episodic, flat
 from voltrl.datasets.formats.columns import choose, open_column, unused_role_notes
-from voltrl.datasets.formats.source import Block, Column, Source, as_array, whole_episode
+from voltrl.datasets.formats.source import Column, Source, as_array
 from voltrl.datasets.settings import Reading
 from voltrl.errors import require
 
@@ -24,58 +23,42 @@ def recognizes(arrays: Any) -> bool:
     return isinstance(arrays, Mapping) and (all(key in arrays for key in _FLAGS) or _is_version_2(arrays))
 
 
-def read(arrays: Mapping[str, Any], file: object, reading: Reading, spec: Spec | None) -> Source:
-    if _is_version_2(arrays):
-        return replace(_read_episodes(arrays, file), notes=unused_role_notes(reading.columns))
-    return _read_flat(arrays, file, reading, spec)
+def read(arrays: Mapping[str, Any], file: object, reading: Reading) -> Source:
+    if not _is_version_2(arrays):
+        return _read_flat(arrays, file, reading)
+    notes = unused_role_notes(reading.columns)
+    return episodic.read("d3rlpy", file, lambda: _episodes(arrays, file), end_flags="two", notes=notes)
 
 
 def _is_version_2(arrays: Mapping[str, Any]) -> bool:
     return hasattr(arrays, "attrs") and "columns" in arrays and "num_episodes" in arrays
 
 
-def _read_flat(arrays: Mapping[str, Any], file: object, reading: Reading, spec: Spec | None) -> Source:
+def _read_flat(arrays: Mapping[str, Any], file: object, reading: Reading) -> Source:
     """`episode_terminals` ends episodes. The published files also set `terminals` on the row before a termination."""
-    choice = choose(arrays, file, reading.columns, spec)
+    choice = choose(arrays, file, reading.columns)
     choice.notes.append("episode_terminals ends episodes, and terminals counts only on an episode's last row.")
+    source = flat.read(arrays, file, choice, format="d3rlpy", terminals_continue=True)
     if "discrete_action" in arrays and "version" not in arrays:
-        choice.questions.append(
+        question = (
             "The file has no version, and d3rlpy before 1.0 stored each reward one row late. If a row has the reward "
             "of its own action, set data.strict=false. Otherwise move the rewards up a row."
         )
-    source = flat.read(arrays, file, choice, format="d3rlpy", terminals_continue=True)
-    if reading.terminals == "continue":
-        return source
-
-    def blocks() -> Iterator[Block]:
-        return (block._replace(terminals=None) for block in source.blocks())
-
-    return replace(source, blocks=blocks, has_terminals=False, choices=str(choice.keys))
+        source = replace(source, questions=(question,))
+    return source if reading.terminals == "continue" else replace(source, has_terminals=False, choices=str(choice.keys))
 
 
-def _read_episodes(arrays: Mapping[str, Any], file: object) -> Source:
-    count = int(_scalar(arrays, "num_episodes", file))
-    require(count > 0, f"{file} holds no steps. Give a dataset with at least one episode.")
-
-    def observations(number: int) -> Column:
+def _episodes(arrays: Mapping[str, Any], file: object) -> Iterator[episodic.Episode]:
+    for number in range(int(_scalar(arrays, "num_episodes", file))):
         key = f"observations_{number}"
-        parts = list(itertools.takewhile(arrays.__contains__, (f"{key}_{part}" for part in itertools.count())))
-        if parts:  # the observation is a tuple of arrays
-            return Column({str(index): arrays[part] for index, part in enumerate(parts)}, key, file)
-        return open_column(arrays, key, file)
-
-    def blocks() -> Iterator[Block]:
-        for number in range(count):
-            seen = observations(number)
-            actions, rewards = (open_column(arrays, f"{key}_{number}", file) for key in ("actions", "rewards"))
-            for column in (seen, rewards):
-                column.require_rows(actions.rows, actions.key)
-            terminated = bool(_scalar(arrays, f"terminated_{number}", file))
-            yield whole_episode(seen.read(), actions.read(), rewards.scalars(), terminated)
-
-    steps = sum(open_column(arrays, f"actions_{number}", file).rows for number in range(count))
-    actions = open_column(arrays, "actions_0", file).require_array()
-    return Source("d3rlpy", steps, observations(0).empty, actions.empty, blocks, end_flags="two")
+        parts = itertools.takewhile(arrays.__contains__, (f"{key}_{part}" for part in itertools.count()))
+        as_tuple = {str(index): arrays[part] for index, part in enumerate(parts)}
+        yield episodic.Episode(
+            Column(as_tuple, key, file) if as_tuple else open_column(arrays, key, file),
+            open_column(arrays, f"actions_{number}", file),
+            open_column(arrays, f"rewards_{number}", file),
+            bool(_scalar(arrays, f"terminated_{number}", file)),
+        )
 
 
 def _scalar(arrays: Mapping[str, Any], key: str, file: object) -> Any:

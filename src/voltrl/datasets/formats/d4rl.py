@@ -35,7 +35,7 @@ def recognizes(arrays: Any) -> bool:
     return isinstance(arrays, h5py.File) and all(key in arrays for key in _KEYS)
 
 
-def read(arrays: h5py.File, file: object, reading: Reading, spec: Spec | None) -> Source:
+def read(arrays: h5py.File, file: object, reading: Reading) -> Source:
     choice = choose(arrays, file, reading.columns, prefer_first=True)
     for role in {"dones", "starts", "episode_ids", *([] if "voltrl" in arrays.attrs else ["tasks"])}:
         if role not in reading.columns:  # D4RL reads none of these, so they must agree with its flags

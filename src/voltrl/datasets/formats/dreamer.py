@@ -4,15 +4,14 @@ A file holds one episode. A row holds an observation with the action and reward 
 of row 0 are padding.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from voltrl.core.spec import Spec
-from voltrl.datasets.formats import flags
+from voltrl.datasets.formats import episodic, flags
 from voltrl.datasets.formats.columns import SPELLINGS, Choice, ignored_keys, open_column, unused_role_notes
-from voltrl.datasets.formats.source import Block, Column, Source, as_array, whole_episode
+from voltrl.datasets.formats.source import Column, Source, as_array
 from voltrl.datasets.settings import Reading
 from voltrl.errors import require
 
@@ -28,7 +27,7 @@ def recognizes(arrays: Any) -> bool:
     return not present or ("next_observations" not in present and _starts_padded(arrays))
 
 
-def read(arrays: Mapping[str, Any], file: object, reading: Reading, spec: Spec | None) -> Source:
+def read(arrays: Mapping[str, Any], file: object, reading: Reading) -> Source:
     require("stepid" not in arrays, f"{file} is a chunk of DreamerV3's replay, not an episode. It is not supported.")
     keys = reading.columns.get("observations") or _observation_keys(arrays)
     observations, actions = open_column(arrays, keys, file), open_column(arrays, "action", file).require_array()
@@ -37,18 +36,17 @@ def read(arrays: Mapping[str, Any], file: object, reading: Reading, spec: Spec |
     for column in (observations, rewards, end):
         column.require_rows(actions.rows, "action")
 
-    def blocks() -> Iterator[Block]:
-        terminals = end.flags()
-        restarts = "is_first" in arrays and Column(arrays["is_first"], "is_first", file).flags()[1:].any()
-        require(not (restarts or terminals[1:-1].any()), f"{file} holds several episodes, and not one.\n{_AS_FLAT}")
-        require(_starts_padded(arrays), f"{file}: row 0's action and reward are not Dreamer's zeros.\n{_AS_FLAT}")
-        others = Choice({"actions": "action", "terminals": end.key}, [*ignored_keys(reading.columns), *_NOT_OBSERVED])
-        flags.require_repeated(flags.unread_marks(arrays, others), file, terminals, np.arange(end.rows) == end.rows - 1)
-        yield whole_episode(observations.read(), actions.read(1), rewards.scalars(1), terminals[-1])
-
-    facts: dict[str, Any] = {"end_flags": "two", "normalized_actions": True, "choices": str(keys)}
-    facts["notes"] = unused_role_notes(reading.columns, "observations")
-    return Source("dreamer", actions.rows - 1, observations.empty, actions.empty, blocks, **facts)
+    terminals, rows = end.flags(), actions.rows
+    restarts = "is_first" in arrays and Column(arrays["is_first"], "is_first", file).flags()[1:].any()
+    require(not (restarts or terminals[1:-1].any()), f"{file} holds several episodes, and not one.\n{_AS_FLAT}")
+    require(_starts_padded(arrays), f"{file}: row 0's action and reward are not Dreamer's zeros.\n{_AS_FLAT}")
+    others = Choice({"actions": "action", "terminals": end.key}, [*ignored_keys(reading.columns), *_NOT_OBSERVED])
+    flags.of_episode(arrays, file, others, {"actions": actions, "terminals": end})
+    episode = episodic.Episode(observations, actions.part(1, rows), rewards.part(1, rows), terminals[1:])
+    notes = unused_role_notes(reading.columns, "observations")
+    return episodic.read(
+        "dreamer", file, lambda: [episode], end_flags="two", normalized_actions=True, choices=str(keys), notes=notes
+    )
 
 
 def _starts_padded(arrays: Mapping[str, Any]) -> bool:

@@ -5,27 +5,27 @@ file is refused.
 """
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
 
-from voltrl.datasets.formats.columns import Choice, find, open_column
+from voltrl.datasets.formats.columns import SPELLINGS, Choice, find, open_column
 from voltrl.datasets.formats.source import Column, EndFlags, as_array, is_inverted
 from voltrl.errors import UserError
 
 ROLES = ("terminals", "timeouts", "dones")
 
-_EPISODE = "(episode|eps?|traj|trajectory|demo|rollout|path)"
-_NUMBERING = re.compile(rf"{_EPISODE}s?(_?(id|idx|inde?x|indice|num|number|no|name)s?)?")
-_COUNTER = re.compile(rf"({_EPISODE}_)?(time_?)?steps?(_(count|id|idx|index))?|frame_index")
-_LENGTHS = re.compile(rf"({_EPISODE}_?)?len(gth)?s?|{_EPISODE}_(end|start|boundarie)s?\w*")
-_FLAG = re.compile(
-    r"done|termin|trunc|time_?(out|limit)|discount|bootstrap|step_type"
-    r"|(^|[_.])(mask|last|first|reset|end|start|cont|continue|valid|alive|finished)s?($|_)"
-)
-_OF_SOMETHING_ELSE = re.compile(r"action|reward|obs|effector")
+_MARKS = {  # The names of arrays that would have each role. No reader takes the last two.
+    "terminals": r".*termin.*|(mask|discount|bootstrap|cont|continue)s?",
+    "timeouts": r".*(trunc|time_?out|time_?limit).*",
+    "dones": r".*done.*|(is_|episode_)?(last|end|reset|finished)s?",
+    "starts": r"(is_|episode_)?(first|start)s?",
+    "episode_ids": r"(episode|ep|traj|trajectory|demo|rollout)s?(_?(id|idx|index|num|number|name|len|length)s?)?",
+    "step_counts": r"(episode_|time_?)?steps?(_count)?|frame_index",
+    "validity": r"(is_)?(valid|alive)s?",
+}
 
 
 def end_flags(roles: Collection[str]) -> EndFlags:
@@ -67,35 +67,27 @@ def last_rows(columns: Mapping[str, Column], start: int, stop: int, *, terminals
     return marked
 
 
-def unread_marks(arrays: Mapping[str, Any], choice: Choice) -> dict[str, np.ndarray]:
-    """Return the arrays that are not read, although their names and shapes are those of marks."""
-    marks = {}
-    for key in _neighbours(arrays, choice):
-        name = key.rpartition("/")[2].lower()
-        is_skipped = _is_ignored(key, choice) or key in choice.keys.values()
-        is_named = _is_structure(name) or (_FLAG.search(name) and not _OF_SOMETHING_ELSE.search(name))
-        if is_skipped or not is_named or isinstance(node := find(arrays, key), Mapping):
-            continue
-        array = as_array(node)
-        if array.shape and array.shape[0] and set(array.shape[1:]) <= {1}:
-            values = np.asarray(array[:]).reshape(-1)
-            values = values.astype(str) if values.dtype.kind == "O" else values
-            is_measurement = values.dtype.kind == "f" and (values % 1).any() and len(np.unique(values)) > 3
-            if not is_measurement or "discount" in name:
-                marks[key] = values
-    return marks
-
-
 def read_masks(arrays: Mapping[str, Any], file: object, choice: Choice) -> None:
     """Beside one flag for an episode's end, `masks` is 0 at each termination, as in jaxrl, OGBench and FQL."""
     flags = choice.keys.keys() & ROLES
-    if len(flags) != 1 or (masks := unread_marks(arrays, choice).get("masks")) is None:
+    if len(flags) != 1 or "masks" not in arrays or "masks" not in (marks := _unread_marks(arrays, choice)):
         return
+    masks = marks["masks"][1]
     ends = open_column(arrays, choice.keys[role := flags.pop()], file).flags()
     is_the_same = role != "timeouts" and ends.sum() > 1 and np.array_equal(masks == 0, ends)
     if not is_inverted(str(choice.keys[role])) and len(masks) == len(ends) and not is_the_same:
         choice.keys["timeouts" if role == "timeouts" else "dones"] = choice.keys.pop(role)
         choice.keys["terminals"] = "masks"
+
+
+def of_episode(arrays: Mapping[str, Any], file: object, choice: Choice, columns: Mapping[str, Column]) -> np.ndarray:
+    """Return which steps stop bootstrapping, in `arrays` that hold one episode."""
+    steps = columns["actions"].rows
+    for role in columns.keys() & ROLES:
+        columns[role].require_rows(steps, columns["actions"].key)
+    terminals = terminations(columns, 0, steps)
+    require_no_other_marks(arrays, file, choice, lambda: (terminals, np.arange(steps) == steps - 1))
+    return terminals
 
 
 def require_whole_steps(arrays: Mapping[str, Any], file: object, choice: Choice, actions: Column) -> None:
@@ -115,19 +107,20 @@ def require_whole_steps(arrays: Mapping[str, Any], file: object, choice: Choice,
             )
 
 
-def require_repeated(marks: dict[str, np.ndarray], file: object, terminals: np.ndarray, ends: np.ndarray) -> None:
-    """Refuse the marks that say more than the flags that are read: the terminations, and the episodes' last rows."""
-    if others := [key for key, values in marks.items() if not _repeats(key, values, terminals, ends)]:
-        advice = [_advice(key, marks[key], len(ends)) for key in others]
+def require_no_other_marks(
+    arrays: Mapping[str, Any], file: object, choice: Choice, flags: Callable[[], tuple[np.ndarray, np.ndarray]]
+) -> None:
+    """Refuse a mark that says more than `flags()`, which are the terminations and the episodes' last rows."""
+    for key, (role, values) in _unread_marks(arrays, choice).items():
+        terminals, ends = flags()
+        if _repeats(key, role, values, terminals, ends):
+            continue
+        advice = "In its place, save terminals and timeouts with a flag for each step."
+        if role in SPELLINGS and len(values) == len(ends) and values.dtype.kind in "fiub":
+            advice = f"If it holds the {role}, add +data.columns.{role}={key}. docs/datasets.md has the other roles."
         raise UserError(
-            "\n".join(
-                [
-                    f"{file}: {', '.join(others)} may say how episodes end, and would not be read.",
-                    *advice,
-                    "Each row must be a whole step: an observation, the action taken from it, and that action's "
-                    f"reward. If an array means something else, leave it out: '+data.columns.ignore=[{others[0]}]'.",
-                ]
-            )
+            f"{file}: {key} may say how episodes end, and would not be read.\n{advice}\n"
+            f"If it means something else, leave it out: '+data.columns.ignore=[{key}]'."
         )
 
 
@@ -151,41 +144,34 @@ def _is_ignored(key: str, choice: Choice) -> bool:
     return any(fnmatchcase(key, pattern) for pattern in choice.ignored)
 
 
-def _is_structure(name: str) -> bool:
-    return any(pattern.fullmatch(name) for pattern in (_NUMBERING, _COUNTER, _LENGTHS))
+def _unread_marks(arrays: Mapping[str, Any], choice: Choice) -> dict[str, tuple[str, np.ndarray]]:
+    """Return the role and the values of each array that is not read, and has a mark's name and one value in a row."""
+    marks = {}
+    for key in _neighbours(arrays, choice):
+        name = key.rpartition("/")[2].lower()
+        role = next((role for role, names in _MARKS.items() if re.fullmatch(names, name)), None)
+        if role is None or _is_ignored(key, choice) or key in choice.keys.values():
+            continue
+        array = np.empty(0) if isinstance(node := find(arrays, key), Mapping) else as_array(node)
+        if array.shape and array.shape[0] and set(array.shape[1:]) <= {1}:
+            marks[key] = role, np.asarray(array[:]).reshape(-1)
+    return marks
 
 
-def _repeats(key: str, values: np.ndarray, terminals: np.ndarray, ends: np.ndarray) -> bool:
-    name, inner_ends = key.rpartition("/")[2].lower(), ends[:-1]
-    if len(values) != len(ends):  # it has a row for each episode
-        return _is_structure(name) and len(values) - inner_ends.sum() in (0, 1, 2)
-    if _COUNTER.fullmatch(name) and values.dtype.kind in "fiu":
-        return not ((values[1:] < values[:-1]) & ~inner_ends).any()
-    if _NUMBERING.fullmatch(name) or "len" in name or values.dtype.kind not in "fiub":
+def _repeats(key: str, role: str, values: np.ndarray, terminals: np.ndarray, ends: np.ndarray) -> bool:
+    """Return whether a mark agrees with the flags that are read. The last row ends an episode, flagged or not."""
+    inner_ends = ends[:-1]
+    if len(values) != len(ends):  # it has a row for each episode, and perhaps one for the start or the end
+        return role not in ("terminals", "timeouts") and len(values) - inner_ends.sum() in (0, 1, 2)
+    if role == "episode_ids" or values.dtype.kind not in "fiub":
         return not ((values[1:] != values[:-1]) & ~inner_ends).any()
+    if role == "step_counts":
+        return not ((values[1:] < values[:-1]) & ~inner_ends).any()
     flags = (values != 0) ^ is_inverted(key)
-    if re.search("termin|mask|discount|bootstrap|cont", name):
+    if role == "terminals":
         return np.array_equal(flags, terminals)
-    if re.search("trunc|time", name):  # a termination at the time limit may have both flags
-        cut_short = ends & ~terminals
-        is_exact = np.array_equal(flags[:-1], cut_short[:-1]) and not (flags & terminals)[-1]
-        return is_exact or (cut_short.any() and np.array_equal(flags | terminals, ends))
-    shifted = flags[1:] if re.search("first|start", name) else flags[:-1]
-    return np.array_equal(shifted, inner_ends) or np.array_equal(flags, terminals) or bool(flags.all())
-
-
-def _advice(key: str, values: np.ndarray, steps: int) -> str:
-    """Suggest only the roles that would read the array rightly."""
-    name = key.rpartition("/")[2].lower()
-    if len(values) == steps and values.dtype.kind in "fiub":
-        flags = (values != 0) ^ is_inverted(key)
-        if _NUMBERING.fullmatch(name):
-            return f"If {key} numbers the episodes, add +data.columns.episode_ids={key}."
-        if is_inverted(key) and not name.startswith("not_"):
-            return f"If {key} is 0 where the task ends and nothing follows, add +data.columns.terminals={key}."
-        if np.isin(values, (0, 1)).all() and flags.mean() <= 0.5 and not _COUNTER.fullmatch(name):
-            return (
-                f"If {key} flags where the task ends, add +data.columns.terminals={key}. For an episode that is cut "
-                "short, write timeouts in place of terminals, for any last row dones, and for a first row starts."
-            )
-    return f"{key} cannot be read as it is. In its place, save terminals and timeouts with a flag for each step."
+    if role == "timeouts":  # a termination at the time limit may have both flags, but not every one
+        is_exact = np.array_equal((flags | terminals)[:-1], inner_ends)
+        return is_exact and bool((ends & ~terminals).any() or not (flags & terminals).any())
+    lasts = flags[1:] if role == "starts" else flags[:-1]
+    return np.array_equal(lasts, inner_ends) or np.array_equal(flags, terminals) or bool(flags.all())

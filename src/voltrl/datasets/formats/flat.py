@@ -28,9 +28,12 @@ def read(
     if is_mask:
         terminals_continue |= bool(has & set(_BOUNDARIES))
         notes.append(f"Bootstrapping stops where {key} is 0.")
-    if unread := flags.unread_marks(arrays, choice):
+
+    def marked() -> tuple[np.ndarray, np.ndarray]:
         ends = flags.last_rows(columns, 0, steps, terminals_continue=terminals_continue)
-        flags.require_repeated(unread, file, flags.terminations(columns, 0, steps), ends)
+        return flags.terminations(columns, 0, steps), ends
+
+    flags.require_no_other_marks(arrays, file, choice, marked)
     if {"terminals", "dones"} <= has and "timeouts" not in has and (is_mask or format == "arrays"):
         notes.append(f"{columns['dones'].key} ends episodes, and {columns['terminals'].key} marks true terminations.")
     return Source(
@@ -46,7 +49,6 @@ def read(
         linked=tuple({file for column in columns.values() for file in column.files}),
         choices=f"{choice.keys} {terminals_continue}",
         notes=tuple(notes),
-        questions=tuple(choice.questions),
     )
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from voltrl.core.spec import Spec
+from voltrl.datasets.formats import episodic
 from voltrl.datasets.formats.columns import choose
-from voltrl.datasets.formats.source import Block, Column, Source, whole_episode
+from voltrl.datasets.formats.source import Column, Source
 from voltrl.datasets.settings import Reading
 from voltrl.errors import require
 
@@ -20,9 +20,9 @@ def recognizes(arrays: Any) -> bool:
     return isinstance(arrays, Mapping) and all(key in arrays for key in ("obs", "acts", "indices", "terminal"))
 
 
-def read(arrays: Mapping[str, Any], file: object, reading: Reading, spec: Spec | None) -> Source:
+def read(arrays: Mapping[str, Any], file: object, reading: Reading) -> Source:
     """`indices` are the rows of `acts` at which a new episode starts. `terminal` has one flag for each episode."""
-    choice = choose(arrays, file, reading.columns, spec)
+    choice = choose(arrays, file, reading.columns)
     columns = choice.open(arrays, file)
     observations, actions, rewards = columns["observations"], columns["actions"].require_array(), columns.get("rewards")
     starts = Column(arrays["indices"], "indices", file).scalars().astype(np.int64)
@@ -36,14 +36,13 @@ def read(arrays: Mapping[str, Any], file: object, reading: Reading, spec: Spec |
     if rewards is not None:
         rewards.require_rows(actions.rows, actions.key)
 
-    def blocks() -> Iterator[Block]:
+    def episodes() -> Iterator[episodic.Episode]:
         for number, (start, stop) in enumerate(itertools.pairwise(bounds)):
-            yield whole_episode(
-                observations.read(start + number, stop + number + 1),
-                actions.read(start, stop),
-                np.zeros(stop - start) if rewards is None else rewards.scalars(start, stop),
-                terminated[number],
+            seen = observations.part(start + number, stop + number + 1)
+            yield episodic.Episode(
+                seen, actions.part(start, stop), rewards and rewards.part(start, stop), terminated[number]
             )
 
-    facts: dict[str, Any] = {"end_flags": "one", "choices": str(choice.keys), "notes": tuple(choice.notes)}
-    return Source("imitation", actions.rows, observations.empty, actions.empty, blocks, **facts)
+    return episodic.read(
+        "imitation", file, episodes, end_flags="one", choices=str(choice.keys), notes=tuple(choice.notes)
+    )

@@ -1,9 +1,10 @@
 """This module reads and writes Minari datasets (Younis et al., 2024). It imports `minari` only when one is used."""
 
 import json
+import math
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from importlib import metadata as packages
 from pathlib import Path
@@ -11,20 +12,23 @@ from typing import Any
 
 import numpy as np
 
-from voltrl.core.composite import Composite
+from voltrl.core.composite import Action, Composite
 from voltrl.core.env_config import EnvConfig
+from voltrl.core.spaces import Box, Mask, Text
 from voltrl.core.spec import BESIDE_MASK, MASK, Spec
 from voltrl.datasets.containers import open_arrays
 from voltrl.datasets.containers.damage import reporting_damage
-from voltrl.datasets.formats import header, minari_spaces
+from voltrl.datasets.formats import episodic, header
 from voltrl.datasets.formats.columns import narrowed, open_column, unused_role_notes
-from voltrl.datasets.formats.source import Block, Column, Source, whole_episode
+from voltrl.datasets.formats.source import Block, Column, Source
 from voltrl.datasets.settings import Reading
+from voltrl.datasets.texts import STRINGS
 from voltrl.envs.scores import reference_returns
+from voltrl.envs.spaces import action_space, observation_space
 from voltrl.errors import UserError, require
 from voltrl.limits import MAX_STORED_NESTING, parse_json
 from voltrl.system.files import replacing_folder
-from voltrl.system.tree import Tree, map_tree
+from voltrl.system.tree import Tree, leaves, map_tree
 from voltrl.system.variables import concealed, from_file
 
 _METADATA = "metadata.json"
@@ -56,13 +60,13 @@ def read(folder: Path, reading: Reading) -> Source:
     if keys != "observations":  # the user named keys inside a dict observation
         keys = f"observations/{keys}" if isinstance(keys, str) else [f"observations/{key}" for key in keys]
     space = dataset.observation_space
-    spec = minari_spaces.declared_spec(space, dataset.action_space, str(folder))
+    spec = _declared_spec(space, dataset.action_space, str(folder))
     with reporting_damage(folder, Exception):  # the library and its storage back ends raise many error types
         has_info_masks = bool(spec.action.choices) and MASK not in spec.parts and _has_masks(dataset[0], spec)
     spec = spec.with_mask() if has_info_masks else spec
 
     def observations(values: Any, masks: Any, name: object) -> Column:
-        tree = minari_spaces.our_observations(values, space, spec)
+        tree = _our_observations(values, space, spec)
         if has_info_masks:
             require(masks is not None, f"{name} lacks the {MASK} that the first episode has in its infos.")
             tree = {**(tree if isinstance(tree, dict) else {BESIDE_MASK: tree}), MASK: np.asarray(masks) != 0}
@@ -73,21 +77,18 @@ def read(folder: Path, reading: Reading) -> Source:
             for episode in dataset.iterate_episodes():
                 name, arrays = f"{folder}, episode {episode.id}", vars(episode)
                 seen = observations(episode.observations, (episode.infos or {}).get(MASK), name)
-                actions = Column(minari_spaces.our_actions(episode.actions, spec.action), "actions", name)
+                actions = Column(_our_actions(episode.actions, spec.action), "actions", name)
                 rewards, ends = (Column(arrays[key], key, name) for key in ("rewards", "terminations"))
                 seen.require_rows(actions.rows + 1, "actions, with one more for the final observation,")
-                for column in (rewards, ends):
-                    column.require_rows(actions.rows, "actions")
-                if actions.rows:
-                    block = whole_episode(seen.read(), actions.read(), rewards.scalars(), ends.flags()[-1])
-                    yield block._replace(terminals=ends.flags())
+                ends.require_rows(actions.rows, "actions")
+                yield from episodic.blocks(episodic.Episode(seen, actions, rewards, ends.flags()))
 
     no_masks = np.empty((0, sum(spec.action.choices)), bool)
     return Source(
         "minari",
         dataset.total_steps,
-        observations(minari_spaces.empty_arrays(space), no_masks, folder).empty,
-        Column(minari_spaces.empty_actions(dataset.action_space, spec.action), "actions", folder).empty,
+        observations(_empty_arrays(space), no_masks, folder).empty,
+        Column(_empty_actions(dataset.action_space, spec.action), "actions", folder).empty,
         blocks,
         spec=narrowed(spec, keys),
         env=env,
@@ -122,7 +123,7 @@ def write(
         **dict(zip(("ref_min_score", "ref_max_score"), reference_returns(config) or (), strict=False)),
     }
     with make_env(config) as env, replacing_folder(path) as partial:
-        space = minari_spaces.storable(env.observation_space)
+        space = _storable_space(env.observation_space)
         masks_are_info = spec.has_mask and MASK not in getattr(space, "spaces", ())
 
         def buffer(episode: Tree) -> Any:
@@ -132,8 +133,8 @@ def write(
             acted = episode["actions"]
             acted = spec.action.unflatten(acted) if isinstance(spec.action, Composite) else acted
             return EpisodeBuffer(
-                observations=minari_spaces.as_declared(seen, space),
-                actions=minari_spaces.as_declared(acted, env.action_space),
+                observations=_as_declared(seen, space),
+                actions=_as_declared(acted, env.action_space),
                 infos=infos,
                 rewards=episode["rewards"],
                 terminations=episode["terminals"],
@@ -234,3 +235,95 @@ def _storage_with_spaces(folder: Path, facts: dict[str, Any]) -> Any:
 
 def is_minari_id(name: str) -> bool:
     return re.fullmatch(r"([\w-]+/)*[\w-]+-v\d+", name) is not None
+
+
+def _declared_spec(observed: Any, acted: Any, name: str) -> Spec:
+    """Return the spec of two Gymnasium spaces. An action that lacks usable bounds is a `Box` without bounds."""
+    action: Action
+    try:
+        action = action_space(acted, name)
+    except UserError:
+        if acted.shape is None:
+            raise
+        action = Box(acted.shape)
+    observation, width = observation_space(observed, name), sum(action.choices)
+    if isinstance(observation, dict) and MASK in observation and width:
+        parts = [part for _, part in leaves(observation[MASK])]
+        if all(isinstance(part, Box) for part in parts) and sum(part.size for part in parts) == width:
+            observation[MASK] = Mask(width)
+    return Spec(observation, action)
+
+
+def _empty_arrays(space: Any) -> Tree:
+    """Return arrays with no rows for a Gymnasium space. The parts of a tuple are named by their positions."""
+    if hasattr(space, "spaces"):
+        return {key: _empty_arrays(part) for key, part in _named(space.spaces).items()}
+    return np.empty(0, STRINGS) if space.shape is None else np.empty((0, *space.shape), space.dtype)
+
+
+def _our_observations(values: Any, space: Any, spec: Spec) -> Tree:
+    """Turn tuples into dicts, and join the masks of an action that has several parts."""
+
+    def convert(values: Any, space: Any) -> Tree:
+        if not hasattr(space, "spaces"):
+            return np.asarray(values, STRINGS) if space.shape is None else values
+        return {key: convert(_named(values)[key], part) for key, part in _named(space.spaces).items()}
+
+    tree = convert(values, space)
+    if spec.has_mask and isinstance(tree, dict) and isinstance(tree.get(MASK), dict):
+        tree[MASK] = _joined_masks(tree[MASK], space[MASK])
+    return tree
+
+
+def _our_actions(values: Any, action: Action) -> np.ndarray:
+    if not isinstance(action, Composite):
+        return values
+    return action.flatten(values).astype(np.float32 if action.continuous else np.int64)
+
+
+def _empty_actions(space: Any, action: Action) -> np.ndarray:
+    if not isinstance(action, Composite):
+        return _empty_arrays(space)
+    return np.empty((0, *action.shape), np.float32 if action.continuous else np.int64)
+
+
+def _as_declared(values: Any, space: Any) -> Any:
+    """Give our arrays the nesting and the types of a Gymnasium space, as Minari stores them."""
+    from gymnasium.spaces import flatdim
+
+    if not hasattr(space, "spaces"):
+        return values.tolist() if space.shape is None else values.astype(space.dtype).reshape(-1, *space.shape)
+    spaces = _named(space.spaces)
+    if isinstance(values, np.ndarray):  # the masks of an action's parts, which we have joined
+        keys = _action_order(space)
+        ends = np.cumsum([flatdim(spaces[key]) for key in keys])
+        values = dict(zip(keys, np.split(values, ends[:-1], 1), strict=True))
+    parts = {key: _as_declared(_named(values)[key], part) for key, part in spaces.items()}
+    return parts if isinstance(space.spaces, Mapping) else tuple(parts.values())
+
+
+def _storable_space(space: Any) -> Any:
+    """Replace a text space of the environment's own, which Minari cannot describe, with Gymnasium's."""
+    from gymnasium import spaces
+
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict(list(map_tree(_storable_space, dict(space.spaces)).items()))
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(map(_storable_space, space.spaces))
+    ours = None if isinstance(space, spaces.Text) else observation_space(space, "")
+    return spaces.Text(ours.length, min_length=0) if isinstance(ours, Text) else space
+
+
+def _joined_masks(masks: Tree, space: Any) -> np.ndarray:
+    if not isinstance(masks, dict):
+        return masks.reshape(len(masks), math.prod(space.shape))
+    return np.concatenate([_joined_masks(masks[key], _named(space.spaces)[key]) for key in _action_order(space)], 1)
+
+
+def _action_order(space: Any) -> list[str]:
+    """An action's parts come in the order of a tuple, or of a dict's sorted keys."""
+    return sorted(space.spaces) if isinstance(space.spaces, Mapping) else list(_named(space.spaces))
+
+
+def _named(parts: Any) -> Mapping[str, Any]:
+    return parts if isinstance(parts, Mapping) else {str(number): part for number, part in enumerate(parts)}

@@ -62,7 +62,7 @@ def read_path(path: Path, reading: Reading, spec: Spec | None = None) -> Source:
         return minari.read(folder, reading)
     if folder := lerobot_meta.root_folder(path):
         return lerobot.read(folder, reading, spec)
-    sources = {str(file): _read_file(file, reading, spec) for file in files_of(path)}
+    sources = {str(file): _read_file(file, reading) for file in files_of(path)}
     (first, model), *others = sources.items()
     for name, source in others:
         require(
@@ -75,7 +75,7 @@ def read_path(path: Path, reading: Reading, spec: Spec | None = None) -> Source:
     return replace(joined, notes=(*joined.notes, *more))
 
 
-def read_content(content: Any, name: object, reading: Reading, spec: Spec | None = None) -> Source:
+def read_content(content: Any, name: object, reading: Reading) -> Source:
     """`content` is a mapping of arrays, a TensorDict, or a list of mappings with one for each episode."""
     if hasattr(content, "batch_dims"):  # it is a TensorDict, whose library is slow to import
         content = _arrays_of(content)
@@ -83,12 +83,12 @@ def read_content(content: Any, name: object, reading: Reading, spec: Spec | None
         content = _entries(content)
     for reader in _READERS:
         if not _is_overruled(reader, content, reading) and reader.recognizes(content):
-            return reader.read(content, name, reading, spec)
+            return reader.read(content, name, reading)
     require(
         isinstance(content, Mapping),
         f"{name} holds one {type(content).__name__}, and a dataset is a dict of arrays or a list of such dicts.",
     )
-    choice = choose(content, name, reading.columns, spec)
+    choice = choose(content, name, reading.columns)
     return flat.read(content, name, choice, terminals_continue=reading.terminals == "continue")
 
 
@@ -101,15 +101,15 @@ def _is_overruled(reader: Any, content: Any, reading: Reading) -> bool:
     return reader in (dreamer, tdmpc2) and "actions" in reading.columns
 
 
-def _read_file(path: Path, reading: Reading, spec: Spec | None) -> Source:
+def _read_file(path: Path, reading: Reading) -> Source:
     """Read the file's headers. `blocks` opens it again, because a folder can hold more files than may be open."""
 
     def blocks() -> Iterator[Block]:
         with open_arrays(path) as content:
-            yield from read_content(content, path, reading, spec).blocks()
+            yield from read_content(content, path, reading).blocks()
 
     with open_arrays(path) as content:
-        return replace(read_content(content, path, reading, spec), blocks=blocks)
+        return replace(read_content(content, path, reading), blocks=blocks)
 
 
 def _entries(mapping: Mapping[Any, Any]) -> dict[str, Any]:

@@ -9,16 +9,13 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from voltrl.core.spaces import Box
-from voltrl.core.spec import Spec
 from voltrl.datasets.containers.hdf5 import require_no_links, require_own_values
-from voltrl.datasets.formats import flags, source
+from voltrl.datasets.formats import episodic, flags
 from voltrl.datasets.formats.columns import SPELLINGS, Choice, choose, find, unused_role_notes
-from voltrl.datasets.formats.source import Block, Column, Source
+from voltrl.datasets.formats.source import Column, Source
 from voltrl.datasets.settings import Columns, Reading
-from voltrl.datasets.texts import INSTRUCTION, STRINGS
+from voltrl.datasets.texts import INSTRUCTION
 from voltrl.errors import UserError, require
 from voltrl.limits import parse_json
 from voltrl.system.tree import Tree, leaves
@@ -48,54 +45,32 @@ def env_name(arrays: h5py.File, file: object) -> str | None:
     return _from_json(arrays["data"], "env_args", "env_name", file)
 
 
-def read(arrays: h5py.File, file: object, reading: Reading, spec: Spec | None) -> Source:
+def read(arrays: h5py.File, file: object, reading: Reading) -> Source:
     recorded_in = env_name(arrays, file)
     notes = list(unused_role_notes(reading.columns, *_ROLES, "episode_ids"))
     data, names = arrays["data"], _episode_names(arrays, file, reading.columns.get("episode_ids"), notes)
     first, where = data[names[0]], f"{file}: data/{names[0]}"
-    choice = choose(first, where, _given_keys(first, reading.columns), spec)
+    choice = choose(first, where, _given_keys(first, reading.columns))
     flags.read_masks(first, where, choice)
-    model = _open(first, where, choice)
-    instructions = _instructions(data, names, file, model["observations"].empty, reading.columns, notes)
-    lengths, flagged_early = [], 0
-    without_observations = Choice({role: key for role, key in choice.keys.items() if role in ("actions", *flags.ROLES)})
-    for name in names:
-        columns = _open(data[name], f"{file}: data/{name}", without_observations)
-        lengths.append(columns["actions"].rows)
-        terminals = flags.terminations(columns, 0, lengths[-1])
-        flagged_early += bool(terminals[:-1].any())
-        if unread := flags.unread_marks(data[name], choice):
-            ends = np.arange(len(terminals)) == len(terminals) - 1
-            flags.require_repeated(unread, f"{file}: data/{name}", terminals, ends)
+    observations = _open(first, where, choice)["observations"].empty
+    instructions = _instructions(data, names, file, observations, reading.columns, notes)
+
+    def episodes() -> Iterator[episodic.Episode]:
+        return (_episode(data[name], f"{file}: data/{name}", choice, instructions.get(name)) for name in names)
+
     stops_early = reading.terminals == "terminate"
-    if flagged_early and stops_early:
-        notes.append(f"{flagged_early:,} episodes go on after a terminal step. Their later steps are left out.")
-    elif flagged_early and reading.terminals is None:
-        notes.append(
-            f"{flagged_early:,} episodes go on after a step that is flagged as done, as robomimic flags each success. "
-            "Those steps stop bootstrapping. data.terminals=terminate ends an episode at the first of them."
-        )
-    if recorded_in and spec is None:
+    if recorded_in:
         notes.append(f"It was recorded in {recorded_in}, which is not built from the file. To evaluate, set env.id.")
-
-    def blocks() -> Iterator[Block]:
-        for name in names:
-            columns = _open(data[name], f"{file}: data/{name}", choice)
-            yield from _blocks(columns, instructions.get(name), stops_early)
-
-    observations = _instructed(model["observations"].empty, instructions.get(names[0]))
-    return Source(
+    return episodic.read(
         "robomimic",
-        sum(lengths),
-        observations,
-        model["actions"].empty,
-        blocks,
-        end_flags=flags.end_flags(choice.keys),
+        file,
+        episodes,
+        stops_early=stops_early,
+        end_flags="two" if choice.keys.keys() & flags.ROLES else "none",  # its `dones` are terminations
         has_terminals=True,
         prefers_disk=any(Box(array.shape[1:], array.dtype.name).image_shape for _, array in leaves(observations)),
         choices=f"{choice.keys} {reading.columns.get('episode_ids')} {bool(instructions)} {stops_early}",
         notes=(*notes, *choice.notes),
-        questions=tuple(choice.questions),
     )
 
 
@@ -145,12 +120,17 @@ def _open(episode: h5py.Group, where: str, choice: Choice) -> dict[str, Column]:
     for keys in choice.keys.values():
         for key in [keys] if isinstance(keys, str) else keys:
             require_own_values(find(episode, key), f"{where}/{key}")
-    columns = choice.open(episode, where)
-    actions = columns["actions"].require_array()
-    for role, column in columns.items():
-        if not (role == "observations" and column.rows == actions.rows + 1):  # the last one may be the final one
-            column.require_rows(actions.rows, actions.key)
-    return columns
+    return choice.open(episode, where)
+
+
+def _episode(group: h5py.Group, where: str, choice: Choice, instruction: str | None) -> episodic.Episode:
+    columns = _open(group, where, choice)
+    seen, following = (columns.get(role) for role in ("observations", "next_observations"))
+    if instruction is not None:
+        seen, following = (column and column.with_text(INSTRUCTION, instruction) for column in (seen, following))
+    assert seen is not None
+    terminals = flags.of_episode(group, where, choice, columns)
+    return episodic.Episode(seen, columns["actions"], columns.get("rewards"), terminals, following)
 
 
 def _instructions(
@@ -182,33 +162,3 @@ def _from_json(group: h5py.Group, attribute: str, key: str, file: object) -> str
         return value.encode().decode() if isinstance(value, str) else None
     except (ValueError, TypeError, AttributeError):
         raise UserError(f"{where} is not a JSON object. Repair it, or delete it.") from None
-
-
-def _blocks(columns: dict[str, Column], instruction: str | None, stops_early: bool) -> Iterator[Block]:
-    """Yield one episode in pieces. Only one row of `next_obs` is read, because the others repeat `obs`."""
-    seen, terminals = columns["observations"], flags.terminations(columns, 0, columns["actions"].rows)
-    steps = int(terminals.argmax()) + 1 if stops_early and terminals.any() else len(terminals)
-    final = None
-    if steps and "next_observations" in columns:
-        final = _instructed(columns["next_observations"].read(steps - 1, steps), instruction)
-    elif seen.rows > steps:
-        final = _instructed(seen.read(steps, steps + 1), instruction)
-    size = max(1, source.BLOCK_BYTES // max(1, seen.row_bytes))
-    for start in range(0, steps, size):
-        stop = min(start + size, steps)
-        last = np.array([stop - start - 1] if stop == steps else [], np.int64)
-        yield Block(
-            _instructed(seen.read(start, stop), instruction),
-            columns["actions"].read(start, stop),
-            columns["rewards"].scalars(start, stop) if "rewards" in columns else np.zeros(stop - start),
-            last_steps=last,
-            terminated=terminals[start + last],
-            final_observations=final if stop == steps else None,
-            terminals=terminals[start:stop],
-        )
-
-
-def _instructed(observations: Tree, instruction: str | None) -> Tree:
-    if instruction is None:
-        return observations
-    return {**observations, INSTRUCTION: np.full(len(next(leaves(observations))[1]), instruction, STRINGS)}

@@ -1,5 +1,6 @@
 """Every reader returns a `Source`, and checks its arrays with `Column`."""
 
+import copy
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -102,13 +103,14 @@ class Column:
     """
 
     def __init__(self, arrays: Any, key: str, file: object) -> None:
-        self.key, self.file = key, file
+        self.key, self.file, self._first_row = key, file, 0
         require_few_parts(arrays, f"{file}: {key}")
         self._arrays = self._tree(arrays, key)
-        self.lengths = {name: array.shape[0] for name, array in leaves(self._arrays, key)}
-        require(self.lengths, f"{file}: {key} is an empty group.")
-        self.rows = next(iter(self.lengths.values()))
-        self.require_rows(self.rows, next(iter(self.lengths)))
+        lengths = {name: array.shape[0] for name, array in leaves(self._arrays, key)}
+        require(lengths, f"{file}: {key} is an empty group.")
+        first, self.rows = next(iter(lengths.items()))
+        for name, rows in lengths.items():
+            require(rows == self.rows, f"{file}: {name} has {rows} rows and {first} has {self.rows}. They must match.")
         self.empty = map_tree(lambda array: np.empty((0, *array.shape[1:]), _stored_type(array.dtype)), self._arrays)
         self.row_bytes = sum(math.prod(a.shape[1:]) * a.dtype.itemsize for _, a in leaves(self._arrays))
 
@@ -117,8 +119,18 @@ class Column:
         return {file for _, array in leaves(self._arrays) for file in files_behind(array)}
 
     def require_rows(self, rows: int, other: str) -> None:
-        for name, length in self.lengths.items():
-            require(length == rows, f"{self.file}: {name} has {length} rows and {other} has {rows}. They must match.")
+        name, _ = next(leaves(self._arrays, self.key))
+        require(self.rows == rows, f"{self.file}: {name} has {self.rows} rows and {other} has {rows}. They must match.")
+
+    def part(self, start: int, stop: int) -> "Column":
+        """Return a column of only these rows. Its messages still count rows as the file does."""
+        part = copy.copy(self)
+        part._first_row, part.rows = self._first_row + start, stop - start
+        return part
+
+    def with_text(self, name: str, text: str) -> "Column":
+        """Return this group with one more part, which has the same text in every row."""
+        return Column({**self._arrays, name: np.full(self.rows, text, STRINGS)}, self.key, self.file)
 
     def require_array(self) -> "Column":
         require(not isinstance(self.empty, dict), f"{self.file}: {self.key} must be an array, not a group.")
@@ -139,7 +151,7 @@ class Column:
         stop = self.rows if stop is None else min(stop, self.rows)
         if (size := (stop - start) * self.row_bytes) > 8 * BLOCK_BYTES:
             require_memory(3 * size, f"{self.file}: reading {stop - start:,} rows of {self.key}", "It may be damaged.")
-        return self._read(self._arrays, self.key, start, stop)
+        return self._read(self._arrays, self.key, self._first_row + start, self._first_row + stop)
 
     def scalars(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         return self.require_scalars().read(start, stop).reshape(-1)
@@ -215,20 +227,6 @@ def checked(values: np.ndarray, where: Callable[[tuple[int, ...]], str]) -> np.n
         what = "a NaN" if np.isnan(values[index]) else "an infinite value"
         raise UserError(f"{before}{what}{after}.\nRepair or remove the episodes that have such values.")
     return values
-
-
-def whole_episode(observations: Tree, actions: np.ndarray, rewards: np.ndarray, terminated: bool) -> Block:
-    """Return one episode of T steps as a block. If there are T + 1 observations, the last is the final observation."""
-    steps = len(actions)
-    has_final = len(next(leaves(observations))[1]) > steps
-    return Block(
-        map_tree(lambda array: array[:steps], observations),
-        actions,
-        rewards,
-        last_steps=np.array([steps - 1]),
-        terminated=np.array([terminated]),
-        final_observations=map_tree(lambda array: array[steps:], observations) if has_final else None,
-    )
 
 
 def _stored_type(dtype: np.dtype) -> np.dtype:

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from voltrl.core.spec import Spec
 from voltrl.datasets.formats import source
 from voltrl.datasets.formats.columns import unused_role_notes
 from voltrl.datasets.formats.source import Block, Column, Source, as_array, checked
@@ -35,7 +34,7 @@ def recognizes(arrays: Any) -> bool:
     return "task" in arrays or bool(np.isnan(rewards[0:1][0, 0]).all())
 
 
-def read(arrays: Mapping[str, Any], file: object, reading: Reading, spec: Spec | None) -> Source:
+def read(arrays: Mapping[str, Any], file: object, reading: Reading) -> Source:
     columns = {key: Column(arrays[key], key, file).require_array() for key in arrays}
     values = {key: as_array(array) for key, array in arrays.items()}
     count, rows = values["reward"].shape[:2]

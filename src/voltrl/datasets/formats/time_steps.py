@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from voltrl.core.spec import Spec
+from voltrl.datasets.formats import episodic
 from voltrl.datasets.formats.columns import SPELLINGS, choose, open_column, unused_role_notes
-from voltrl.datasets.formats.source import Block, Source, whole_episode
+from voltrl.datasets.formats.source import Source
 from voltrl.datasets.settings import Reading
 from voltrl.errors import require
 
@@ -25,9 +25,9 @@ def recognizes(arrays: Any) -> bool:
     return isinstance(arrays, Mapping) and "step_type" in arrays
 
 
-def read(arrays: Mapping[str, Any], file: object, reading: Reading, spec: Spec | None) -> Source:
+def read(arrays: Mapping[str, Any], file: object, reading: Reading) -> Source:
     others = dict.fromkeys(SPELLINGS.keys() - set(_ROLES))
-    choice = choose(arrays, file, reading.columns | others, spec)
+    choice = choose(arrays, file, reading.columns | others)
     columns = choice.open(arrays, file) | {key: open_column(arrays, key, file) for key in ("step_type", "discount")}
     actions = columns["actions"].require_array()
     for column in columns.values():
@@ -40,26 +40,18 @@ def read(arrays: Mapping[str, Any], file: object, reading: Reading, spec: Spec |
         + _REWRITE,
     )
 
-    def blocks() -> Iterator[Block]:
-        for start, stop in itertools.pairwise([*starts, actions.rows]):
-            acted = actions.read(start, stop)
-            rewards = columns["rewards"].scalars(start, stop) if "rewards" in columns else np.zeros(stop - start)
-            require(
-                not (acted[0].any() or rewards[0]),
-                f"{file} has dm_env's step_type, but row {start} starts an episode with an action or a reward. So it "
-                f"is not known which observation they belong to.\n{_REWRITE}",
-            )
-            if stop - start > 1:
-                terminated = columns["discount"].flags(stop - 1, stop)[0]
-                yield whole_episode(columns["observations"].read(start, stop), acted[1:], rewards[1:], terminated)
+    rewards, terminals = columns.get("rewards"), columns["discount"].flags()
+    for start in starts:
+        require(
+            not any(column.read(start, start + 1).any() for column in (actions, rewards) if column),
+            f"{file} has dm_env's step_type, but row {start} starts an episode with an action or a reward. So it "
+            f"is not known which observation they belong to.\n{_REWRITE}",
+        )
 
-    return Source(
-        "time_steps",
-        actions.rows - len(starts),
-        columns["observations"].empty,
-        actions.empty,
-        blocks,
-        choices=f"time steps {choice.keys}",
-        notes=(_SHIFT, *choice.notes, *unused_role_notes(reading.columns, *_ROLES)),
-        questions=tuple(choice.questions),
-    )
+    def episodes() -> Iterator[episodic.Episode]:
+        for start, stop in itertools.pairwise([*starts, actions.rows]):
+            seen, acted = columns["observations"].part(start, stop), actions.part(start + 1, stop)
+            yield episodic.Episode(seen, acted, rewards and rewards.part(start + 1, stop), terminals[stop - 1])
+
+    notes = (_SHIFT, *choice.notes, *unused_role_notes(reading.columns, *_ROLES))
+    return episodic.read("time_steps", file, episodes, choices=f"time steps {choice.keys}", notes=notes)
