@@ -15,11 +15,18 @@ from speed.tasks import ACTION_SIZE, STATE_SIZE
 
 
 class Ticker(pl.Callback):
-    laps: Laps
-    only_observes = True
+    """It has no batch hook, because a run with one goes through Lightning's loop at every update."""
 
-    def on_train_batch_end(self, *_: Any) -> None:
-        self.laps.tick()
+    laps: Laps
+
+    def on_train_start(self, trainer: Any, _: Any) -> None:
+        after_update = trainer.datamodule.after_update
+
+        def tick(outputs: Any) -> None:
+            after_update(outputs)
+            self.laps.tick()
+
+        trainer.datamodule.after_update = tick
 
 
 def fit(laps: Laps, *settings: str) -> None:

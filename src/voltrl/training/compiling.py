@@ -15,6 +15,7 @@ from voltrl.graphs.function import History
 from voltrl.system.console import say
 from voltrl.system.temporary import setting
 from voltrl.training.compiled_update import CompiledUpdate
+from voltrl.training.grouping import can_group, run_group
 from voltrl.training.observers import acting_at_each_update
 from voltrl.training.stepping import hooks_within_an_update
 
@@ -58,9 +59,11 @@ class Compilation:
         if self._note:
             say(self._note)
         if self.is_on:
-            step = self._model.training_step
-            undo.enter_context(setting(self._model, training_step=update_wrapper(partial(self.update.run, step), step)))
-            data = self._model.trainer.datamodule
+            step, trainer = self._model.training_step, self._model.trainer
+            run, data = partial(self.update.run, step), trainer.datamodule
+            if can_group(trainer):
+                run = partial(run_group, self._model, run)
+            undo.enter_context(setting(self._model, training_step=update_wrapper(run, step)))
             if _collects_with_known_code(data):
                 undo.enter_context(setting(data, next_batch=partial(self._acting.undisturbed, data.next_batch)))
 

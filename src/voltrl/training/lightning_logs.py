@@ -51,6 +51,10 @@ def align_lightning_logs(trainer: Any, undo: ExitStack) -> None:
     connector.__class__, loop._batches_that_stepped = _CountingFromOne, trainer.global_step + 1
 
 
+def count_unseen_batch(trainer: Any) -> None:
+    trainer.fit_loop.epoch_loop._batches_that_stepped += 1
+
+
 def name_learning_rates(trainer: Any, optimizations: Mapping[str, Optimization]) -> None:
     """`LearningRateMonitor` takes names only from schedulers, so each optimiser gets one that does nothing."""
     if any(isinstance(callback, LearningRateMonitor) for callback in trainer.callbacks):

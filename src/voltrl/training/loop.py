@@ -13,6 +13,7 @@ from voltrl.system import distributed
 from voltrl.system.console import say
 from voltrl.system.imports import remember_imported
 from voltrl.system.memory import require_batch_fits
+from voltrl.training.grouping import count_update
 from voltrl.training.lightning_logs import align_lightning_logs, name_learning_rates, publish, quieten_false_alarms
 from voltrl.training.metrics import Means, merge
 from voltrl.training.trainer_settings import TrainerSettings
@@ -70,7 +71,7 @@ class UpdateLoop(pl.Callback):
             pl_module.compilation.start(self._settings)
 
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: Any, *_: Any) -> None:
-        _count_update(trainer)
+        count_update(trainer)
         pl_module.stepper.apply_schedules()
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: Any) -> None:
@@ -170,10 +171,6 @@ class UpdateLoop(pl.Callback):
         return {prefix: distributed.gather(means.totals()) for prefix, means in self._means.items()}
 
 
-def _count_update(trainer: pl.Trainer) -> None:
-    trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
-
-
 def _end_epoch(trainer: pl.Trainer) -> None:
-    _count_update(trainer)
+    count_update(trainer)
     trainer.should_stop = is_finished(trainer)

@@ -31,7 +31,7 @@ class Stepper:
 
     def __init__(self, model: Any, optimizations: dict[str, Optimization]) -> None:
         self.model, self.optimizations = model, optimizations
-        self._needs_lightning = _needs_lightning(model)
+        self.needs_lightning = _needs_lightning(model)
         self._scaler = getattr(model.trainer.precision_plugin, "scaler", None)
         _warn_of_untrained_weights(model, optimizations)
 
@@ -45,9 +45,9 @@ class Stepper:
             parameter.grad = None
         if not (parameters := [parameter for parameter in parameters if parameter.requires_grad]):
             return loss.detach().float().clone()
-        if Trial.current is not None or not self._needs_lightning:
+        if Trial.current is not None or not self.needs_lightning:
             loss.backward(inputs=parameters)
-            return loss.detach().float().clone() if self._needs_lightning else loss
+            return loss.detach().float().clone() if self.needs_lightning else loss
         strategy = self.model.trainer.strategy
         # DDP's own reduction expects one backward pass through every parameter, so `step` reduces by hand.
         unsynced = strategy.block_backward_sync() if isinstance(strategy, ParallelStrategy) else nullcontext()
@@ -57,7 +57,7 @@ class Stepper:
 
     def step(self, name: str, loss: Tensor) -> None:
         optimization = self.optimizations[name]
-        if self._needs_lightning:
+        if self.needs_lightning:
             distributed.average_([loss, *(p.grad for p in optimization.parameters if p.grad is not None)])
         self.model.record(**{f"{name}_loss": loss})
         if not any(parameter.requires_grad for parameter in optimization.parameters):
@@ -69,7 +69,7 @@ class Stepper:
         if loss.is_cpu:  # this would make the host wait for a GPU, whose losses are checked when they are logged
             self._require_finite(name, loss.item())
         self._is_clipped = False
-        if self._needs_lightning and trial is None:  # unlike Lightning's wrapper, this counts no `global_step`
+        if self.needs_lightning and trial is None:  # unlike Lightning's wrapper, this counts no `global_step`
             hook = partial(self._before_step, self.model.on_before_optimizer_step)
             profile = self.model.trainer.profiler.profile(f"{name}.optimizer_step")
             with setting(self.model, on_before_optimizer_step=hook), profile:
