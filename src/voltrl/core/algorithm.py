@@ -140,6 +140,7 @@ class Algorithm(pl.LightningModule):
         if reads_alike(stored, self.spec):
             return
         spec = replace(self.spec, observation=stored.observation, action=stored.action)
+        spec = replace(spec, privileged_keys=stored.privileged_keys)
         with building_for(header):
             rebuilt = type(self)(spec, **self.arguments_from(self.hparams))
         kept = vars(pl.LightningModule()).keys() - vars(torch.nn.Module()).keys() | {"metrics", "total_updates"}

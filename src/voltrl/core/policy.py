@@ -27,14 +27,23 @@ class Policy(nn.Module):
 
     The caller holds the state (a history, a latent, a plan), so one policy can serve collection and evaluation at once.
     A subclass writes torch's `forward`, and `initial_state` if it has a state. A user calls `act`.
+
+    Args:
+        spec: The task's spaces.
+        reads: The same with only the parts of the observation that the policy needs. By default it needs all.
     """
 
     _graphs: GraphedFunction | None = None
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, reads: Spec | None = None) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, self._reads = spec, reads
         self._act_state: TensorDict | None = None
+
+    @property
+    def reads(self) -> Spec:
+        """The spec of what `act` and an exported file need. It lacks the parts that only a critic reads."""
+        return self._reads or self.spec
 
     @property
     def device(self) -> torch.device:
@@ -67,7 +76,7 @@ class Policy(nn.Module):
             if device.type != "cpu":
                 inputs = [each if each is None else map_tree(partial(_as_tensor, device), each) for each in inputs]
             if self.spec.has_text:
-                inputs[0] = map_tree(self._embedded, self.spec.observation, inputs[0])
+                inputs[0] = self._embedded(self.spec.observation, inputs[0])
             if (result := self._graphs(*inputs, state, explore)) is not NO_GRAPH:
                 return result
         return self._act_eagerly(observation, is_init, task, state, explore)
@@ -93,6 +102,8 @@ class Policy(nn.Module):
 
     def _embedded(self, space: Any, values: Any) -> Any:
         """A graph cannot read text, so it is given the embeddings."""
+        if isinstance(space, dict):
+            return {key: self._embedded(part, values[key]) for key, part in space.items() if key in values}
         is_text = isinstance(space, Text) and self.text_encoder is not None
         return self.text_encoder(_as_tensor(self.device, values)) if is_text else values
 
@@ -133,7 +144,7 @@ class Policy(nn.Module):
             'Pass the mask, as in act(observation, action_mask=info["action_mask"]). Ones allow every action.',
         )
         number = self.task_number(task)
-        own = self.spec if number is None else self.spec.tasks[number].spec
+        own = self.reads if number is None else self.spec.tasks[number].spec
         is_padded = number is not None and np.shape(observation)[-1:] == (self.spec.feature_size,)
         encoded, count = as_batch(self.spec if is_padded else own, observation, action_mask)
         encoded = self.spec.normalize_observation(encoded)

@@ -1,11 +1,11 @@
 """These functions settle how each part of an observation is read, and describe that to the user."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from voltrl.core.spaces import Box, Space
-from voltrl.core.spec import Spec
+from voltrl.core.spec import MASK, Spec
 from voltrl.errors import did_you_mean, require
 from voltrl.system.tree import map_tree
 
@@ -52,8 +52,18 @@ def flattened(spec: Spec) -> Spec:
     return _with_parts(spec, lambda _, space: replace(space, read_as="vector") if space.image_shape else space)
 
 
+def actor_and_critic(spec: Spec, actor_keys: Sequence[str] | None, critic_keys: Sequence[str] | None) -> list[Spec]:
+    """Return the spec that each network reads. By default, the actor reads all but the privileged parts."""
+    if actor_keys is None:
+        actor_keys = [name for name in spec.parts if name not in spec.privileged]
+    critic_keys = list(spec.parts) if critic_keys is None else critic_keys
+    return [_chosen(spec, actor_keys, "model.actor_keys"), _chosen(spec, critic_keys, "model.critic_keys")]
+
+
 def reads_alike(first: Spec, second: Spec) -> bool:
-    return first == second and all(describe(space) == describe(second.parts[n]) for n, space in first.parts.items())
+    if first != second or first.privileged != second.privileged:
+        return False
+    return all(describe(space) == describe(second.parts[name]) for name, space in first.parts.items())
 
 
 def describe(space: Space) -> str:
@@ -72,6 +82,18 @@ def describe(space: Space) -> str:
     order = "" if len(space.shape) == 2 else ", channels last" if space.has_channels_last else ", channels first"
     frames = f", {shape[0]} channels in all" * (len(space.shape) > 3)
     return f"an image {space}{order}{frames}{scale}"
+
+
+def _chosen(spec: Spec, keys: Sequence[str], setting: str) -> Spec:
+    """A key names a part, or a group of parts. An action mask is always kept, because the actions depend on it."""
+    names = list(spec.parts)
+    paths = {MASK} if spec.has_mask else set()
+    for key in keys:
+        found = [name for name in names if f"{name}/".startswith(f"{key}/")]
+        require(bool(found), f"{setting} names {key}, and this task has {spec}.{did_you_mean(key, names)}")
+        paths.update(found)
+    require(len(paths) > spec.has_mask, f"{setting} must name a part of the observation. This task has {spec}.")
+    return spec.with_parts(paths)
 
 
 def _as(kind: str, name: str, space: Space) -> Space:

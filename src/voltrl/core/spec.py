@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -21,6 +21,8 @@ MASK = "action_mask"
 """The key of an observation's `Mask`."""
 BESIDE_MASK = "observation"
 """The key that an observation gets when it is no dict of its own, and a mask has to join it."""
+PRIVILEGED = ("critic", "privileged_state")
+"""The keys under which simulators give what only a critic may see: Isaac Lab and mjlab, and MuJoCo Playground."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Spec:
         terminates: Whether an episode can end before the time limit.
         statistics: What the environment's wrappers have learned in training, such as a normaliser's mean. An online
             DataModule keeps those of the model's spec up to date, and `envs/state/statistics.py` describes them.
+        privileged_keys: The keys of the observation that are for a critic alone, if it has them.
     """
 
     observation: Space | dict[str, Any]
@@ -50,6 +53,7 @@ class Spec:
     episode_length: int | None = field(default=None, compare=False)
     terminates: bool = field(default=False, compare=False)
     statistics: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    privileged_keys: tuple[str, ...] = field(default=PRIVILEGED, compare=False, repr=False)
 
     @classmethod
     def of_tasks(cls, tasks: tuple[Task, ...]) -> Spec:
@@ -67,6 +71,16 @@ class Spec:
     def parts(self) -> dict[str, Space]:
         """The observation's spaces by their paths, such as `arm/joints`. A bare array has the path ""."""
         return dict(leaves(self.observation))
+
+    @property
+    def privileged(self) -> list[str]:
+        """The paths of the parts that an actor does not read by default."""
+        names = [name for name in self.parts if name.split("/")[0] in self.privileged_keys]
+        return names if self.parts.keys() - {*names, MASK} else []
+
+    def with_parts(self, paths: Collection[str]) -> Spec:
+        """Return the spec of a network that reads only these parts of the observation."""
+        return replace(self, observation=_pruned(self.observation, paths))
 
     @property
     def feature_size(self) -> int:
@@ -175,6 +189,7 @@ class Spec:
             "episode_length": self.episode_length,
             "terminates": self.terminates,
             **({"statistics": dict(self.statistics)} if self.statistics else {}),
+            **({"privileged_keys": list(self.privileged_keys)} if self.privileged else {}),
         }
 
     @classmethod
@@ -183,6 +198,7 @@ class Spec:
             tasks = tuple(Task(task["name"], cls.from_dict(task["spec"], file)) for task in saved.get("tasks", ()))
             facts: dict[str, Any] = {key: saved[key] for key in ("episode_length", "terminates") if key in saved}
             facts["statistics"] = {**saved.get("statistics", {})}
+            facts["privileged_keys"] = tuple(saved.get("privileged_keys", ()))
             return cls(_load(saved["observation"]), _load(saved["action"]), tasks, **facts)
         except (KeyError, TypeError, AttributeError, ValueError):
             raise UserError(f"{file} is damaged: it has no usable spec.") from None
@@ -192,6 +208,13 @@ class Spec:
         return f"observations {parts} and actions {self.action}" + (
             f", for {len(self.tasks)} tasks" if self.tasks else ""
         )
+
+
+def _pruned(space: Any, paths: Collection[str], prefix: str = "") -> Any:
+    if not isinstance(space, dict):
+        return space
+    kept = [key for key in space if any(f"{path}/".startswith(f"{prefix}{key}/") for path in paths)]
+    return {key: _pruned(space[key], paths, f"{prefix}{key}/") for key in kept}
 
 
 def _encode(space: Any, values: Any) -> Tree:

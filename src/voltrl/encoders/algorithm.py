@@ -100,3 +100,30 @@ class EncoderAlgorithm(Algorithm):
         super().on_save_checkpoint(checkpoint)
         if networks := self.encoding.networks(self.spec):
             checkpoint["voltrl"]["networks"] = networks
+
+
+class ActorCriticAlgorithm(EncoderAlgorithm):
+    """Its actor reads `actor_spec`, and its critic `critic_spec`. It also takes the arguments of `EncoderAlgorithm`.
+
+    Args:
+        actor_keys: The parts of a dict observation that the actor reads, and so all that the trained policy needs.
+            None is all of them but a simulator's privileged group, `critic` or `privileged_state`.
+        critic_keys: The parts that the critic reads. None is all of them.
+    """
+
+    def __init__(
+        self, spec: Spec, *, actor_keys: list[str] | None = None, critic_keys: list[str] | None = None, **encoding: Any
+    ) -> None:
+        super().__init__(spec, **encoding)
+        self.actor_spec, self.critic_spec = reading.actor_and_critic(self.spec, actor_keys, critic_keys)
+        self.is_asymmetric = self.actor_spec != self.critic_spec
+
+    def describe_observation(self) -> dict[str, str]:
+        lines = super().describe_observation()
+        if self.actor_spec == self.critic_spec == self.spec:
+            return lines
+        readers = {"the actor": self.actor_spec.parts, "the critic": self.critic_spec.parts}
+        for name, line in lines.items():
+            who = " and ".join(reader for reader, parts in readers.items() if name in parts)
+            lines[name] = f"{line}, for {who}" if who else "no network reads it"
+        return lines

@@ -24,7 +24,7 @@ class Standalone(nn.Module):
     def __init__(self, policy: Policy, task: int | None) -> None:
         super().__init__()
         self.policy, self.task = policy, task
-        self.spec = policy.spec if task is None else policy.spec.tasks[task].spec
+        self.spec = policy.reads if task is None else policy.spec.tasks[task].spec
         self.initial = policy.initial_state(1).to_dict()
 
     def example(self, count: int) -> dict[str, Tensor]:

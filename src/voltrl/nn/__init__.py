@@ -3,5 +3,17 @@
 from voltrl.nn.laprop import LaProp
 from voltrl.nn.layers import Critics, Float32Linear, Standardizer, mlp
 from voltrl.nn.target import Target
+from voltrl.nn.xqc import CategoricalCritics, NormalizedMLP, RewardScale, onto_atoms
 
-__all__ = ["Critics", "Float32Linear", "LaProp", "Standardizer", "Target", "mlp"]
+__all__ = [
+    "CategoricalCritics",
+    "Critics",
+    "Float32Linear",
+    "LaProp",
+    "NormalizedMLP",
+    "RewardScale",
+    "Standardizer",
+    "Target",
+    "mlp",
+    "onto_atoms",
+]

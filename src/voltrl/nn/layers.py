@@ -26,26 +26,31 @@ def orthogonal_linear(inputs: int, outputs: int, gain: float = 2**0.5, kind: typ
     return layer
 
 
-def mlp(inputs: int, width: int, layers: int, outputs: int) -> nn.Sequential:
-    """`layers` hidden ReLU layers, with orthogonal weights and zero biases."""
+def mlp(inputs: int, width: int, layers: int, outputs: int, *, layer_norm: bool = False) -> nn.Sequential:
+    """`layers` hidden ReLU layers, with orthogonal weights and zero biases. Any LayerNorm comes before the ReLU."""
     modules: list[nn.Module] = []
     for index, sizes in enumerate(pairwise([inputs, *[width] * layers, outputs])):
         linear = Float32Linear(*sizes) if index == layers else nn.Linear(*sizes)
         nn.init.orthogonal_(linear.weight)
         nn.init.zeros_(linear.bias)
-        modules += [linear, nn.ReLU(inplace=True)]
-    return nn.Sequential(*modules[:-1])
+        modules.append(linear)
+        if index < layers:
+            modules += [nn.LayerNorm(width), nn.ReLU(inplace=True)] if layer_norm else [nn.ReLU(inplace=True)]
+    return nn.Sequential(*modules)
 
 
 class Critics(nn.Module):
-    """Two independent Q-functions."""
+    """Independent Q-functions."""
 
-    def __init__(self, state_size: int, action_size: int, width: int, layers: int) -> None:
+    def __init__(
+        self, state_size: int, action_size: int, width: int, layers: int, count: int = 2, *, layer_norm: bool = False
+    ) -> None:
         super().__init__()
-        self.members = nn.ModuleList(mlp(state_size + action_size, width, layers, 1) for _ in range(2))
+        inputs = state_size + action_size
+        self.members = nn.ModuleList(mlp(inputs, width, layers, 1, layer_norm=layer_norm) for _ in range(count))
 
     def forward(self, state: Tensor, action: Tensor) -> Tensor:
-        """Both values, `[2, B, 1]`."""
+        """The values, `[count, B, 1]`."""
         pair = torch.cat([state, action], -1)
         return torch.stack([member(pair) for member in self.members])
 

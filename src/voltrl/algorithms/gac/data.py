@@ -120,7 +120,7 @@ class GACDataModule(MixedDataModule):
 
     def _features(self, observation: Tree) -> Tensor:
         model = self.model
-        return model.encoder(
+        return model.start_features(
             map_tree(lambda part: torch.as_tensor(part).to(model.device, copy=True), observation)
         ).cpu()
 

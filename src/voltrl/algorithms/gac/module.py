@@ -19,6 +19,7 @@ from voltrl.errors import require
 from voltrl.limits import Limit, NonNegativeInt, Positive, PositiveInt, Width
 from voltrl.nn import Target, mlp
 from voltrl.system.arguments import convert
+from voltrl.system.tree import Tree
 
 
 class QGradient(nn.Module):
@@ -38,7 +39,8 @@ class GAC(SAC):
     """Also takes the arguments of `SAC`. G has the critics' sizes, rate and target settings.
 
     G has an output for each of the reward's weights, so no image network can be among those. Images therefore go
-    through one frozen encoder, which the actor, the critics, the reward and G share.
+    through one frozen encoder, which the actor, the critics, the reward and G share. The reward and G read the critics'
+    parts of the observation.
 
     Args:
         reward_width: The width of the hidden layer in the paper's reward network.
@@ -76,6 +78,8 @@ class GAC(SAC):
             not (sac.get("encoder_lr") or sac.get("random_shift")),
             "GAC does not train its encoder, so it takes no model.encoder_lr or model.random_shift.",
         )
+        if self.actor_encoder is not None:
+            self.actor_encoder.requires_grad_(False).eval()
         kwargs = reward_kwargs if reward_network else {"width": reward_width}
         self.reward = Reward(self.spec, reward_network, kwargs, self.encoder.requires_grad_(False).eval())
         self.q_gradient = QGradient(self.encoder.size, spec.action.size, self.width, self.layers, self.reward.size)
@@ -83,7 +87,8 @@ class GAC(SAC):
 
     def describe_observation(self) -> dict[str, str]:
         lines, is_said = super().describe_observation(), self.encoding.encoder_frozen
-        return {name: line + ", frozen" * (name in self.encoder.images and not is_said) for name, line in lines.items()}
+        images = self.encoder.images | (self.actor_encoder or self.encoder).images
+        return {name: line + ", frozen" * (name in images and not is_said) for name, line in lines.items()}
 
     def learns_q_gradient(self, update: int) -> bool:
         return self.reward_stop is None or update <= self.reward_stop
@@ -116,7 +121,8 @@ class GAC(SAC):
         state, is_expert, outcome = self.encoder(steps["observation"]), steps["from_dataset"], steps["next"]
         with torch.no_grad():
             next_state = self.encoder(outcome["observation"])
-            next_action = torch.where(is_expert, steps["next_action"], self.actor.sample(next_state)[0])
+            own_action = self.actor.sample(self.actor_state(outcome["observation"], next_state))[0]
+            next_action = torch.where(is_expert, steps["next_action"], own_action)
             later = self.target_q_gradient(next_state, next_action, is_expert)
             target = self.reward.gradients(state, steps["action"]).addcmul_(
                 self.discount * ~outcome["terminated"], later
@@ -125,11 +131,17 @@ class GAC(SAC):
         self.record(q_gradient_size=predicted.detach().abs(), q_gradient_target_size=target.abs())
         return mse_loss(predicted, target)
 
+    def start_features(self, observation: Tree) -> Tensor:
+        """The critics' features of an episode's start, and then the actor's if it has its own."""
+        return torch.cat([encoder(observation) for encoder in (self.encoder, self.actor_encoder) if encoder], -1)
+
     def reward_loss(self, starts: TensorDict) -> Tensor:
         """g·θ, whose gradient is g = mean G(s₀, a₀ ∼ π, learner) − mean G(s₀, a₀, expert). Its value means nothing."""
+        size, actor_size = self.encoder.size, (self.actor_encoder or self.encoder).size
         with torch.no_grad():
-            learner = self.q_gradient(starts["learner_state"], self.actor.sample(starts["learner_state"])[0], False)
-            expert = self.q_gradient(starts["expert_state"], starts["expert_action"], True)
+            action = self.actor.sample(starts["learner_state"][:, -actor_size:])[0]
+            learner = self.q_gradient(starts["learner_state"][:, :size], action, False)
+            expert = self.q_gradient(starts["expert_state"][:, :size], starts["expert_action"], True)
             gradient = learner.mean(0) - expert.mean(0)
         self.record(reward_gradient_size=gradient.abs())
         return (gradient * torch.cat([weight.flatten() for weight in self.reward.theta().values()])).sum()
@@ -141,8 +153,9 @@ class GAC(SAC):
         NumPy in and out, in the environment's units. The expectation is over `samples` actions.
         """
         samples = convert("samples", samples, PositiveInt)
+        own = encode_pairs(self.actor_encoder or self.encoder, observation, action, self.device)[0]
         state, action, is_single = encode_pairs(self.encoder, observation, action, self.device)
-        expected = sum(self.q_gradient(state, self.actor.sample(state)[0], False) for _ in range(samples)) / samples
+        expected = sum(self.q_gradient(state, self.actor.sample(own)[0], False) for _ in range(samples)) / samples
         score = self.q_gradient(state, action, False) - expected
         return (score[0] if is_single else score).cpu().numpy()
 

@@ -1,5 +1,6 @@
 """Lets `init_from=` take a reward file, ours or the reference's. It gives θ, and leaves the other weights new."""
 
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from voltrl.algorithms.gac.module import GAC
@@ -19,6 +20,7 @@ def recognizes(content: Any) -> bool:
 def arguments(content: dict[str, Any], path: object) -> dict[str, Any]:
     saved = unpack(content, path)
     own = {"reward_kwargs": saved["kwargs"]} if saved["network"] else {"reward_width": saved["kwargs"]["width"]}
+    own |= {"critic_keys": saved["critic_keys"]} if saved.get("critic_keys") else {}
     return {"reward_network": saved["network"], **own, **saved.get("encoding", {})}
 
 
@@ -30,10 +32,13 @@ def initialize(model: Algorithm, content: dict[str, Any], path: object) -> None:
     if not isinstance(model, GAC):
         raise UserError(f"{path} holds a reward. Train on it with experiment=gac.")
     saved = reward_of(content, path, model.spec)
-    model.take_spaces_from({**unpack(content, path), "spec": settled(saved.encoder.spec).to_dict()})
+    spec = replace(saved.spec, privileged_keys=model.spec.privileged_keys)  # the actor is a new one
+    model.take_spaces_from({**unpack(content, path), "spec": settled(spec).to_dict()})
     shapes = [{name: tensor.shape for name, tensor in reward.state_dict().items()} for reward in (saved, model.reward)]
     require(
-        shapes[0] == shapes[1] and saved.arguments["network"] == model.reward.arguments["network"],
+        shapes[0] == shapes[1]
+        and saved.encoder.spec == model.encoder.spec
+        and saved.arguments["network"] == model.reward.arguments["network"],
         f"{path} is for a model with {arguments(content, path)}. Leave those settings out.",
     )
     model.reward.load_state_dict(saved.state_dict())

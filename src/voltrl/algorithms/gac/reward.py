@@ -9,6 +9,7 @@ from torch.func import functional_call, grad, vmap
 
 from voltrl.core import Composite, Spec
 from voltrl.core.policy import as_batch
+from voltrl.core.reading import flattened
 from voltrl.encoders import Encoding, ObservationEncoder
 from voltrl.errors import UserError, require
 from voltrl.limits import PositiveInt
@@ -51,7 +52,8 @@ class Reward(nn.Module):
     ) -> None:
         super().__init__()
         self.encoder = encoder or ObservationEncoder(spec, Encoding("mlp"))
-        self.spec, self.arguments = spec, {"network": network, "kwargs": dict(kwargs or {})}
+        self.spec = flattened(spec) if self.encoder.encoding.encoder == "mlp" else spec
+        self.arguments = {"network": network, "kwargs": dict(kwargs or {})}
         kind = RewardMLP if network is None else load_class(network, nn.Module, "Check model.reward_network.")
         try:
             self.network = kind(self.encoder.size, spec.action.size, **(kwargs or {})).eval()

@@ -11,7 +11,7 @@ from voltrl.checkpoint.format import PathLike, as_checkpoint, read_content, writ
 from voltrl.checkpoint.migrations import upgrade_reward
 from voltrl.checkpoint.networks import building_for
 from voltrl.core import Box, EnvConfig, Spec
-from voltrl.core.reading import settled
+from voltrl.core.reading import actor_and_critic, settled
 from voltrl.encoders import Encoding, ObservationEncoder
 from voltrl.envs import env_spec
 from voltrl.errors import UserError, require
@@ -21,7 +21,9 @@ FORMAT_VERSION = 2
 
 def save_reward(reward: Reward, path: Path, updates: int, env: EnvConfig | None) -> None:
     weights = {name: tensor.cpu() for name, tensor in reward.network.state_dict().items()}
-    header = {"format": FORMAT_VERSION, "spec": settled(reward.encoder.spec).to_dict(), "updates": updates}
+    header = {"format": FORMAT_VERSION, "spec": settled(reward.spec).to_dict(), "updates": updates}
+    if reward.spec != reward.encoder.spec:
+        header["critic_keys"] = list(reward.encoder.spec.parts)
     header |= {"env": env and env.to_dict(), "is_learned": bool(reward.is_learned)}
     if not reward.encoder.is_plain:
         encoding, tensors = reward.encoder.encoding, reward.encoder.state_dict()
@@ -54,7 +56,8 @@ def reward_of(content: Any, path: object, spec: Spec | None) -> Reward:
         require(spec in (None, own), f"{path} is for other spaces or action bounds: {own}. This task has {spec}.")
         spec = own
     with torch.random.fork_rng(devices=[]), building_for(saved):
-        encoder = ObservationEncoder(spec, Encoding(**saved.get("encoding", {"encoder": "mlp"})), normalized=True)
+        reads = actor_and_critic(spec, None, saved.get("critic_keys"))[1]
+        encoder = ObservationEncoder(reads, Encoding(**saved.get("encoding", {"encoder": "mlp"})), normalized=True)
         reward = Reward(spec, saved["network"], saved["kwargs"], encoder.requires_grad_(False).eval())
     try:
         encoder.load_state_dict(saved.get("encoder", {}))
@@ -84,4 +87,5 @@ def unpack(content: Any, path: object) -> dict[str, Any]:
     encoder = {k.removeprefix("encoder."): v for k, v in content["state_dict"].items() if k.startswith("encoder.")}
     encoding = {key: value for key, value in header["arguments"].items() if key in asdict(Encoding())}
     saved = {"spec": header["spec"], "network": network, "kwargs": kwargs, "weights": weights, "encoder": encoder}
+    saved["critic_keys"] = header["arguments"].get("critic_keys")
     return saved | {"encoding": encoding, "networks": header.get("networks", {})}

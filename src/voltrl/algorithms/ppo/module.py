@@ -12,22 +12,23 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from voltrl.algorithms.ppo.networks import ActorCritic, ActorPolicy, Moments, Past, tanh_layers
+from voltrl.algorithms.ppo.networks import Activation, ActorCritic, ActorPolicy, Moments, Past, hidden_layers
 from voltrl.core import Optimization, Spec
-from voltrl.encoders import EncoderAlgorithm, ObservationEncoder
+from voltrl.encoders import ActorCriticAlgorithm, ObservationEncoder
 from voltrl.encoders.convolutions import NatureConv, Shape
 from voltrl.encoders.foreign import Foreign
 from voltrl.errors import require
 from voltrl.functional.returns import rollout_return
 from voltrl.functional.schedules import warmup_cosine, warmup_linear
-from voltrl.limits import Fraction, NonNegative, Positive, PositiveInt, Width
+from voltrl.limits import Fraction, Layers, NonNegative, Positive, PositiveInt, Width
 from voltrl.system import distributed
 from voltrl.system.tree import Tree
 
 MEMORY_SIZE, SEQUENCE_LENGTH = 128, 32
+LR_FACTOR_RANGE = 0.01, 10.0
 
 
-class PolicyGradient(EncoderAlgorithm):
+class PolicyGradient(ActorCriticAlgorithm):
     """A subclass defines `policy_loss`, and `auxiliary_loss` if it has that phase. Each phase has its own Adam.
 
     A batch has `[B]` steps. Each step has the `observation`, the `action` as it was drawn, its `log_prob` and `value`
@@ -36,10 +37,13 @@ class PolicyGradient(EncoderAlgorithm):
 
     Args:
         encoder: The network for images: `conv`, `impala`, `drq`, `nature`, `mlp`, `timm/NAME` or `my_module:MyEncoder`.
-            Vectors go through two tanh layers.
+            Vectors go through an MLP.
         conv_layers: The three convolutions of `conv` are `small` ones, or those of the `nature` CNN.
-        width: The width of the features, and of the MLP's two layers.
-        shared_encoder: Whether actor and critic have one encoder. None leaves it to the method.
+        width: The width of the features, and of the MLP's layers.
+        layers, activation: The number of the MLP's layers, and the function after each.
+        initial_std: The standard deviation of continuous actions at the start. It is learned from there.
+        shared_encoder: Whether actor and critic have one encoder. None leaves it to the method, if they read the
+            same parts.
         discount: γ, the factor by which each later reward counts less.
         gae_lambda: GAE's λ. Higher values trust the rewards more, and the critic less.
         clip: ε, which clips the probability ratio.
@@ -47,6 +51,8 @@ class PolicyGradient(EncoderAlgorithm):
         lr: Adam's learning rate.
         lr_decay: Lowers the learning rate to 0 over the run, along a half cosine.
         anneal: Lowers both the learning rate and ε to 0 over the run, in a line, as the paper does on Atari.
+        target_kl: The learning rate follows this KL divergence from the policy that collected the rollout. None keeps
+            the rate.
         max_grad_norm: The gradient's norm is clipped to this. None turns the clipping off.
         normalize_rewards: Divides rewards by the running standard deviation of their discounted sum, and clips them at
             ±10.
@@ -65,6 +71,8 @@ class PolicyGradient(EncoderAlgorithm):
     """Whether the auxiliary phase reads `continues`."""
     clip_factor: Tensor | None
     """With `anneal`, this is the paper's α. It is a tensor, so that a compiled loss can follow it."""
+    lr_factor: Tensor | None
+    """With `target_kl`, this multiplies the learning rate of the policy phase."""
 
     def __init__(
         self,
@@ -73,6 +81,9 @@ class PolicyGradient(EncoderAlgorithm):
         encoder: str = "impala",
         conv_layers: Literal["small", "nature"] = "small",
         width: Width = 256,
+        layers: Layers = 2,
+        activation: Activation = "tanh",
+        initial_std: Positive = 1.0,
         shared_encoder: bool | None = None,
         discount: Fraction = 0.999,
         gae_lambda: Fraction = 0.95,
@@ -81,6 +92,7 @@ class PolicyGradient(EncoderAlgorithm):
         lr: Positive = 5e-4,
         lr_decay: bool = False,
         anneal: bool = False,
+        target_kl: Positive | None = None,
         max_grad_norm: Positive | None = 0.5,
         normalize_rewards: bool = True,
         normalize_observations: bool = False,
@@ -101,21 +113,34 @@ class PolicyGradient(EncoderAlgorithm):
         self.lr, self.lr_decay, self.anneal = lr, lr_decay, anneal
         self.max_grad_norm, self.greedy = max_grad_norm, greedy
         self.register_buffer("clip_factor", torch.ones(()) if anneal else None, persistent=False)
+        self.target_kl = target_kl
+        self.register_buffer("lr_factor", torch.ones(()) if target_kl else None)
         self.sequence_length = sequence_length if recurrent else 1
         changed = {"memory_size": memory_size != MEMORY_SIZE, "sequence_length": sequence_length != SEQUENCE_LENGTH}
         self._unused = {name: "model.recurrent is false" for name in changed if changed[name] and not recurrent}
         has_images = any(space.image_shape for space in self.spec.parts.values())
         shared = next(c for c in (shared_encoder, self.shares_encoder, has_images) if c is not None)
+        require(
+            not (shared_encoder and self.is_asymmetric),
+            f"The actor reads {', '.join(self.actor_spec.parts)} and the critic {', '.join(self.critic_spec.parts)}, "
+            "so they cannot share an encoder.\n"
+            "Set model.shared_encoder=null, or give model.actor_keys and model.critic_keys the same parts.",
+        )
 
         def image_network(shape: Shape) -> torch.nn.Module:
             is_nature = conv_layers == "nature" and encoder in ("auto", "conv")
             encoding = self.encoding
             return encoding.adopt(NatureConv(shape, width)) if is_nature else encoding.image_network(shape, width)
 
-        networks: dict[str, Any] = {"image_network": image_network, "vector_network": partial(tanh_layers, width=width)}
-        new_encoder = partial(ObservationEncoder, self.spec, self.encoding, width=width, **networks)
+        vector_network = partial(hidden_layers, width=width, layers=layers, activation=activation)
+        networks: dict[str, Any] = {"image_network": image_network, "vector_network": vector_network}
+        new_encoder = partial(ObservationEncoder, encoding=self.encoding, width=width, **networks)
         self.network = ActorCritic(
-            new_encoder, shared=shared, standardize=normalize_observations, memory_size=memory_size * recurrent
+            new_encoder(spec=self.actor_spec),
+            None if shared and not self.is_asymmetric else new_encoder(spec=self.critic_spec),
+            standardize=normalize_observations,
+            memory_size=memory_size * recurrent,
+            initial_std=initial_std,
         )
         for module in self.network.modules():
             if isinstance(module, Foreign):  # a ratio would compare two different networks
@@ -124,6 +149,7 @@ class PolicyGradient(EncoderAlgorithm):
         self.width, self.feature_size = width, self.network.actor.output.in_features
         self.reward_moments = Moments() if normalize_rewards else None
         self.observation_moments = deepcopy(self.network.inputs.moments)
+        self.critic_moments = deepcopy(self.network.critic_inputs and self.network.critic_inputs.moments)
 
     def unused_settings(self) -> dict[str, str]:
         unused = super().unused_settings() | self._unused
@@ -135,7 +161,28 @@ class PolicyGradient(EncoderAlgorithm):
         phase = batch.get_non_tensor("phase")
         if self.clip_factor is not None and self.total_updates:
             self.clip_factor.fill_(warmup_linear(self.global_step - 1, self.total_updates, warmup_fraction=0))
-        self.optimize(phase, self.policy_loss(batch) if phase == "policy" else self.auxiliary_loss(batch))
+        if phase != "policy":
+            self.optimize(phase, self.auxiliary_loss(batch))
+        elif self.lr_factor is None:
+            self.optimize(phase, self.policy_loss(batch))
+        else:
+            self.optimize_scaled(self.policy_loss(batch), self.lr_factor)
+
+    def optimize_scaled(self, loss: Tensor, factor: Tensor) -> None:
+        """Stretch the optimiser's step by `factor`. To set its learning rate instead, the host would have to wait."""
+        weights = [weight.detach() for weight in self.parameters() if weight.requires_grad]
+        before = [weight.clone() for weight in weights]
+        self.optimize("policy", loss)
+        for weight, start in zip(weights, before, strict=True):
+            weight.lerp_(start, 1 - factor)
+        self.record(lr_factor=factor)
+
+    def follow_kl(self, kl: Tensor) -> None:
+        """As in rsl_rl, divide the rate by 1.5 above twice the target, and multiply it by 1.5 below half of it."""
+        if self.lr_factor is not None and self.target_kl is not None:
+            distributed.average_([kl])
+            change = torch.where(kl > 2 * self.target_kl, 1 / 1.5, torch.where(kl < self.target_kl / 2, 1.5, 1.0))
+            self.lr_factor.mul_(change).clamp_(*LR_FACTOR_RANGE)
 
     def policy_loss(self, batch: TensorDict) -> Tensor:
         raise NotImplementedError
@@ -145,8 +192,15 @@ class PolicyGradient(EncoderAlgorithm):
 
     def start_rollout(self) -> None:
         """Give the network new moments. They change only here, so a rollout is trained on as it was collected."""
-        if self.observation_moments is not None:
-            self.network.inputs.get_submodule("moments").load_state_dict(self.observation_moments.state_dict())
+        for moments, inputs, _ in self._normalizers():
+            inputs.moments.load_state_dict(moments.state_dict())
+
+    def _normalizers(self) -> list[tuple[Any, Any, Any]]:
+        """The running moments, each with the layer that gets them and with the encoder whose vector they measure."""
+        network = self.network
+        actors = self.observation_moments, network.inputs, network.encoder
+        critics = self.critic_moments, network.critic_inputs, network.critic_encoder
+        return [(moments, inputs, encoder) for moments, inputs, encoder in (actors, critics) if moments is not None]
 
     def prepare(self, rollout: dict[str, Tensor], observations: Tree) -> dict[str, Tensor]:
         """Update the normalisers from a new rollout `[T, N]`, and return its advantages and value targets.
@@ -154,13 +208,13 @@ class PolicyGradient(EncoderAlgorithm):
         δ_t = r_t + γ(1 − terminated)V(s′) − V(s_t), A_t = δ_t + γλ(1 − done)A_{t+1}, and R_t = A_t + V(s_t). The
         advantages are then standardised over the whole rollout, on all ranks together.
         """
-        reward, encoder = rollout["reward"], self.network.encoder
+        reward = rollout["reward"]
         if self.reward_moments is not None:
             variances = self.reward_moments.update(rollout["reward_sum"])
             reward = Moments.scale(reward, variances[:, None])
-        if self.observation_moments is not None:
-            vectors: Any = encoder.vector(self.spec.arrays(observations))
-            self.observation_moments.update(vectors.to(self.device).flatten(0, 1)[None])
+        for moments, _, encoder in self._normalizers():
+            vectors = encoder.vector(encoder.spec.arrays(observations))
+            moments.update(vectors.to(self.device).flatten(0, 1)[None])
         continuation, gae_lambda = self.discount * ~rollout["terminated"], self.gae_lambda * ~rollout["truncated"]
         target = rollout_return(reward.float(), continuation, rollout["next_value"], gae_lambda)
         advantage = target - rollout["value"]
@@ -179,7 +233,9 @@ class PolicyGradient(EncoderAlgorithm):
         clip: Any = self.clip if self.clip_factor is None else self.clip * self.clip_factor
         clipped = ratio.clamp(1 - clip, 1 + clip)
         loss = -torch.minimum(ratio * advantage, clipped * advantage).mean()
-        self.record(surrogate_loss=loss, entropy=entropy, clipped=ratio != clipped, kl=ratio - 1 - log_ratio)
+        kl = (ratio - 1 - log_ratio).detach().mean()
+        self.record(surrogate_loss=loss, entropy=entropy, clipped=ratio != clipped, kl=kl)
+        self.follow_kl(kl.clone())
         return loss - self.entropy_weight * entropy
 
     def value_loss(self, value: Tensor, batch: TensorDict, clip: float | None = None) -> Tensor:

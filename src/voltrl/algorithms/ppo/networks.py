@@ -3,8 +3,8 @@
 The actor and the critic either share an encoder or have one each. The same goes for their memory.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import math
+from typing import Any, Literal, NamedTuple
 
 import torch
 from tensordict import TensorDict
@@ -18,7 +18,10 @@ from voltrl.functional.distributions import Categorical, Joint, MaskedCategorica
 from voltrl.nn import Float32Linear
 from voltrl.nn.layers import orthogonal_linear as linear
 from voltrl.system import distributed
-from voltrl.system.tree import Tree
+from voltrl.system.tree import Tree, leaves
+
+Activation = Literal["tanh", "elu", "relu", "silu"]
+_ACTIVATIONS = {"tanh": nn.Tanh, "elu": nn.ELU, "relu": nn.ReLU, "silu": nn.SiLU}
 
 
 class Moments(nn.Module):
@@ -107,8 +110,9 @@ def _gate_weights(inputs: int, size: int) -> Tensor:
     return torch.cat([nn.init.orthogonal_(torch.empty(inputs, size)) for _ in range(3)], 1)
 
 
-def tanh_layers(inputs: int, width: int) -> nn.Sequential:
-    return nn.Sequential(linear(inputs, width), nn.Tanh(), linear(width, width), nn.Tanh())
+def hidden_layers(inputs: int, width: int, layers: int, activation: Activation) -> nn.Sequential:
+    sizes = [inputs, *[width] * (layers - 1)]
+    return nn.Sequential(*(part for size in sizes for part in (linear(size, width), _ACTIVATIONS[activation]())))
 
 
 class Scalar(nn.Sequential):
@@ -126,11 +130,11 @@ class Actor(nn.Module):
     The deviations do not depend on the state. A Normal's draws are clipped only on their way to the environment.
     """
 
-    def __init__(self, inputs: int, space: Action, *, is_masked: bool = False) -> None:
+    def __init__(self, inputs: int, space: Action, *, is_masked: bool = False, initial_std: float = 1.0) -> None:
         super().__init__()
         self.is_masked = is_masked
         self.space, self.size, self.output = space, space.size, linear(inputs, space.size, 0.01, Float32Linear)
-        self.log_std = nn.Parameter(torch.zeros(space.continuous)) if space.continuous else None
+        self.log_std = nn.Parameter(torch.full([space.continuous], math.log(initial_std))) if space.continuous else None
 
     def forward(self, features: Tensor) -> Tensor:
         output = self.output(features)
@@ -179,28 +183,49 @@ class Standardizing(nn.Module):
 
 
 class ActorCritic(nn.Module):
-    """With a memory, the state that an agent carries is `[B, memory_size]`: the actor's, and then the critic's own."""
+    """With a memory, the state that an agent carries is `[B, memory_size]`: the actor's, and then the critic's own.
+
+    Args:
+        critic_encoder: None if the critic shares the actor's `encoder`. It may read other parts of the observation.
+    """
 
     def __init__(
-        self, new_encoder: Callable[[], ObservationEncoder], *, shared: bool, standardize: bool, memory_size: int
+        self,
+        encoder: ObservationEncoder,
+        critic_encoder: ObservationEncoder | None,
+        *,
+        standardize: bool,
+        memory_size: int,
+        initial_std: float = 1.0,
     ) -> None:
         super().__init__()
-        self.encoder = new_encoder()
-        self.critic_encoder = None if shared else new_encoder()
-        self.inputs, size = Standardizing(self.encoder.vector_size * standardize), self.encoder.size + memory_size
-        self.actor = Actor(size, self.encoder.spec.action, is_masked=self.encoder.spec.has_mask)
-        self.critic = Scalar(size)
-        self.memory = Memory(self.encoder.size, memory_size, 1 if shared else 2) if memory_size else None
-        self.memory_size = memory_size * (1 if shared else 2)
+        self.encoder, self.critic_encoder = encoder, critic_encoder
+        spec, critics = encoder.spec, critic_encoder or encoder
+        require(
+            not memory_size or critics.size == encoder.size,
+            "With model.recurrent=true, the actor and the critic must have as many features, and here one has an "
+            "image more. Change model.actor_keys or model.critic_keys.",
+        )
+        self.inputs = Standardizing(encoder.vector_size * standardize)
+        self.critic_inputs = None if critics.spec == spec else Standardizing(critics.vector_size * standardize)
+        self.actor = Actor(encoder.size + memory_size, spec.action, is_masked=spec.has_mask, initial_std=initial_std)
+        self.critic = Scalar(critics.size + memory_size)
+        streams = 1 if critic_encoder is None else 2
+        self.memory = Memory(encoder.size, memory_size, streams) if memory_size else None
+        self.memory_size = memory_size * streams
 
     def forward(self, observation: Tree, past: Past | None = None) -> tuple[Tensor, Tensor]:
         """Return the actor's features `[B, F]` and the value `[B]`."""
         return self.remembering(observation, past)[:2]
 
-    def remembering(self, observation: Tree, past: Past | None) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Also return the memory after each step."""
+    def remembering(
+        self, observation: Tree, past: Past | None, *, with_critic: bool = True
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Also return the memory after each step. Without the critic, its value and its memory mean nothing."""
         inputs = self.inputs(self.encoder.split(observation))
-        features = [each.join(inputs) for each in (self.encoder, self.critic_encoder) if each is not None]
+        features = [self.encoder.join(inputs)]
+        if self.critic_encoder is not None:
+            features.append(self._critic_features(observation, inputs) if with_critic else features[0])
         memory = None
         if self.memory is not None:
             require(past is not None, "With model.recurrent=true, call self.network(observation, self.past(batch)).")
@@ -213,8 +238,19 @@ class ActorCritic(nn.Module):
         return self.encoder.join(self.inputs(self.encoder.split(observation)))
 
     def value(self, observation: Tree) -> Tensor:
-        encoder = self.encoder if self.critic_encoder is None else self.critic_encoder
-        return self.critic(encoder.join(self.inputs(encoder.split(observation))))
+        return self.critic(self._critic_features(observation))
+
+    def has_critic_parts(self, observation: TensorDict) -> bool:
+        """A trained policy is given only the actor's parts."""
+        if self.critic_inputs is None or self.critic_encoder is None:
+            return True
+        return self.critic_encoder.spec.parts.keys() <= dict(leaves(observation.to_dict())).keys()
+
+    def _critic_features(self, observation: Tree, actor_inputs: Inputs | None = None) -> Tensor:
+        encoder = self.critic_encoder or self.encoder
+        if self.critic_inputs is None and actor_inputs is not None:
+            return encoder.join(actor_inputs)
+        return encoder.join((self.critic_inputs or self.inputs)(encoder.split(observation)))
 
 
 class ActorPolicy(Policy):
@@ -225,7 +261,7 @@ class ActorPolicy(Policy):
     """
 
     def __init__(self, spec: Spec, network: ActorCritic, greedy: bool) -> None:
-        super().__init__(spec)
+        super().__init__(spec, network.encoder.spec)
         self.network, self.greedy = network, greedy
 
     def initial_state(self, count: int) -> TensorDict:
@@ -236,7 +272,8 @@ class ActorPolicy(Policy):
     def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
         network, observation, extras = self.network, step["observation"], {}
         if network.memory_size:
-            features, value, memory = network.remembering(observation, Past(state["memory"]))
+            with_critic = network.has_critic_parts(observation)
+            features, value, memory = network.remembering(observation, Past(state["memory"]), with_critic=with_critic)
             extras = {"value": value, "memory": state["memory"].clone(), "next_memory": memory}
             state = TensorDict({"memory": memory}, step.shape)
         else:
