@@ -8,6 +8,9 @@ layers: 4
 lr: 3.0e-4
 discount: 0.99
 alpha: 10.0  # higher follows the data, and lower the critic; tune it for each task
+chunk: 1  # chooses so many actions at once
+candidates: null  # N replaces the actor with the best of N draws from the flow
+target_candidates: null  # a smaller N for the target, which is quicker
 normalize_q: false  # true makes alpha independent of the rewards' scale
 reward_shift: 0.0
 flow_steps: 10

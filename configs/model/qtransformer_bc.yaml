@@ -5,6 +5,7 @@ defaults:
 _target_: voltrl.algorithms.qtransformer.QTransformerBC
 bins: 32
 history: 1
+chunk: 1  # chooses so many actions at once
 width: 64
 layers: 2
 heads: 4

@@ -11,6 +11,7 @@ from voltrl.system import distributed
 
 if TYPE_CHECKING:
     from voltrl.core.algorithm import Algorithm
+    from voltrl.core.chunks import ChunkPolicy, logged_chunk
     from voltrl.core.datamodule import DataModule
     from voltrl.core.policy import Policy
     from voltrl.core.temporal_difference import td_errors, td_mean, td_target
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Algorithm",
     "Box",
+    "ChunkPolicy",
     "Composite",
     "DataModule",
     "Discrete",
@@ -31,6 +33,7 @@ __all__ = [
     "Task",
     "Text",
     "distributed",
+    "logged_chunk",
     "td_errors",
     "td_mean",
     "td_target",
@@ -41,6 +44,7 @@ _MODULES = {
     "DataModule": "voltrl.core.datamodule",
     "Optimization": "voltrl.training.optimizers",
     "Policy": "voltrl.core.policy",
+    **dict.fromkeys(["ChunkPolicy", "logged_chunk"], "voltrl.core.chunks"),
     **dict.fromkeys(["td_errors", "td_mean", "td_target"], "voltrl.core.temporal_difference"),
 }
 

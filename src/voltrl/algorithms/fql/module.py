@@ -1,6 +1,8 @@
 """Flow Q-learning (Park, Li and Levine, 2025).
 
 A flow clones the data's actions, with all their modes. A one-step actor stays near the flow, and climbs the critics.
+Q-chunking (Li, Zhou and Levine, 2025) does the same with H actions as one: that is QC-FQL. Its QC has no actor, and
+takes the best of several draws from the flow.
 """
 
 from functools import partial
@@ -11,10 +13,15 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from voltrl.core import Optimization, Policy, Spec, td_errors, td_mean, td_target
+from voltrl.core import ChunkPolicy, Optimization, Spec, logged_chunk, td_errors, td_mean, td_target
 from voltrl.encoders import EncoderAlgorithm, ObservationEncoder, StandardizedEncoder
-from voltrl.limits import Fraction, Layers, Limit, NonNegative, NonNegativeInt, Positive, PositiveInt, Width
+from voltrl.errors import require
+from voltrl.functional import flow_errors, follow_flow
+from voltrl.limits import Fraction, Horizon, Layers, Limit, NonNegative, NonNegativeInt, Positive, PositiveInt, Width
 from voltrl.nn import Float32Linear, Target
+
+Candidates = Annotated[PositiveInt, Limit(4096)] | None
+ALPHA = 10.0
 
 
 class Network(nn.Module):
@@ -22,7 +29,7 @@ class Network(nn.Module):
 
     def __init__(self, inputs: int, width: int, layers: int, outputs: int, *, normalized: bool = False) -> None:
         super().__init__()
-        self.layers = nn.Sequential()
+        self.layers, self.outputs = nn.Sequential(), outputs
         for sizes in pairwise([inputs, *[width] * layers]):
             self.layers.extend([_glorot(nn.Linear(*sizes)), nn.GELU(), *[nn.LayerNorm(width)] * normalized])
         self.layers.append(_glorot(Float32Linear(width, outputs)))
@@ -47,17 +54,40 @@ def _glorot(layer: nn.Linear) -> nn.Linear:
     return layer
 
 
-class FQLPolicy(Policy):
+def _combined(values: Tensor, how: str) -> Tensor:
+    return values.mean(0) if how == "mean" else values.amin(0)
+
+
+class BestOf(nn.Module):
+    """QC's policy: argmax Q(s, a_i) over N draws a_i from the flow. Its KL from the flow is below log N."""
+
+    def __init__(self, count: int, flow: Network, flow_steps: int, critic: Critics, value: str) -> None:
+        super().__init__()
+        self.count, self.flow, self.flow_steps, self.critic, self.value = count, flow, flow_steps, critic, value
+
+    def forward(self, state: Tensor) -> Tensor:
+        states = state[:, None].expand(-1, self.count, -1)
+        noise = torch.randn(state.shape[0], self.count, self.flow.outputs, device=state.device)
+        actions = follow_flow(self.flow, states, noise, self.flow_steps).clamp(-1, 1)
+        best = _combined(self.critic(states, actions), self.value).argmax(1, keepdim=True)
+        return actions.gather(1, best.expand(-1, -1, self.flow.outputs))[:, 0]
+
+
+class FQLPolicy(ChunkPolicy):
     """Draws its noise in evaluation too, because the action for zero noise may lie between two modes."""
 
-    def __init__(self, spec: Spec, actor: nn.Module, encoder: ObservationEncoder) -> None:
-        super().__init__(spec)
+    def __init__(self, spec: Spec, actor: Network | BestOf, encoder: ObservationEncoder, chunk: int = 1) -> None:
+        super().__init__(spec, chunk)
         self.actor, self.encoder = actor, encoder
 
-    def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
+    def choose(self, step: TensorDict, state: TensorDict, *, explore: bool) -> Tensor:
         features = self.encoder(step["observation"])
-        noise = torch.randn(features.shape[0], self.spec.action.size, device=features.device)
-        return TensorDict({"action": self.actor(features, noise).clamp(-1, 1)}, step.shape), state
+        if isinstance(self.actor, BestOf):
+            actions = self.actor(features)
+        else:
+            noise = torch.randn(features.shape[0], self.chunk * self.spec.action.size, device=features.device)
+            actions = self.actor(features, noise).clamp(-1, 1)
+        return actions.unflatten(1, (self.chunk, -1))
 
 
 class FQL(EncoderAlgorithm):
@@ -68,6 +98,9 @@ class FQL(EncoderAlgorithm):
         lr: Adam's learning rate.
         discount: γ, the factor by which each later reward counts less.
         alpha: α, the weight that holds the actor near the flow. It is the one setting to tune for each task.
+        chunk: H. The policy chooses so many actions at once, and the critics value them together.
+        candidates: N. With it there is no actor: the policy draws N actions from the flow, and takes the best by Q.
+        target_candidates: A smaller N for the target, which is most of an update's work. None is `candidates`.
         normalize_q: Divides the actor's value term by mean |Q|, so that α does not depend on the rewards' scale.
         reward_shift: It is added to each reward. The paper uses −1 for D4RL's antmaze.
         flow_steps: The steps of Euler's method that take noise to an action.
@@ -85,7 +118,10 @@ class FQL(EncoderAlgorithm):
         layers: Layers = 4,
         lr: Positive = 3e-4,
         discount: Fraction = 0.99,
-        alpha: NonNegative = 10.0,
+        alpha: NonNegative = ALPHA,
+        chunk: Horizon = 1,
+        candidates: Candidates = None,
+        target_candidates: Candidates = None,
         normalize_q: bool = False,
         reward_shift: float = 0.0,
         flow_steps: Annotated[PositiveInt, Limit(1000)] = 10,
@@ -97,40 +133,52 @@ class FQL(EncoderAlgorithm):
     ) -> None:
         super().__init__(spec, **encoding)
         spec.require_continuous_actions(type(self).__name__)
+        require(candidates or not target_candidates, "model.target_candidates has no effect without model.candidates.")
+        self.chunk, self.candidates, self.target_candidates = chunk, candidates, target_candidates or candidates
         self.lr, self.discount, self.alpha, self.normalize_q = lr, discount, alpha, normalize_q
         self.reward_shift, self.flow_steps, self.target_value = reward_shift, flow_steps, target_value
         options: dict[str, Any] = {"standardize": standardize, "normalized": True, "shift": random_shift}
         self.encoder = StandardizedEncoder(self.spec, self.encoding, **options)
-        pair = self.encoder.size + spec.action.size
-        self.flow = Network(pair + 1, width, layers, spec.action.size)
-        self.actor = Network(pair, width, layers, spec.action.size)
+        size = chunk * spec.action.size
+        pair = self.encoder.size + size
+        self.flow = Network(pair + 1, width, layers, size)
+        if candidates is None:
+            self.actor = Network(pair, width, layers, size)
         self.critic = Critics(pair, width, layers)
         self.target_critic = Target(self.critic, target_rate)
 
     def training_step(self, batch: TensorDict) -> dict[str, Tensor] | None:
         """The paper's Algorithm 1."""
-        state = self.encoder(batch["observation"])
+        state, (actions, mask) = self.encoder(batch["observation"]), logged_chunk(batch)
         self.optimize("critic", self.critic_loss(state, batch))
-        self.optimize("flow", self.flow_loss(state.detach(), batch["action"]))
-        self.optimize("actor", self.actor_loss(state.detach(), torch.randn_like(batch["action"])))
+        self.optimize("flow", self.flow_loss(state.detach(), actions, mask))
+        if self.candidates is None:
+            self.optimize("actor", self.actor_loss(state.detach(), torch.randn_like(actions.flatten(1))))
         self.target_critic.track(self.critic)
         return td_errors(batch)
 
     def critic_loss(self, state: Tensor, batch: TensorDict) -> Tensor:
-        """mean (Q_i(s, a) − y)², with y = r + γ(1 − terminated)·Q̄(s′, μ_ω(s′, z)) and z ∼ N(0, I)."""
+        """mean (Q_i(s, a) − y)², with y = r + γ(1 − terminated)·Q̄(s′, μ_ω(s′, z)) and z ∼ N(0, I).
+
+        For a chunk, y = Σ_k γᵏ·r_k + γᴴ(1 − terminated)·Q̄ at the state after it.
+        """
+        action = logged_chunk(batch)[0].flatten(1)
         with torch.no_grad():
             next_state = self.encoder(batch["next", "observation"])
-            next_action = self.actor(next_state, torch.randn_like(batch["action"])).clamp(-1, 1)
-            values = self.target_critic(next_state, next_action)
-            next_value = values.mean(0) if self.target_value == "mean" else values.amin(0)
+            if self.target_candidates is None:
+                next_action = self.actor(next_state, torch.randn_like(action)).clamp(-1, 1)
+            else:
+                next_action = self.best_of(self.target_candidates)(next_state)
+            next_value = _combined(self.target_critic(next_state, next_action), self.target_value)
             target = td_target(batch, next_value, self.discount, lambda reward: reward + self.reward_shift)
-        errors = self.critic(state, batch["action"]) - target
+        errors = self.critic(state, action) - target
+        if self.candidates is not None:
+            self.record(q=errors + target)
         return td_mean(batch, errors.square().mean(0), errors)
 
-    def flow_loss(self, state: Tensor, action: Tensor) -> Tensor:
-        """mean (v_θ(t, s, x_t) − (a − x₀))², on the line x_t from noise x₀ to the data's action a."""
-        noise, time = torch.randn_like(action), torch.rand_like(action[:, :1])
-        return (self.flow(state, noise.lerp(action, time), time) - (action - noise)).square().mean()
+    def flow_loss(self, state: Tensor, actions: Tensor, mask: Tensor) -> Tensor:
+        """mean (v_θ(t, s, x_t) − (a − x₀))², on the line x_t from noise x₀ to the data's actions a `[B, H, A]`."""
+        return (flow_errors(self.flow, state, actions.flatten(1)).view_as(actions) * mask[..., None]).mean()
 
     def actor_loss(self, state: Tensor, noise: Tensor) -> Tensor:
         """α·mean (μ_ω(s, z) − μ_θ(s, z))² − mean Q(s, μ_ω(s, z)). No gradient goes through the flow's steps."""
@@ -144,11 +192,15 @@ class FQL(EncoderAlgorithm):
     @torch.no_grad()
     def flow_action(self, state: Tensor, noise: Tensor) -> Tensor:
         """μ_θ(s, z): follow the flow from z at t = 0 to t = 1."""
-        action = noise
-        for step in range(self.flow_steps):
-            time = torch.full_like(noise[:, :1], step / self.flow_steps)
-            action = action + self.flow(state, action, time) / self.flow_steps
-        return action.clamp(-1, 1)
+        return follow_flow(self.flow, state, noise, self.flow_steps).clamp(-1, 1)
+
+    def best_of(self, count: int) -> BestOf:
+        return BestOf(count, self.flow, self.flow_steps, self.critic, self.target_value)
+
+    def unused_settings(self) -> dict[str, str]:
+        given = {"alpha": self.alpha != ALPHA, "normalize_q": self.normalize_q}
+        unused = [name for name, is_given in given.items() if is_given and self.candidates]
+        return super().unused_settings() | dict.fromkeys(unused, "model.candidates takes the actor's place")
 
     def measure_dataset(self, dataset: Any) -> None:
         self.encoder.fit(dataset)
@@ -158,8 +210,8 @@ class FQL(EncoderAlgorithm):
         return {
             "critic": Optimization(adam(self.groups([*self.critic.parameters(), *self.encoder.parameters()]))),
             "flow": Optimization(adam(self.flow.parameters())),
-            "actor": Optimization(adam(self.actor.parameters())),
-        }
+        } | ({} if self.candidates else {"actor": Optimization(adam(self.actor.parameters()))})
 
     def policy(self) -> FQLPolicy:
-        return FQLPolicy(self.spec, self.actor, self.encoder)
+        actor = self.best_of(self.candidates) if self.candidates else self.actor
+        return FQLPolicy(self.spec, actor, self.encoder, self.chunk)

@@ -1,6 +1,7 @@
 """Q-Transformer (Chebotar et al., 2023): each dimension of an action is one step of a longer decision process.
 
-A batch is `[B, T]` steps around the one being learned, which is at index L − 1, after its history.
+A batch is `[B, T]` steps around the one being learned, which is at index L − 1, after its history. With a chunk of
+H actions, A counts the dimensions of all of them.
 """
 
 from collections.abc import Iterable
@@ -39,6 +40,7 @@ from voltrl.nn import Standardizer, Target
 from voltrl.system.tree import Tree, map_tree
 
 IMAGE_TOKENS = 4
+IGNORED = -100  # as a label of `cross_entropy`
 
 
 class QTransformerBase(EncoderAlgorithm):
@@ -47,6 +49,7 @@ class QTransformerBase(EncoderAlgorithm):
     Args:
         bins: K, the number of bins for each dimension of a continuous action. A choice has a bin for each option.
         history: L, the number of states that the network sees.
+        chunk: H. The policy chooses so many actions at once, as one row of tokens.
         width, layers, heads: The transformer's width, its number of layers, and its number of attention heads.
         dropout: The transformer's dropout rate.
         dueling: The head has one stream for the state's value, and one for the bins' advantages.
@@ -63,7 +66,7 @@ class QTransformerBase(EncoderAlgorithm):
 
     own_encoder = "convolutions with FiLM and TokenLearner"
     calibrated: Tensor
-    lookahead = 0
+    lookahead: int
     """Steps after the one being learned that the loss reads."""
 
     def __init__(
@@ -72,6 +75,7 @@ class QTransformerBase(EncoderAlgorithm):
         *,
         bins: Annotated[int, AtLeast(2), Limit(65_536)] = 32,
         history: Annotated[PositiveInt, Limit(4096)] = 1,
+        chunk: Horizon = 1,
         width: Width = 64,
         layers: Layers = 2,
         heads: PositiveInt = 4,
@@ -95,10 +99,11 @@ class QTransformerBase(EncoderAlgorithm):
             width % (2 * heads) == 0,
             f"model.width={width} must be a multiple of {2 * heads}, which is twice heads={heads}.",
         )
+        self.chunk, self.lookahead = chunk, chunk - 1
         self.history, self.standardize, self.exploration = history, standardize, exploration
         self.lr, self.weight_decay, self.image_tokens = lr, weight_decay, image_tokens
         self.warmup_fraction, self.max_grad_norm = warmup_fraction, max_grad_norm
-        self.tokens, cameras = ActionTokens(self.spec, bins), partial(self.image_network, image_tokens, width)
+        self.tokens, cameras = ActionTokens(self.spec, bins, chunk), partial(self.image_network, image_tokens, width)
         self.network = QNetwork(
             ObservationEncoder(self.spec, self.encoding, shift=random_shift, image_network=cameras, conditioned=True),
             self.tokens.length,
@@ -111,6 +116,7 @@ class QTransformerBase(EncoderAlgorithm):
             dueling=dueling,
             step_embeddings=step_embeddings,
             rotary_base=rotary_base,
+            marks_dimensions=chunk > 1,
         )
         self.state_scale = Standardizer(self.network.encoder.vector_size)
         self.register_buffer("calibrated", torch.tensor(False))
@@ -150,8 +156,13 @@ class QTransformerBase(EncoderAlgorithm):
         return map_tree(frames, self.spec.observation, batch["observation"], batch["next", "observation"])
 
     def logged_bins(self, batch: TensorDict) -> Tensor:
-        """The bins of the actions from the step being learned onwards, `[B, 1 + lookahead, A]`."""
-        return self.tokens.of(batch["action"][:, self.history - 1 :])
+        """The bins of the actions from the step being learned onwards, by chunks: `[B, chunks, A]`."""
+        return self.tokens.of(batch["action"][:, self.history - 1 :]).reshape(len(batch), -1, self.tokens.length)
+
+    def known_steps(self, batch: TensorDict) -> Tensor:
+        """`[B, H]`. An episode's last action repeats to fill a chunk. That stands only after a termination."""
+        steps = slice(self.history - 1, self.history - 1 + self.chunk)
+        return batch["mask"][:, steps] | batch["next", "terminated"][:, steps].any(1)
 
     def allowed_at(self, batch: TensorDict, ahead: Tensor | None = None) -> list[Tensor]:
         """The bins that exist and that the step's mask allows, as arguments for `best_values`: none if all do."""
@@ -177,7 +188,9 @@ class QTransformerBC(QTransformerBase):
     def loss(self, batch: TensorDict) -> Tensor:
         bins = self.logged_bins(batch)[:, 0]
         logits = self.network(*self.history_at(batch), bins[:, :-1])
-        return cloning_loss(logits.where(self.tokens.exists, NEVER) if self.tokens.is_ragged else logits, bins)
+        logits = logits.where(self.tokens.exists, NEVER) if self.tokens.is_ragged else logits
+        is_known = self.known_steps(batch).repeat_interleave(self.tokens.length // self.chunk, 1)
+        return cloning_loss(logits, bins.where(is_known, IGNORED))
 
 
 class QTransformer(QTransformerBase):
@@ -188,7 +201,7 @@ class QTransformer(QTransformerBase):
         conservative_weight: α, the weight that pulls the bins that were not logged towards 0. High values come close to
             cloning.
         monte_carlo_floor: Never aim below the return that the logged episode went on to get.
-        n_step: The number of rewards that a target adds up before it bootstraps.
+        n_step: A target adds up the rewards of so many actions, or chunks of actions, before it bootstraps.
         skip_dimensions: The paper's n-step return. Every dimension takes the last one's target, which is biased towards
             the logged actions, and spreads values A times as fast.
         target_rate: τ. In each update, the target networks move this share of the way to the trained ones.
@@ -209,7 +222,7 @@ class QTransformer(QTransformerBase):
         super().__init__(spec, **network_and_optimizer)
         self.discount, self.conservative_weight = discount, conservative_weight
         self.monte_carlo_floor, self.n_step, self.skip_dimensions = monte_carlo_floor, n_step, skip_dimensions
-        self.lookahead = n_step if skip_dimensions else n_step - 1
+        self.lookahead = (n_step + skip_dimensions) * self.chunk - 1
         self.target_network = Target(self.network, target_rate)
         self.value_scale = ValueScale(discount)
 
@@ -218,13 +231,14 @@ class QTransformer(QTransformerBase):
         self.target_network.track(self.network)
 
     def loss(self, batch: TensorDict) -> Tensor:
-        """½·mean (Q_i(b_i) − y_i)² + ½·α·mean over the other bins of Q_i(b)²."""
+        """½·mean (Q_i(b_i) − y_i)² + ½·α·mean over the other bins of Q_i(b)². A cut chunk counts as 0."""
         history, bins = self.history_at(batch), self.logged_bins(batch)
         values = self.network(*history, bins[:, 0, :-1]).sigmoid()
         values = values * self.tokens.exists if self.tokens.is_ragged else values
         logged = values.take_along_dim(bins[:, 0, :, None], -1).squeeze(-1)
-        td = (logged - self.targets(batch, history, bins)).square().mean()
-        conservative = self.tokens.mean_of_others(values.square().sum(-1) - logged.square())
+        is_whole = self.known_steps(batch)[:, -1:]
+        td = (is_whole * (logged - self.targets(batch, history, bins)).square()).mean()
+        conservative = self.tokens.mean_of_others(is_whole * (values.square().sum(-1) - logged.square()))
         self.record(td=td, conservative=conservative, logged_q=logged)
         return (td + self.conservative_weight * conservative) / 2
 
@@ -232,7 +246,7 @@ class QTransformer(QTransformerBase):
     def targets(self, batch: TensorDict, history: tuple[States, Tensor], bins: Tensor) -> Tensor:
         """y, `[B, A]`. Reward and discount apply at the last dimension; each other aims at the best of the next."""
         now = self.history - 1
-        summed = slice(now, now + self.n_step)
+        summed = slice(now, now + self.n_step * self.chunk)
         mask, terminated = batch["mask"][:, summed], batch["next", "terminated"][:, summed, 0]
         rewards = self.value_scale.rewards(batch["next", "reward"][:, summed, 0], terminated)
         bootstrap = self.next_value(batch, mask.sum(1), bins)

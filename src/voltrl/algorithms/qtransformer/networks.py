@@ -81,7 +81,8 @@ class DuelingHead(nn.Module):
 class QNetwork(nn.Module):
     """Reads L states, then the bins chosen so far, and gives K logits for the next action dimension.
 
-    A state is one token for its vector, after the tokens that the `encoder` makes of its images.
+    A state is one token for its vector, after the tokens that the `encoder` makes of its images. With
+    `marks_dimensions`, a bin's token also has an embedding of its dimension, as the long rows of a chunk need.
     """
 
     cos: Tensor
@@ -102,6 +103,7 @@ class QNetwork(nn.Module):
         dueling: bool,
         step_embeddings: int,
         rotary_base: float,
+        marks_dimensions: bool = False,
     ) -> None:
         super().__init__()
         self.action_size, self.bins, self.history = action_size, bins, history
@@ -111,6 +113,7 @@ class QNetwork(nn.Module):
         self.state_embedding = nn.Linear(vector_size, width) if vector_size else None
         self.step_embedding = nn.Embedding(step_embeddings, width)
         self.bin_embedding = nn.Embedding(bins, width)
+        self.dimension_embedding = nn.Embedding(action_size - 1, width) if marks_dimensions else None
         self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
         self.norm = nn.RMSNorm(width, eps=1e-6)
         self.head = DuelingHead(width, bins) if dueling else Float32Linear(width, bins)
@@ -140,7 +143,7 @@ class QNetwork(nn.Module):
 
         `states` is `[B, L, S]`, `step` is the newest one's number in its episode, `[B]`, and `prefix` is `[B, P < A]`.
         """
-        tokens = torch.cat([self._state_tokens(states, step), self.bin_embedding(prefix)], 1)
+        tokens = torch.cat([self._state_tokens(states, step), self._bin_tokens(prefix)], 1)
         return self.head(self.norm(self._attend(tokens)[0]))
 
     def greedy(
@@ -157,10 +160,15 @@ class QNetwork(nn.Module):
         bins: list[Tensor] = []
         for dimension in range(self.action_size):
             if dimension:
-                tokens, cache = self._attend(self.bin_embedding(bins[-1]), cache)
+                tokens, cache = self._attend(self._bin_tokens(bins[-1], dimension - 1), cache)
             rows.append(self.head(self.norm(tokens)))
             bins.append(_choose(rows[-1], exploration, None if allowed is None else allowed[..., dimension, None, :]))
         return torch.cat(bins, 1), torch.cat(rows, 1)
+
+    def _bin_tokens(self, bins: Tensor, first: int = 0) -> Tensor:
+        """`bins` `[B, P]` are those of the dimensions from `first` on."""
+        tokens, marks = self.bin_embedding(bins), self.dimension_embedding
+        return tokens if marks is None else tokens + marks.weight[first : first + bins.shape[1]]
 
     def _state_tokens(self, states: States, step: Tensor) -> Tensor:
         """States from before the episode count as zeros at step 0. Steps past the table share its last entry."""

@@ -1,11 +1,14 @@
-"""Q-Transformer acts by choosing a row of A tokens. A continuous value is a bin, and a choice is one more token."""
+"""Q-Transformer acts by choosing a row of A tokens. A continuous value is a bin, and a choice is one more token.
+
+A chunk of H actions is one row of H times as many tokens.
+"""
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
 from voltrl.algorithms.qtransformer.networks import QNetwork
-from voltrl.core import Discrete, Policy, Spec
+from voltrl.core import ChunkPolicy, Discrete, Spec
 from voltrl.functional.bins import from_bins, to_bins
 from voltrl.functional.distributions import by_choice
 from voltrl.nn import Standardizer
@@ -16,15 +19,15 @@ class ActionTokens(nn.Module):
     """Converts actions to tokens and back. The network has `bins` outputs for each dimension, which may be too many.
 
     Attributes:
-        exists: `[A, bins]`, whether a dimension has that bin.
+        exists: `[H·A, bins]`, whether a dimension has that bin.
     """
 
     exists: Tensor
 
-    def __init__(self, spec: Spec, continuous_bins: int) -> None:
+    def __init__(self, spec: Spec, continuous_bins: int, chunk: int = 1) -> None:
         super().__init__()
         self.spec, self.continuous, self.continuous_bins = spec, spec.action.continuous, continuous_bins
-        counts = [continuous_bins] * self.continuous + list(spec.action.choices)
+        self.chunk, counts = chunk, chunk * ([continuous_bins] * self.continuous + list(spec.action.choices))
         self.length, self.bins, self.is_ragged = len(counts), max(counts), len(set(counts)) > 1
         self.register_buffer("exists", torch.arange(self.bins) < torch.tensor(counts)[:, None], persistent=False)
 
@@ -57,7 +60,7 @@ class ActionTokens(nn.Module):
         return torch.cat([self.exists[: self.continuous].expand(*options.shape[:-2], -1, -1), options], -2)
 
 
-class QTransformerPolicy(Policy):
+class QTransformerPolicy(ChunkPolicy):
     """Takes the best allowed bin of each dimension, or to explore draws one by its Q.
 
     Its state is the recent history, already encoded, so that each image passes through the convolutions once.
@@ -71,21 +74,22 @@ class QTransformerPolicy(Policy):
         exploration: float = 0.0,
         tokens: ActionTokens | None = None,
     ) -> None:
-        super().__init__(spec)
+        super().__init__(spec, tokens.chunk if tokens else 1)
         self.network, self.state_scale, self.exploration = network, state_scale, exploration
         self.tokens = tokens or ActionTokens(spec, network.bins)
 
     def initial_state(self, count: int) -> TensorDict:
         states = torch.zeros(count, self.network.history, self.network.encoder.size, device=self.device)
-        return TensorDict(states=states, step=states.new_zeros(count, dtype=torch.long), batch_size=[count])
-
-    def forward(self, step: TensorDict, state: TensorDict, *, explore: bool) -> tuple[TensorDict, TensorDict]:
-        network, observation = self.network, step["observation"]
-        newest = network.encode(network.read(observation, self.state_scale))
-        states = torch.cat([state["states"][:, 1:], newest[:, None]], 1)
-        masks = [] if (allowed := self.tokens.allowed(observation)) is None else [allowed]
-        bins, _ = network.greedy(states, state["step"], self.exploration * explore, *masks)
         return (
-            TensorDict(action=self.tokens.action(bins), batch_size=step.batch_size),
-            TensorDict(states=states, step=state["step"] + 1, batch_size=step.batch_size),
+            super().initial_state(count).update({"states": states, "step": states.new_zeros(count, dtype=torch.long)})
         )
+
+    def observe(self, step: TensorDict, state: TensorDict) -> TensorDict:
+        newest = self.network.encode(self.network.read(step["observation"], self.state_scale))
+        states = torch.cat([state["states"][:, 1:], newest[:, None]], 1)
+        return state.clone(False).update({"states": states, "step": state["step"] + 1})
+
+    def choose(self, step: TensorDict, state: TensorDict, *, explore: bool) -> Tensor:
+        masks = [] if (allowed := self.tokens.allowed(step["observation"])) is None else [allowed]
+        bins, _ = self.network.greedy(state["states"], state["step"] - 1, self.exploration * explore, *masks)
+        return self.tokens.action(bins.unflatten(1, (self.chunk, -1)))
