@@ -170,7 +170,7 @@ _BUILT_IN: dict[str, tuple[type[Policy], str]] = {
 def find_or_generate(dataset: str, steps: int | None) -> Path:
     """Return the file or folder of any dataset. `steps` replaces the usual size of a generated one."""
     if dataset not in GENERATED:
-        return dataset_file(dataset)
+        return dataset_file(dataset, steps)
     steps = steps or GENERATED[dataset].steps
     return create_once(data_folder() / f"{dataset}-{steps}.hdf5", lambda path: _generate(dataset, path, steps))
 

@@ -116,6 +116,7 @@ class OfflineDataModule(WindowedDataModule):
             select_seed,
             actions,
             action_bounds,
+            env_id=self.env.id if self.env else None,
         )
         self._prefetcher: Prefetcher | None = None
         self._owner = self.env.id if self.env else ""  # whose spaces the data is fitted to

@@ -1,5 +1,6 @@
 """The catalog finds a dataset's file and its environment, given the dataset's name or path."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,11 +9,12 @@ from typing import Any, NamedTuple
 from filelock import FileLock
 
 from voltrl.core.env_config import EnvConfig
+from voltrl.datasets import ogbench_play
 from voltrl.datasets.containers import open_arrays
 from voltrl.datasets.d4rl_names import D4RL_FILES, adroit_env, d4rl_env, d4rl_hashes
 from voltrl.datasets.download import download, download_minari
-from voltrl.datasets.folders import d4rl_folder, data_folder, minari_folder
-from voltrl.datasets.formats import header, lerobot_meta, minari, robomimic, tdmpc2
+from voltrl.datasets.folders import d4rl_folder, data_folder, minari_folder, ogbench_folder
+from voltrl.datasets.formats import header, lerobot_meta, minari, ogbench, robomimic, tdmpc2
 from voltrl.datasets.formats.minari import is_minari_id
 from voltrl.datasets.formats.recognition import files_of
 from voltrl.envs.task_sets import tasks_of
@@ -22,6 +24,7 @@ from voltrl.system.files import write_error
 
 D4RL_URL = "https://rail.eecs.berkeley.edu/datasets/offline_rl"
 D4RL_MIRROR = "https://huggingface.co/datasets/imone/D4RL/resolve/main"  # a third party's copy, without folders
+OGBENCH_URL = "https://rail.eecs.berkeley.edu/datasets/ogbench"
 TDMPC2_URL = "https://huggingface.co/datasets/nicklashansen/tdmpc2/resolve/main"
 
 _UNKNOWN = EnvConfig("unknown")
@@ -62,8 +65,10 @@ GENERATED = {
 _NAMES = [*GENERATED, *tdmpc2.PUBLISHED_CHUNKS, *D4RL_FILES]
 
 
-def dataset_file(dataset: str) -> Path:
-    """Return the dataset's file or folder, after downloading it on its first use."""
+def dataset_file(dataset: str, generated_steps: int | None = None) -> Path:
+    """Return the dataset's file or folder, after downloading it on its first use, or having OGBench generate it."""
+    if name := ogbench.Name.of(dataset):
+        return _ogbench_file(name, generated_steps)
     if dataset in D4RL_FILES:
         return create_once(d4rl_folder() / Path(D4RL_FILES[dataset]).name, lambda path: _download_d4rl(dataset, path))
     path = user_path(dataset)
@@ -75,6 +80,11 @@ def dataset_file(dataset: str) -> Path:
     is_remote = "/" in dataset and not path.parent.is_dir()
     if not path.exists() and is_minari_id(dataset) and (is_remote or (minari_folder() / dataset).exists()):
         return create_once(minari_folder() / dataset, lambda path: download_minari(dataset, path))
+    task = "-singletask-".join(dataset.rsplit("-", 1))
+    require(
+        path.exists() or not ogbench.Name.of(task),
+        f"{dataset} is OGBench's data for reaching any goal, and has no rewards. Name a task, as in {task}.",
+    )
     require(
         dataset and path.exists(),
         f"There is no file {dataset}, and no dataset of that name.{did_you_mean(dataset, _NAMES)}\n"
@@ -104,12 +114,15 @@ def dataset_env(datasets: str | Sequence[str], default: EnvConfig | None) -> Env
 
 
 def is_generated(dataset: object) -> bool:
-    return isinstance(dataset, str) and dataset in GENERATED
+    name = ogbench.Name.of(dataset)
+    return name.version == "local" if name else isinstance(dataset, str) and dataset in GENERATED
 
 
 def _env(dataset: str, default: EnvConfig | None) -> EnvConfig | None:
     if dataset in GENERATED:
         return GENERATED[dataset].config
+    if name := ogbench.Name.of(dataset):
+        return EnvConfig(name.env_id)
     if dataset in tdmpc2.PUBLISHED_CHUNKS:
         return EnvConfig(dataset)
     if dataset not in D4RL_FILES:
@@ -155,6 +168,33 @@ def _download_d4rl(dataset: str, path: Path) -> None:
         download([f"{own}/{path.name}", f"{own}/{file}"], path, advice)
     else:
         download([f"{D4RL_URL}/{file}", f"{D4RL_MIRROR}/{path.name}"], path, advice, d4rl_hashes().get(dataset))
+
+
+def _ogbench_file(name: ogbench.Name, generated_steps: int | None) -> Path:
+    """All the tasks of an environment share one file."""
+    from voltrl.envs.suites.ogbench import registration
+
+    registration(name.env_id.partition("/")[2])  # a mistyped task stops here, and not after a long wait
+    if name.version != "local":
+        file = ogbench_folder() / f"{name.domain}-{name.kind}-v0.npz"
+        create_once(ogbench.validation_file(file), _download_ogbench)
+        return create_once(file, _download_ogbench)
+    require(
+        name.kind == "play" and name.domain in ogbench_play.DOMAINS,
+        f"voltrl generates only OGBench's play data, for {', '.join(ogbench_play.DOMAINS)}.\n"
+        "To download the published file, write -v0 in place of -local.",
+    )
+    length = ogbench_play.EPISODE_STEPS
+    episodes = math.ceil(generated_steps / length) if generated_steps else ogbench_play.DOMAINS[name.domain].episodes
+    file = data_folder() / "ogbench" / f"{name.domain}-play-local-{episodes * length}.npz"
+    return create_once(
+        file, lambda _: ogbench_play.generate(name.domain, episodes, file, ogbench.validation_file(file))
+    )
+
+
+def _download_ogbench(path: Path) -> None:
+    url = f"{(os.environ.get('VOLTRL_OGBENCH_URL') or OGBENCH_URL).rstrip('/')}/{path.name}"
+    download([url], path, f"Try again, set VOLTRL_OGBENCH_URL to a mirror, or put the file at {path} yourself.")
 
 
 def _download_tdmpc2_chunk(path: Path) -> None:

@@ -22,6 +22,11 @@ def d4rl_folder() -> Path:
     return _folder("D4RL_DATASET_DIR", "~/.d4rl/datasets")
 
 
+def ogbench_folder() -> Path:
+    """Return the folder that OGBench's own package downloads to."""
+    return _folder("VOLTRL_OGBENCH_DIR", "~/.ogbench/data")
+
+
 def minari_folder() -> Path:
     return _folder("MINARI_DATASETS_PATH", "~/.minari/datasets")
 

@@ -6,6 +6,7 @@ Each episode has its own seed, so the files do not depend on the number of cores
 import functools
 import math
 import shutil
+import warnings
 import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,9 +65,10 @@ def generate(domain: str, episodes: int, file: Path, validation_file: Path) -> N
 def _record(domain: str, path: Path) -> None:
     outside = np.random.get_state()
     np.random.seed(zlib.crc32(path.stem.encode()))
-    episode = _play(domain)
-    while domain == "scene" and _hides_the_cube(episode["qpos"]):
+    with warnings.catch_warnings(action="ignore"):  # of a missing screen, and of the precision of the spaces
         episode = _play(domain)
+        while domain == "scene" and _hides_the_cube(episode["qpos"]):
+            episode = _play(domain)
     np.random.set_state(outside)
     _save(episode, path)
 

@@ -20,6 +20,7 @@ from voltrl.datasets.conversion import convert, size_of, source_of
 from voltrl.datasets.d4rl_names import d4rl_name
 from voltrl.datasets.episode_ends import resolve_episode_ends
 from voltrl.datasets.episodes import CHUNK_BYTES, PER_EPISODE, PER_STEP, Episodes, step_bytes
+from voltrl.datasets.formats import ogbench
 from voltrl.datasets.formats.joining import join
 from voltrl.datasets.formats.recognition import files_of, read_content, read_path
 from voltrl.datasets.formats.source import Source
@@ -96,9 +97,10 @@ def load(
         find: Maps a dataset's name and `reading.generated_steps` to a path.
         spec, time_limit: These come from the environment, and decide what the files leave open.
     """
+    readings = [replace(reading, env_id=ogbench.env_id_for(name, reading.env_id)) for name in _names(listed)]
     found = [find(member, reading.generated_steps) if isinstance(member, str) else member for member in listed]
     paths = [member for member in found if isinstance(member, Path)]
-    sources = [_source(member, name, reading, spec) for member, name in zip(found, _names(listed), strict=True)]
+    sources = [_source(*each, spec) for each in zip(found, _names(listed), readings, strict=True)]
     named = list(zip(_names(listed), sources, strict=True))
     joined = join(named)
     is_large = joined.prefers_disk or size_of(joined) > LARGE_BYTES

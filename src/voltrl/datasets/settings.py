@@ -34,6 +34,7 @@ class Reading:
     select_seed: int | None = None
     actions: ActionKind | None = None
     action_bounds: Bounds | None = None
+    env_id: str | None = None  # the environment that the data is read for
 
     def __post_init__(self) -> None:
         check_arguments(self, "data.")

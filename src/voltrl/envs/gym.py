@@ -62,7 +62,7 @@ def env_facts(env: Any, config: EnvConfig, *, is_registered: bool = True) -> Spe
     is_registered = is_registered and env.spec is not None and not isinstance(config, EnvFromPython)
     limit = env.spec.max_episode_steps if is_registered else _time_limit(layers_of(env))
     length = limit if is_atari(config) else in_actions(limit, config)
-    terminates = is_atari(config) or suite_of(config) is None
+    terminates = (suite := suite_of(config)) is None or suite.terminates
     return replace(spec_of(env, config.id), episode_length=length, terminates=terminates)
 
 
@@ -192,7 +192,7 @@ def _make_simulator(config: EnvConfig, render: bool, is_training: bool) -> Any:
             name = {"name": config.id.partition("/")[2]}
             target = gymnasium.envs.registration.EnvSpec(config.id, suite.entry_point, kwargs=name)
             kwargs = {**suite.for_video, **kwargs} if render and not config.has_pixels else kwargs
-            limit = limit or suite.time_limit
+            limit = limit or suite.time_limit_of(config.id)
         if is_atari(config):
             kwargs, limit = kwargs | _atari_settings(config, is_training), registered_time_limit(config)
         if isinstance(target, type):

@@ -47,7 +47,7 @@ def _describe(
     else:
         spec = envs.env_spec(chosen)
         time_limit = spec.episode_length
-    loaded = load(listed, reading, _find, spec, time_limit, seed)
+    loaded = load(listed, replace(reading, env_id=chosen.id if chosen else None), _find, spec, time_limit, seed)
     episodes, spec = loaded.fitted(name_of(listed), spec, chosen.id if chosen else "", chosen)
     facts = {"dataset": dataset, "format": loaded.format, **_statistics(episodes, spec, chosen)}
     if json:

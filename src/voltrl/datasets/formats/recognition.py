@@ -20,6 +20,7 @@ from voltrl.datasets.formats import (
     lerobot,
     lerobot_meta,
     minari,
+    ogbench,
     pytorch_sac,
     robomimic,
     tdmpc2,
@@ -32,7 +33,18 @@ from voltrl.datasets.formats.source import Block, Source
 from voltrl.datasets.settings import Reading
 from voltrl.errors import UserError, require
 
-_READERS: tuple[Any, ...] = (time_steps, d3rlpy, d4rl, imitation, pytorch_sac, robomimic, tdmpc2, dreamer, trajectories)
+_READERS: tuple[Any, ...] = (
+    ogbench,
+    time_steps,
+    d3rlpy,
+    d4rl,
+    imitation,
+    pytorch_sac,
+    robomimic,
+    tdmpc2,
+    dreamer,
+    trajectories,
+)
 _SUFFIXES = (".hdf5", ".h5", ".npz", ".pt", ".pkl", ".pickle")
 
 
@@ -54,6 +66,7 @@ def files_of(path: Path) -> list[Path]:
         f"A folder is a Minari or LeRobot dataset, or holds files that end in {', '.join(_SUFFIXES)}.",
     )
     tdmpc2.require_every_chunk(path, files)
+    files = list({*files} - {*map(ogbench.validation_file, files)})
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(32), file.name))
 
 
@@ -96,6 +109,8 @@ def _is_overruled(reader: Any, content: Any, reading: Reading) -> bool:
     """A user who names the actions' array by its whole path asks for flat arrays."""
     if reader is time_steps:
         return ignores(reading.columns, "step_type")
+    if reader is ogbench:
+        return bool(reading.columns)
     if reader is robomimic:
         return isinstance(key := reading.columns.get("actions"), str) and find(content, key) is not None
     return reader in (dreamer, tdmpc2) and "actions" in reading.columns
@@ -109,7 +124,10 @@ def _read_file(path: Path, reading: Reading) -> Source:
             yield from read_content(content, path, reading).blocks()
 
     with open_arrays(path) as content:
-        return replace(read_content(content, path, reading), blocks=blocks)
+        source = replace(read_content(content, path, reading), blocks=blocks)
+    if (held_out := ogbench.validation_file(path)).exists():
+        return replace(source, validation=_read_file(held_out, reading), linked=(*source.linked, held_out))
+    return source
 
 
 def _entries(mapping: Mapping[Any, Any]) -> dict[str, Any]:

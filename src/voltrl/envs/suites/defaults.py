@@ -11,13 +11,20 @@ from voltrl.system.extras import install_extra, pip_install
 
 
 class Suite(NamedTuple):
-    """`time_limit` counts the simulator's steps. The `for_video` settings apply when images are used only for video."""
+    """`time_limit` counts the simulator's steps, and may depend on the task's name.
+
+    The `for_video` settings apply when images are used only for video.
+    """
 
     entry_point: str
     action_repeat: int
-    time_limit: int
+    time_limit: int | Callable[[str], int]
     install: Callable[[], str]
     for_video: dict[str, bool]
+    terminates: bool = False
+
+    def time_limit_of(self, env_id: str) -> int:
+        return self.time_limit(env_id.partition("/")[2]) if callable(self.time_limit) else self.time_limit
 
 
 def install_dm_control() -> str:
@@ -32,10 +39,19 @@ def install_metaworld() -> str:
     return pip_install("--no-deps", "metaworld>=3.1.2")
 
 
+def _ogbench_time_limit(name: str) -> int:
+    from voltrl.envs.suites.ogbench import registration
+
+    return registration(name).max_episode_steps
+
+
 _SUITES = {
-    "atari": Suite("voltrl.envs.suites.atari:AtariEnv", 4, 108_000, partial(install_extra, "atari"), {}),
+    "atari": Suite("voltrl.envs.suites.atari:AtariEnv", 4, 108_000, partial(install_extra, "atari"), {}, True),
     "dmc": Suite("voltrl.envs.suites.dmc:ControlEnv", 2, 1000, install_dm_control, {"fast_rendering": True}),
     "metaworld": Suite("voltrl.envs.suites.metaworld:MetaWorldEnv", 2, 200, install_metaworld, {}),
+    "ogbench": Suite(
+        "voltrl.envs.suites.ogbench:OGBenchEnv", 1, _ogbench_time_limit, partial(install_extra, "ogbench"), {}, True
+    ),
 }
 
 
@@ -58,7 +74,7 @@ def registered_time_limit(config: EnvConfig) -> int | None:
     import gymnasium
 
     suite, registration = suite_of(config), gymnasium.registry.get(config.id)
-    usual = suite.time_limit if suite else getattr(registration, "max_episode_steps", None)
+    usual = suite.time_limit_of(config.id) if suite else getattr(registration, "max_episode_steps", None)
     return in_actions(config.max_episode_steps or usual, config)
 
 
