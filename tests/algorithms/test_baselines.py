@@ -113,8 +113,8 @@ def test_fql_s_flow_is_trained_and_followed_on_the_same_straight_line():
     torch.manual_seed(0)
     model, state, goal = FQL(SPEC, width=8, layers=1).double(), torch.zeros(50, 3), torch.tensor([0.3, -0.6]).double()
     model.flow = Function(None, lambda _, state, action, time: (goal - action) / (1 - time))
-    assert model.flow_loss(state, goal.expand(50, 2)) < 1e-12
-    assert model.flow_loss(state, -goal.expand(50, 2)) > 1
+    assert model.flow_loss(state, goal.expand(50, 1, 2), torch.ones(50, 1)) < 1e-12
+    assert model.flow_loss(state, -goal.expand(50, 1, 2), torch.ones(50, 1)) > 1
     torch.testing.assert_close(model.flow_action(state, torch.randn(50, 2).double()), goal.expand(50, 2))
 
 

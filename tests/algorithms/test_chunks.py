@@ -1,0 +1,123 @@
+"""Action chunks. The conformance suite resumes, fine-tunes and exports chunked runs, on one rank and on two."""
+
+import numpy as np
+import pytest
+import torch
+from tensordict import TensorDict
+
+from voltrl.algorithms.bc import BC
+from voltrl.algorithms.fql import FQL
+from voltrl.algorithms.qtransformer import QTransformer, QTransformerBC
+from voltrl.core import Box, ChunkPolicy, Discrete, Spec
+from voltrl.core.record import step_record
+from voltrl.errors import UserError
+from voltrl.export.standalone import Standalone
+
+SPEC = Spec(Box((1,)), Box.unit(1))
+SMALL = {"width": 8, "heads": 1, "layers": 1, "dropout": 0}
+
+
+class Counting(ChunkPolicy):
+    """From the observation x, it chooses x, x + 1, …"""
+
+    def choose(self, step, state, *, explore):
+        self.asked += len(step)
+        return step["observation"][:, None] + torch.arange(self.chunk)[:, None]
+
+
+def test_each_copy_plays_its_own_chunk_out_before_it_chooses_again():
+    policy, actions = Counting(SPEC, 3), []
+    policy.asked, state = 0, policy.initial_state(2)
+    for time in range(5):
+        if time == 1:  # the second copy starts a new episode
+            state[1:] = policy.initial_state(1)
+        output, state = policy.act_batch(
+            torch.full((2, 1), 10.0 * time), torch.zeros(2, dtype=bool), state, explore=False
+        )
+        actions.append(output["action"][:, 0].tolist())
+    assert np.transpose(actions).tolist() == [[0, 1, 2, 30, 31], [0, 10, 11, 12, 40]]
+    assert policy.asked == 5
+
+
+@pytest.mark.parametrize("action", [Box.unit(2), Discrete(5)])
+@pytest.mark.parametrize(("kind", "settings"), [(BC, {"width": 8}), (QTransformerBC, {**SMALL, "history": 2})])
+def test_an_exported_policy_plays_the_same_chunks(kind, settings, action, monkeypatch):
+    torch.manual_seed(0)
+    policy, observations = kind(Spec(Box((1,)), action), chunk=3, **settings).policy(), torch.randn(7, 4, 1)
+    for weight in policy.parameters():
+        torch.nn.init.normal_(weight)
+    expected = [policy.act(each.numpy()) for each in observations]
+    monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)
+    _, _, *state = (standalone := Standalone(policy, None)).example(4).values()
+    for time, observation in enumerate(observations):
+        found, *state = standalone(observation, torch.full((4,), time == 0), *state)
+        np.testing.assert_allclose(found.detach(), expected[time], atol=1e-5)
+
+
+def test_a_chunk_cannot_know_later_action_masks():
+    with pytest.raises(UserError, match=r"Set model\.chunk=1"):
+        BC(Spec(Box((1,)), Discrete(3)).with_mask(), chunk=2)
+
+
+def test_qc_takes_the_best_of_its_draws():
+    """A flow that stands still draws from N(0, 1). The lowest of 3 such draws, clipped to ±1, has the mean −0.618."""
+    torch.manual_seed(0)
+    model = FQL(SPEC, width=8, chunk=2, candidates=3)
+    model.flow.forward = lambda state, action, time: 0 * action
+    model.critic.forward = lambda state, action: -action[..., :1].expand(2, -1, -1, -1)
+    policy = model.policy()
+    means = [policy.act(np.zeros((4000, 1))).mean() for _ in range(2)]
+    assert means == pytest.approx([-0.618, 0], abs=0.03)
+
+
+def window(length, present, terminated=False):
+    """Step t sees t, takes the action in bin t of 8, and earns 0.1. Only the first `present` steps exist."""
+    time = torch.arange(length)[None]
+    held = time.clamp(max=present - 1)
+    return step_record(
+        observation=held[..., None].float(),
+        next_observation=held[..., None] + 1.0,
+        action=(held[..., None] + 0.5) / 4 - 1,
+        step_count=held,
+        reward=torch.full((1, length), 0.1),
+        terminated=(time >= present - 1) & terminated,
+        truncated=torch.zeros(1, length, dtype=torch.bool),
+        mask=time < present,
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "present", "terminated", "targets"),
+    [
+        ({}, 2, False, [0.01, 0.1 + 0.05 + 0.25 * 0.2]),
+        ({}, 1, True, [0.01, 0.1]),
+        ({"n_step": 2}, 4, False, [0.01, 0.1 + 0.05 + 0.025 + 0.0125 + 0.0625 * 0.4]),
+        ({"skip_dimensions": True}, 4, False, [0.1 + 0.05 + 0.25 * 0.23] * 2),
+    ],
+)
+def test_q_transformer_s_worked_targets(settings, present, terminated, targets):
+    """Q̄ is a tenth of the state, plus a hundredth of 1 + the bin before."""
+
+    def target_network(states, step, prefix):
+        before = torch.cat([prefix.new_zeros(1, 1), prefix + 1], 1)
+        return (states[:, -1] / 10 + before / 100)[..., None].logit(1e-7)
+
+    model = QTransformer(SPEC, **SMALL, bins=8, chunk=2, discount=0.5, monte_carlo_floor=False, **settings)
+    model.target_network.network.forward, batch = target_network, window(model.lookahead + 1, present, terminated)
+    found = model.targets(batch, model.history_at(batch), model.logged_bins(batch))
+    assert found[0].tolist() == pytest.approx(targets, abs=1e-6)
+
+
+@pytest.mark.parametrize("terminated", [False, True])
+def test_what_fills_a_chunk_is_learned_only_after_a_termination(terminated):
+    def losses(filler):
+        torch.manual_seed(0)
+        steps = window(2, 1, terminated)
+        steps["action"][0, 1] = filler
+        batch = steps[:, 0].set("chunk", TensorDict(action=steps["action"], batch_size=[1]))
+        batch["chunk", "mask"] = torch.tensor([[True, terminated]])
+        found = [QTransformerBC(SPEC, **SMALL, chunk=2).loss(steps), BC(SPEC, width=8, chunk=2).cloning_loss(batch)]
+        found += [QTransformer(SPEC, **SMALL, chunk=2, monte_carlo_floor=False).loss(steps)]
+        return torch.stack([*found, FQL(SPEC, width=8, chunk=2).critic_loss(batch["observation"], batch)])
+
+    assert (losses(-0.9) != losses(0.5)).tolist() == [terminated] * 4
