@@ -9,6 +9,7 @@ from hypothesis import settings
 
 from voltrl.cli.config.build import quieten_libraries
 from voltrl.cli.run import fit, launch, outputs
+from voltrl.cli.run.allocator import lasting_imports
 from voltrl.system import trust
 
 import shortcuts
@@ -20,6 +21,23 @@ FOLDERS = (
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.set_threshold(100_000)  # each tiny run would set off hundreds of collections
+    with lasting_imports():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """What outlives a test is mostly imports and caches, which no later collection needs to go through."""
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
 
 
 def pytest_collection_modifyitems(items):
@@ -52,11 +70,9 @@ def sealed_environment(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def quick_runs():
-    gc.freeze()  # or each full collection goes through all that the imports have made
     with pytest.MonkeyPatch.context() as patch:
         shortcuts.take(patch)
         yield
-    gc.unfreeze()
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Whole runs, compiled. `tests/graphs/` has the Python that a step may contain, and the compiler itself.
 
-CI records each family and runs its tapes as they are. It has Inductor compile PPO, and the others count as slow.
+CI records each family and runs its tapes as they are. The runs that Inductor compiles count as slow.
 """
 
 import re
@@ -41,13 +41,14 @@ from toy_envs import Point
 TOY = "env.id=toy_envs:Point-v0"
 SHORT = ("trainer.max_steps=12", "data.eval_every=6", "callbacks.evaluation.episodes=3")
 PHASES = ("trainer.max_steps=40", "data.eval_every=20")
-DREAMS = ("data.length=3", "model.horizon=2")
+ONE_EPOCH = "data.eval_every=12"  # each epoch records the graphs again, which takes seconds for the largest
+DREAMS = ("data.length=3", "model.horizon=2", ONE_EPOCH)
 # Each has the number of graphs that its update needs, and settings with which it crosses its branches and schedules.
 FAMILIES = {
     "sac": (2, TOY, "model.target_every=3"),
     "gac": (4, "model.reward_stop=9", "callbacks.imitation=null", "env.max_episode_steps=20"),
     "qtransformer_finetune": (1, "data.dataset=pendulum-random-local", "env.max_episode_steps=20"),
-    "tdmpc2": (1, TOY, "model.num_q=3", "model.iterations=1", "model.horizon=2", "model.lr_decay=true"),
+    "tdmpc2": (1, TOY, "model.iterations=1", "model.horizon=2", "model.lr_decay=true", ONE_EPOCH),
     "dreamer": (1, TOY, *DREAMS, "model.lr_warmup=5", "model.lr_decay=true"),
     "dreamer_v1": (1, TOY, *DREAMS),
     "ddcpg": (2, "env.id=CartPole-v1", *PHASES),
@@ -66,9 +67,7 @@ OTHERS = {
     "dcpg": (2, "env.max_episode_steps=20", *PHASES),
 }
 CASES = [
-    pytest.param(
-        name, backend, marks=[pytest.mark.slow] * (name in OTHERS or (backend == "true" and name != "ppo_hopper"))
-    )
+    pytest.param(name, backend, marks=[pytest.mark.slow] * (name in OTHERS or backend == "true"))
     for name in FAMILIES | OTHERS
     for backend in ("eager", "true")
 ]
@@ -138,7 +137,7 @@ def test_a_run_moves_between_compiled_and_eager(capsys):
 
 def test_a_diverging_loss_is_named_before_it_is_saved():
     with pytest.raises(UserError, match=r"The \w+ loss is (nan|-?inf) at update [12]\."):
-        train("run", *POINT, "compile=eager", "model.lr=1e30", "callbacks.checkpoints.every_seconds=null")
+        train("run", *POINT, "compile=eager", "model.lr=1e30")
     assert not list(Path("run").rglob("*.ckpt"))
 
 

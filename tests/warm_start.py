@@ -1,10 +1,12 @@
 """The fork server imports this, so that ranks, workers and jobs begin with their imports and digests made."""
 
+import gc
 import importlib
 import pkgutil
 
 from voltrl.cli.run.allocator import lasting_imports
 
+gc.set_threshold(100_000)
 with lasting_imports():
     import pytest
 

@@ -13,5 +13,3 @@ data:
 callbacks:
   evaluation:
     episodes: 2
-  checkpoints:
-    every_seconds: 1
