@@ -22,7 +22,7 @@ from omegaconf.base import Metadata
 
 from voltrl import identity
 from voltrl.cli.config import build, compose
-from voltrl.cli.run import fit, provenance, source_copy
+from voltrl.cli.run import fit, job_server, provenance, source_copy
 from voltrl.system import imports, source
 
 UNCHANGING = ("voltrl.", "support.", "toy_envs")
@@ -36,6 +36,7 @@ def take(patch):
     """The `figures` fixture brings the learning curve back."""
     patch.setattr(os, "fsync", lambda _: None)
     patch.setattr(fit, "draw_curve", lambda *_: None)
+    patch.setattr(job_server, "CAN_FORK", False)  # the jobs of a sweep then start from `warm_start` too
     patch.setattr(provenance, "_git", functools.cache(provenance._git))
     patch.setattr(source, "files_on_the_way", files_on_the_way)
     patch.setattr(compose, "files_on_the_way", files_on_the_way)
