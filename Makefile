@@ -61,12 +61,12 @@ $(BIN)/pip:
 	touch $@
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) --editable ".[dmc-needs,atari,procgen,robotics,arrow,tensorboard,onnx,text,docs,dev]"
-	@# dm_control asks for labmaze, which our tasks do not use, and which Python 3.13 and later cannot install.
+	$(INSTALL) --editable ".[dmc-needs,atari,procgen,robotics,arrow,zarr,tensorboard,onnx,text,docs,dev]"
+	@# dm_control asks for labmaze, which our tasks do not use, and which Python 3.13 and later cannot install. OGBench asks for dm_control.
 	@# Meta-World pins a MuJoCo that dm_control has left behind, and runs on the current one too.
 	@# timm needs torchvision, which breaks other imports unless it was built for this very torch. The timm extra adds it.
 	@# The tests check the report against rliable's metrics, which need none of its plotting packages.
-	$(INSTALL) --no-deps dm_control metaworld timm rliable
+	$(INSTALL) --no-deps dm_control ogbench metaworld timm rliable
 	@# Unlike pip, this compiles on every core. Some packages ship files that are not meant to compile.
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib src 2>/dev/null || true
 	touch $@ .venv/core .venv/with-docs
