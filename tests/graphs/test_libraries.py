@@ -24,11 +24,13 @@ class Work(torch.nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.linear, self.table = torch.nn.Linear(128, 128), torch.nn.Embedding(3, 128)
+        self.thin = torch.nn.Sequential(torch.nn.Linear(128, 3), torch.nn.Tanh(), torch.nn.Linear(3, 128))
         self.register_buffer("total", torch.ones(3, 128))
 
     def forward(self, rows):
         output = self.linear(self.table(rows)) * torch.empty(len(rows), 128).exponential_()
-        gradients = torch.autograd.grad(output.square().mean(), [self.table.weight, self.linear.weight])
+        weights = [self.table.weight, self.linear.weight, *self.thin.parameters()]
+        gradients = torch.autograd.grad((output + self.thin(output)).square().mean(), weights)
         self.total.add_(gradients[0] / self.total.norm())
         if dist.is_initialized():
             dist.all_reduce(gradients[1])

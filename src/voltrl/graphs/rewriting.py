@@ -1,7 +1,7 @@
 """These changes make Inductor's code for a CPU repeatable and fast. They see a graph once no operation is in place."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -12,12 +12,19 @@ from voltrl.graphs import collectives, private
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
+# tanh(x) ≈ x·P(x²) / Q(x²), fitted for the least relative error on [−9, 9]. Beyond that, tanh is ±1 in float32.
+_TANH_ABOVE = (1.34198e-08, 2.06612458e-05, 0.00349899502, 0.133839794, 1.0)
+_TANH_BELOW = (7.80472013e-07, 0.000329103667, 0.0258902023, 0.467173009, 1.0)
+_THIN_SIDE = 4
+
 
 def rewrite(graph: Graph, *, with_onednn: bool) -> None:
     communicate_through_python(graph)
     draw_exponentials_from_uniforms(graph)
     accumulate_in_order(graph)
     compute_scalars_once(graph)
+    approximate_tanh(graph)
+    spell_out_thin_products(graph)
     if with_onednn:
         multiply_with_onednn(graph)
 
@@ -43,8 +50,7 @@ def draw_exponentials_from_uniforms(graph: Graph) -> None:
             draw = _insert(node, aten.rand.default, list(value.shape), dtype=torch.float64, device=value.device)
             for step in (aten.neg.default, aten.log1p.default, aten.neg.default):
                 draw = _insert(node, step, draw)
-            node.replace_all_uses_with(_insert(node, prims.convert_element_type.default, draw, value.dtype))
-            graph.erase_node(node)
+            _replace(node, _insert(node, prims.convert_element_type.default, draw, value.dtype))
 
 
 def accumulate_in_order(graph: Graph) -> None:
@@ -67,8 +73,7 @@ def accumulate_in_order(graph: Graph) -> None:
         values = add(aten.expand.default, values, list(_shape(places)))
         base, places, values = (add(aten.reshape.default, each, [-1]) for each in (base, places, values))
         total = add(aten.scatter_add.default, base, 0, places, values)
-        node.replace_all_uses_with(add(aten.reshape.default, total, list(value.shape)))
-        graph.erase_node(node)
+        _replace(node, add(aten.reshape.default, total, list(value.shape)))
 
 
 def compute_scalars_once(graph: Graph) -> None:
@@ -84,6 +89,47 @@ def compute_scalars_once(graph: Graph) -> None:
                     node.replace_input_with(
                         scalar, _insert(node, aten.as_strided.default, scalar, shape, [1] * len(shape))
                     )
+
+
+def approximate_tanh(graph: Graph) -> None:
+    """torch's tanh takes longer than a small layer's product. This one is within 4e-7 of it, also near 0."""
+    for node in _calls(graph, aten.tanh.default):
+        if node.meta["val"].dtype != torch.float32 or _size(node) < 4096:
+            continue
+        add = partial(_insert, node)
+        x = add(aten.clamp_max.default, add(aten.clamp_min.default, node.args[0], -9.0), 9.0)
+        square = add(aten.mul.Tensor, x, x)
+        above, below = (_polynomial(node, square, each) for each in (_TANH_ABOVE, _TANH_BELOW))
+        ratio = add(aten.div.Tensor, add(aten.mul.Tensor, x, above), below)
+        _replace(node, add(aten.clamp_max.default, add(aten.clamp_min.default, ratio, -1.0), 1.0))
+
+
+def _polynomial(before: Node, x: Node, coefficients: tuple[float, ...]) -> Node:
+    total, *others = (_insert(before, aten.full.default, [], each, dtype=torch.float32) for each in coefficients)
+    for coefficient in others:
+        total = _insert(before, prims.fma.default, x, total, coefficient)
+    return total
+
+
+def spell_out_thin_products(graph: Graph) -> None:
+    """A product with a very short side, as in a value's last layer, becomes sums that fuse with their neighbours."""
+    for node in _calls(graph, aten.mm.default, aten.addmm.default):
+        arguments: Any = node.args
+        (*biases, left, right), add = arguments, partial(_insert, node)
+        sides = (*_shape(left), _shape(right)[1])
+        if node.kwargs or node.meta["val"].dtype != torch.float32 or not 0 < min(sides) <= _THIN_SIDE:
+            continue
+        if sides[1] <= _THIN_SIDE:  # a stored copy lets the loop read each of its rows in order
+            right = add(aten.clone.default, right, memory_format=torch.contiguous_format)
+            right = add(aten.as_strided.default, right, list(sides[1:]), [sides[2], 1])
+        terms = add(aten.mul.Tensor, add(aten.unsqueeze.default, left, 2), right)
+        axis = 1 if sides[1] <= _THIN_SIDE else sides.index(min(sides))
+        parts = [add(aten.slice.Tensor, terms, axis, n, n + 1) for n in range(sides[axis])]
+        if axis == 1:
+            product = add(aten.squeeze.dim, reduce(partial(add, aten.add.Tensor), parts), 1)
+        else:
+            product = add(aten.cat.default, [add(aten.sum.dim_IntList, each, [1]) for each in parts], axis // 2)
+        _replace(node, add(aten.add.Tensor, product, *biases) if biases else product)
 
 
 def multiply_with_onednn(graph: Graph) -> None:
@@ -108,10 +154,10 @@ def multiply_with_onednn(graph: Graph) -> None:
 
 
 def _suits_onednn(left: torch.Tensor, right: torch.Tensor) -> bool:
-    """oneDNN costs more for each call, and needs a copy of a transposed operand, as in a weight's gradient."""
+    """oneDNN costs more for each call, and may need copies of its operands."""
     (rows, inner), columns, batch = left.shape[-2:], right.shape[-1], left.shape[:-2].numel()
-    sides = min(rows, inner, columns) >= (48 if left.stride(-1) == 1 else 192)
-    return left.dtype == torch.float32 and batch <= 8 and sides and rows * inner * columns >= 2**23
+    is_large = min(rows, inner, columns) >= 48 and rows * inner * columns >= 2**21
+    return left.dtype == torch.float32 and batch <= 8 and is_large
 
 
 def _linear(before: Node, left: Node, right: Node, bias: Node | None = None, activation: str = "none") -> Node:
@@ -129,6 +175,11 @@ def _insert(before: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
     with before.meta["val"].fake_mode:
         node.meta["val"] = target(*map_arg(args, lambda each: each.meta["val"]), **kwargs)
     return node
+
+
+def _replace(node: Node, replacement: Node) -> None:
+    node.replace_all_uses_with(replacement)
+    node.graph.erase_node(node)
 
 
 def _shape(node: Node) -> tuple[int, ...]:
