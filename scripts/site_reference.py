@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from voltrl.cli.config.compose import CONFIGS, run_with_config
-from voltrl.cli.config.meanings import Setting, settings_of
+from voltrl.cli.config.help import Setting, settings_of
 from voltrl.cli.main import COMMANDS
 
 

@@ -22,7 +22,7 @@ from omegaconf.base import Metadata
 
 from voltrl import identity
 from voltrl.cli.config import build, compose
-from voltrl.cli.run import fit, job_server, provenance, source_copy
+from voltrl.cli.run import fit, job_server, provenance
 from voltrl.system import imports, source
 
 UNCHANGING = ("voltrl.", "support.", "toy_envs")
@@ -41,7 +41,7 @@ def take(patch):
     patch.setattr(source, "files_on_the_way", files_on_the_way)
     patch.setattr(compose, "files_on_the_way", files_on_the_way)
     patch.setattr(identity, "source_of", source_of)
-    patch.setattr(source_copy, "source_of", source_of)
+    patch.setattr(provenance, "source_of", source_of)
     patch.setattr(imports, "is_library", functools.cache(imports.is_library))
     patch.setattr(metadata, "version", functools.cache(metadata.version))
     patch.setattr(build, "instantiate", find_target_once)

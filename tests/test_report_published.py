@@ -90,7 +90,7 @@ def test_dreamer_s_own_files_are_read():
         ("task,step,return\nAnt-v3,1,2\n", "nothing for Ant-v4, Ant-v5"),
         ("task,step,return\nAnt,1,2\n", "could be Ant-v4 or Ant-v5"),
         ("task,step,return,Return\nAnt-v4,1,2,3\n", "a column twice"),
-        ("x,y\n1,2\n", "needs a line of column names"),
+        ("x,y\n1,2\n", "no line of column names"),
     ],
 )
 def test_unclear_curves_are_refused(text, message):

@@ -6,11 +6,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from matplotlib import font_manager
 
 from voltrl.cli.main import run
 from voltrl.errors import UserError
-from voltrl.report import write_report, writing
+from voltrl.report import figures, write_report, writing
 from voltrl.report.figures import looks_for
 
 from support import HOSTILE, report_table, write_run
@@ -176,9 +175,9 @@ def test_labels_order_and_size_reach_the_tables_and_the_figures():
     labels = "labels={td3bc: TD3+BC (ours, é), 'sac lr=0.1':'Fast: 1', sac:SAC}"
     assert report(labels, "order=[td3bc,Fast: 1]")[0] == "| Task | TD3+BC (ours, é) | Fast: 1 | SAC lr=0.00123 |"
     assert report("labels.sac=1.10")[0].startswith("| Task | 1.10 lr=0.00123 |")
-    figures = write_report("runs", "out", labels={"td3bc": "Ours"}, order=["Ours"], figsize=(3.25, 2.5)).figures
-    assert {tuple(figure.get_size_inches()) for figure in figures.values()} == {(3.25, 2.5)}
-    assert figures["curves_steps"].legends[0].get_texts()[0].get_text() == " Ours"
+    drawn = write_report("runs", "out", labels={"td3bc": "Ours"}, order=["Ours"], figsize=(3.25, 2.5)).figures
+    assert {tuple(figure.get_size_inches()) for figure in drawn.values()} == {(3.25, 2.5)}
+    assert drawn["curves_steps"].legends[0].get_texts()[0].get_text() == " Ours"
 
 
 @pytest.mark.parametrize(
@@ -198,10 +197,9 @@ def test_wrong_names_and_sizes_are_refused(paper, setting, message):
 
 def test_another_script_is_drawn_or_its_font_is_named(monkeypatch):
     write_run("a", [1])
-    fonts, other = [], font_manager.findfont("STIXGeneral")  # this comes with matplotlib, and has the hiragana の
-    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: fonts)
-    assert "Install Noto Sans CJK" in write_report("runs", "out", labels={"sac": "Жの"}).notes[-1]
-    fonts.append(other)
+    monkeypatch.setattr(figures, "_WIDE_FONTS", ())
+    assert "No font has の," in write_report("runs", "out", labels={"sac": "Жの"}).notes[-1]
+    monkeypatch.setattr(figures, "_WIDE_FONTS", ("STIXGeneral",))  # this comes with matplotlib, and has that hiragana
     assert "font" not in json.dumps(write_report("runs", "out", labels={"sac": "Жの"}).notes)
     assert b"STIXGeneral" in Path("out/figures/curves_steps.pdf").read_bytes()
 

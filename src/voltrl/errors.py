@@ -3,7 +3,7 @@
 import difflib
 import errno
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -36,6 +36,12 @@ class OutOfTime(SystemExit):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
+
+
+def listing(items: Sequence[str], most: int = 8) -> str:
+    """The items on indented lines of their own, to follow a colon."""
+    shown = items if len(items) <= most else [*items[:most], f"and {len(items) - most} more"]
+    return "".join(f"\n  {item}" for item in shown)
 
 
 def did_you_mean(name: str, choices: Iterable[str], cutoff: float = 0.6) -> str:

@@ -20,6 +20,38 @@ FILE = "identity.json"
 FORMAT_VERSION = 1
 UNRECORDED = "unrecorded"
 
+BUDGET = ("env_steps", "trainer.max_steps", "data.env_steps")
+BOOKKEEPING = (
+    *("run_dir", "run_id", "ckpt_path", "inherit", "inherited", "stored", "objective"),
+    *("trust", "accept_changes"),
+)
+
+_FOLLOW_THE_COMMAND = ("trainer.", "logger", "video", "callbacks", "data.storage", "env.workers", "baseline_seconds")
+_CHANGE_THE_RUN = ("trainer.gradient_clip_", "trainer.accumulate_grad_batches", "trainer.overfit_batches")
+_CHANGE_IF_TYPED = (
+    *BUDGET,
+    *("callbacks.checkpoints.monitor", "callbacks.checkpoints.mode", "callbacks.checkpoints.keep"),
+    *("env.autoreset_mode", "env.final_obs", "data.strict"),
+    *("trainer.precision", "matmul_precision", "compile", "trainer.log_every_n_steps", "data.eval_"),
+    *("callbacks.evaluation.episodes", "callbacks.evaluation.num_envs", "callbacks.evaluation.max_length"),
+)
+
+
+def decides_the_result(key: str) -> bool:
+    """Whether runs that differ in this dotted key are different runs. Callbacks that act are counted apart."""
+    return key in (*BUDGET, "trainer.precision", "matmul_precision", "inherit") or not is_incidental(key)
+
+
+def is_incidental(key: str) -> bool:
+    """Whether a run may continue with another value of this setting."""
+    may_change = key.partition(".")[0] in BOOKKEEPING or key.startswith((*_FOLLOW_THE_COMMAND, *_CHANGE_IF_TYPED))
+    return may_change and not key.startswith(_CHANGE_THE_RUN)
+
+
+def follows_the_command(key: str) -> bool:
+    """Whether this setting only says where the run trains and how it is watched. Its stored value is never used."""
+    return is_incidental(key) and not key.startswith(_CHANGE_IF_TYPED)
+
 
 @dataclass(frozen=True)
 class Identity:

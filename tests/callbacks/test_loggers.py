@@ -71,14 +71,10 @@ def no_wandb_login(monkeypatch, tmp_path):
 
 
 @pytest.mark.usefixtures("no_wandb_login")
-@pytest.mark.parametrize("is_self_hosted", [False, True])
-def test_wandb_is_online_with_the_login_that_wandb_itself_wrote(monkeypatch, is_self_hosted):
+def test_wandb_is_online_with_the_login_that_wandb_itself_wrote(monkeypatch):
     monkeypatch.setattr(loggers, "WandbLogger", dict)  # so no run starts, and the key is never verified
-    if not is_self_hosted:
-        Path("settings").unlink()
     assert loggers.wandb_logger("run", "id")["offline"] is True
-    host = "http://127.0.0.1:9" if is_self_hosted else wandb.Settings().base_url
-    write_netrc_auth(host=host, api_key="a" * 40)  # what `wandb login` does once the server has accepted the key
+    write_netrc_auth(host="http://127.0.0.1:9", api_key="a" * 40)  # as `wandb login` does with a key that is accepted
     assert loggers.wandb_logger("run", "id")["offline"] is False
 
 

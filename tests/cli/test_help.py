@@ -8,7 +8,7 @@ import pytest
 
 from scripts.site_reference import settings
 from voltrl.cli.config.compose import CONFIGS
-from voltrl.cli.config.meanings import described_arguments
+from voltrl.cli.config.help import described_arguments
 from voltrl.cli.main import COMMANDS, run
 
 from support import ROOT

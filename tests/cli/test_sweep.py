@@ -4,6 +4,7 @@ import re
 import shlex
 import signal
 import subprocess
+from multiprocessing import forkserver
 from pathlib import Path
 
 import psutil
@@ -17,6 +18,7 @@ from voltrl.errors import UserError
 from voltrl.system.temporary import environment
 from voltrl.system.threads import keeping_thread_count
 
+from jobs import is_running, wait_for
 from support import (
     POINT,
     assert_same_run,
@@ -127,7 +129,7 @@ def test_jobs_that_share_their_imports_run_as_they_would_alone_and_ctrl_c_stops_
     assert re.findall("(?m)^(imported|exited)$", sweeping.stdout) == ["imported", "exited"] * 3
     servers, threads, draws = map(set, zip(*map(str.split, Path("notes.txt").read_text().splitlines()), strict=True))
     assert (len(servers), threads, len(draws)) == (1, {str(min(2, psutil.cpu_count(logical=False)))}, 3)
-    assert not psutil.pid_exists(int(*servers))
+    wait_for(lambda: not is_running(int(*servers)))
     _, second, stopped = folders("runs")
     assert last_checkpoint(stopped)["global_step"] == 1
     with keeping_thread_count():
@@ -136,22 +138,15 @@ def test_jobs_that_share_their_imports_run_as_they_would_alone_and_ctrl_c_stops_
 
 
 @needs_fork
-def test_a_job_gets_a_new_server_if_its_variables_differ_or_the_old_one_has_died():
-    def server_of_a_job():
-        job_server.launch_job("sweep", exec, ("import os; open('pid', 'w').write(str(os.getppid()))",), 1, 1)
-        return Path("pid").read_text()
-
-    try:
-        first = server_of_a_job()
-        assert server_of_a_job() == first
-        with environment(A_VARIABLE="1"):
-            second = server_of_a_job()
-            assert second != first
-            with pytest.raises(UserError, match="starts the jobs was killed by SIGKILL"):
-                job_server.launch_job("sweep", exec, (f"import os, time; os.kill({second}, 9); time.sleep(99)",), 1, 1)
-            assert server_of_a_job() != second
-    finally:
-        job_server.stop_server()
+def test_a_job_with_other_variables_than_the_first_imports_the_libraries_itself(monkeypatch):
+    monkeypatch.setattr(job_server, "CAN_FORK", True)
+    monkeypatch.setattr(job_server, "_imported_under", [])
+    monkeypatch.setattr(job_server, "launch", lambda *_, start_method=None: start_method)
+    monkeypatch.setattr(forkserver, "ensure_running", lambda: None)
+    monkeypatch.setattr(forkserver, "set_forkserver_preload", lambda _: None)
+    assert [job_server.launch_job(print, (), 1, 1) for _ in range(2)] == ["forkserver"] * 2
+    with environment(OMP_NUM_THREADS="3"):
+        assert job_server.launch_job(print, (), 1, 1) is None
 
 
 def test_a_sweep_does_not_take_a_single_run_for_one_of_its_jobs():

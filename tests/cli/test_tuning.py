@@ -4,11 +4,11 @@ from statistics import fmean
 
 import optuna
 import pytest
+from filelock import FileLock
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 from voltrl.cli.main import run
 from voltrl.cli.run.sweep import run_sweep
-from voltrl.cli.tuning.study import Study
 from voltrl.errors import DivergedError, Interrupted, UserError
 
 from support import POINT, result, tiny
@@ -149,9 +149,7 @@ def test_mistakes_are_refused_before_any_trial(settings, message):
 
 
 def test_a_study_has_one_process():
-    def open_again(config, number):
-        with Study.opened(next(Path("study").glob("*/study.log"))):
-            pass
-
-    with pytest.raises(UserError, match=r"Every trial .* Another process is running the study"):
-        tune(1, RATES, trainer=Trainer(open_again))
+    tune(1, RATES)
+    lock = FileLock(next(Path("study").glob("study-*")) / ".study.log.lock")
+    with lock, pytest.raises(UserError, match="Another process is running the study"):
+        tune(2, RATES)

@@ -102,25 +102,20 @@ def wandb_logger(
     if offline is None and not _wandb_can_start():
         offline = True
         runs = f"{shlex.quote(save_dir)}/wandb/offline-run-*"
-        say(f"wandb has no login, so it logs offline. Upload later with: wandb sync {runs}")
+        say(f"wandb has no login or is switched off, so it logs offline. Upload later with: wandb sync {runs}")
     return WandbLogger(save_dir=save_dir, id=id, project=project, offline=bool(offline), resume="allow", **options)
 
 
 def _wandb_can_start() -> bool:
-    """Whether wandb has a login for its server, or has been told what to do. `wandb.login` would contact the server."""
+    """Whether wandb has a login for its server, or has been told what to do."""
     import wandb
-    from wandb.sdk import wandb_setup
-    from wandb.sdk.lib.wbauth import authenticate_session
 
     if "WANDB_MODE" in os.environ or wandb.run is not None:
         return True
     wandb.teardown()  # it reads its settings once, and an earlier run of this process may have been offline
-    settings = wandb_setup.singleton().settings
-    login = authenticate_session(host=settings.base_url, source="voltrl", prompt=False, update_session=False)
-    if login is None and settings.mode == "online":
-        wandb.teardown()  # or it would miss the variable by which Lightning makes it go offline
-        return False
-    return True
+    can_start = wandb.login(prompt=False, verify=False)
+    wandb.teardown()  # or it would miss the variable by which Lightning makes it go offline
+    return can_start
 
 
 @contextmanager

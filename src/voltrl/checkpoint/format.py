@@ -110,5 +110,5 @@ def as_checkpoint(checkpoint: Any, path: PathLike) -> Checkpoint:
         values = checkpoint[part] if isinstance(checkpoint[part], dict) else {}
         wrong = [name for name, kind in _TYPES[part].items() if not isinstance(values.get(name), kind)]
         require(not wrong, f"{path} is damaged: its {part} entry has no usable {', '.join(wrong)}.")
-    upgrade(checkpoint)
+    upgrade(checkpoint, user_path(path).resolve().parent.parent)
     return checkpoint

@@ -33,8 +33,8 @@ _IGNORED_BY_A_SET = (
 _HAS_NO_OTHER_ARRAYS = re.compile(r"[\w-]+-local|mt[38]0|[\w/-]+-v\d+")
 
 
-def upgrade(checkpoint: Node) -> None:
-    """Upgrade a checkpoint, or a policy file."""
+def upgrade(checkpoint: Node, folder: Path | None = None) -> None:
+    """Upgrade a checkpoint, or a policy file. `folder` is that of its run, if it is still there."""
     header = checkpoint.get("voltrl", {})
     if header.get("format") != 1:
         return
@@ -54,17 +54,18 @@ def upgrade(checkpoint: Node) -> None:
                 _add_mask_head(weights, checkpoint.get("optimizer_states", []), options)
     if (run := checkpoint.get("run")) is not None:
         run["identity"] = None
+        run.setdefault("owes_evaluation", False)
         run["layout"].setdefault("matmul_precision", "highest")
         if not math.isfinite((run["best"] or {}).get("score", 0)):
             run["best"] = None
         upgrade_env(run["env"])
         if "experiment" in (run["config"] or {}):  # a script's config may hold anything
-            upgrade_config(run["config"])
+            upgrade_config(run["config"], folder)
         _rename_trace(_part(_part(run, "script"), "model"))
 
 
 def upgrade_config(config: Node, folder: Path | None = None) -> None:
-    """Upgrade a run's settings. If they come from its `config.yaml`, the `folder` also has the command."""
+    """Upgrade a run's settings. Its `folder` also has the command."""
     if "stored" in config:
         return
     model, data, callbacks = (_part(config, key) for key in ("model", "data", "callbacks"))
@@ -130,6 +131,23 @@ def settings_of_study(folder: Path, settings: Node) -> Node:
         if folder.name == f"study-{hashlib.sha256(content.encode()).hexdigest()[:6]}":
             return had | {"search": settings["search"]}
     return {}
+
+
+def commit_of(folder: Path) -> str | None:
+    """A run without an identity has only its commit, and the name of a diff if it had changes."""
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        checkouts = json.loads((folder / "provenance.json").read_bytes())["starts"][-1]["git"].values()
+        names = [
+            each["commit"][:8] + (f"+{Path(each['changes']).stem}" if each["changes"] else "")
+            for each in filter(None, checkouts)
+        ]
+        return " ".join(dict.fromkeys(names)) or None
+    return None
+
+
+def files_of_report(manifest: Node) -> dict[str, str | None]:
+    """Return the digest of each file that a report wrote. Format 1 lists only their names."""
+    return dict.fromkeys(manifest["files"]) if manifest["format"] == 1 else dict(manifest["files"])
 
 
 def with_episode_seeds(collector: Node, seed_of: Callable[[int, int], int]) -> Node:

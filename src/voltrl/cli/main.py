@@ -4,7 +4,7 @@ import importlib
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -47,20 +47,26 @@ def run(arguments: Sequence[str]) -> None:
         f"There is no command {command}.{did_you_mean(command, COMMANDS)} The commands are {', '.join(COMMANDS)}.",
     )
     if {"-h", "--help"} & set(rest):
-        from voltrl.cli.config.meanings import show_settings
+        from voltrl.cli.config.help import show_settings
 
         others = [word for word in rest if word not in ("-h", "--help", "-m", "--multirun")]
-        run_with_config(command, others, lambda config, _: show_settings(command, COMMANDS[command], config))
+        with _importing():  # the settings' classes need torch
+            run_with_config(command, others, lambda config, _: show_settings(command, COMMANDS[command], config))
     elif command == "train" and is_sweep(rest):
         from voltrl.cli.commands import train
         from voltrl.cli.run.sweep import run_sweep
 
-        run_sweep(rest, partial(train.run, apart=True))
+        run_sweep(rest, train.run)
     else:
         run_with_config(command, rest, partial(_run_command, command))
 
 
 def _run_command(command: str, *arguments: Any) -> None:
-    with nullcontext() if "torch" in sys.modules or command == "train" else lasting_imports():
+    with nullcontext() if command == "train" else _importing():  # its ranks import the libraries
         module = importlib.import_module(f"voltrl.cli.commands.{command}")
     module.run(*arguments)
+
+
+def _importing() -> AbstractContextManager[None]:
+    """A script that has imported torch itself keeps its garbage collector as it is."""
+    return nullcontext() if "torch" in sys.modules else lasting_imports()

@@ -2,14 +2,12 @@
 
 import math
 import textwrap
-import unicodedata
-from contextlib import suppress
 from typing import Any
 
+import matplotlib
 import numpy as np
 from matplotlib import font_manager
 from matplotlib.figure import Figure
-from matplotlib.ft2font import FT2Font
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
@@ -30,6 +28,7 @@ STYLE: Any = {
 }
 _AXES = {"steps": "environment steps", "updates": "updates", "minutes": "minutes"}
 _MOST_PAIRS = 30
+_WIDE_FONTS = ("Noto Sans", "Symbola", "Arial Unicode", "Microsoft YaHei")  # for the scripts that the usual font lacks
 _ANCHORS = {
     "random": ("random policy", (0, (1, 3))),
     "constant": ("best constant action", "-."),
@@ -187,34 +186,17 @@ def _wrapped(text: str, width: int = 44) -> str:
     return textwrap.fill(text, width, break_on_hyphens=False)
 
 
-_OWN = "DejaVu Sans"
-_NOTO = {"CJK": "CJK", "HIRAGANA": "CJK", "KATAKANA": "CJK", "HANGUL": "CJK"}
-
-
 def fonts_for(text: str) -> tuple[list[str], list[str]]:
     """Return the families that draw the text, and a note if some of its characters have none."""
-    families, missing = [_OWN], _lacking(font_manager.findfont(_OWN), set(filter(str.isprintable, text)))
-    # These are searched anew, because matplotlib's cache does not notice a font that was installed after it was made.
-    for path in sorted(font_manager.findSystemFonts() if missing else [], key=_preference):
-        with suppress(OSError, RuntimeError):  # a damaged font, or one of bitmaps
-            if missing and (left := _lacking(path, missing)) != missing:
-                font_manager.fontManager.addfont(path)
-                families.append(FT2Font(path).family_name)
-                missing = left
-    if not missing:
-        return families, []
-    scripts = {unicodedata.name(each, "").split(" ")[0].split("-")[0] for each in missing if each.isalpha()}
-    fonts = sorted({f"Noto Sans {_NOTO.get(script, script.title())}".strip() for script in scripts}) or ["Symbola"]
-    return families, [
-        f"No installed font has {' '.join(sorted(missing)[:12])}, so the figures show boxes there. Install "
-        f"{' and '.join(fonts)} (on Debian, fonts-noto or fonts-symbola), or choose other labels=."
-    ]
-
-
-def _lacking(path: str, characters: set[str]) -> set[str]:
-    font = FT2Font(path)
-    return {character for character in characters if not font.get_char_index(ord(character))}
-
-
-def _preference(path: str) -> tuple[bool, bool, str]:
-    return "Regular" not in path, "Sans" not in path, path
+    others = [name for name in font_manager.get_font_names() if name.startswith(_WIDE_FONTS)]
+    families, missing = list[str](), set(filter(str.isprintable, text))
+    for family in [*matplotlib.rcParams["font.family"], *sorted(others)]:
+        font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=[family])))
+        drawn = {character for character in missing if font.get_char_index(ord(character))}
+        if drawn or not families:
+            families, missing = [*families, family], missing - drawn
+    note = (
+        f"No font has {' '.join(sorted(missing)[:12])}, so the figures show boxes there. Install the Noto Sans fonts "
+        f"(on Debian, fonts-noto) and delete {matplotlib.get_cachedir()}, or choose other labels=."
+    )
+    return families, [note] if missing else []

@@ -11,30 +11,13 @@ from statistics import fmean
 from typing import Any
 
 from voltrl.errors import did_you_mean, did_you_mean_setting, require
-from voltrl.identity import UNRECORDED, Identity
+from voltrl.identity import UNRECORDED, Identity, decides_the_result
 from voltrl.report.runs import Run
 
 _TASK = ("env.kwargs.*", "env.max_episode_steps", "env.num_levels", "env.start_level", "env.difficulty", "env.tasks")
 _NEVER = (
     *("experiment", "seed", "run_dir", "run_id", "ckpt_path", "inherit*", "env.id", "data.env_steps", "logger.*"),
     *("baseline_seconds", "objective"),
-)
-_INCIDENTAL = (
-    "trainer.*",
-    "callbacks.*",
-    "video",
-    "compile",
-    "data.eval_*",
-    "data.storage",
-    "init_from",
-    "env.workers",
-)
-_ESSENTIAL = (
-    "trainer.max_steps",
-    "trainer.precision",
-    "trainer.gradient_clip_*",
-    "trainer.accumulate_*",
-    "trainer.overfit_*",
 )
 
 
@@ -81,7 +64,7 @@ def group_runs(runs: list[Run], ignore: Sequence[str] = ()) -> tuple[list[Group]
     keys = [key for key in keys if not _among([key], [*ignore, *_NEVER])]
     names = {name for run in runs if run.identity for name in run.identity.callbacks}
     acting = [f"callbacks.{name}{below}" for name in names for below in ("", ".*")]
-    incidental = [key for key in _among(keys, _INCIDENTAL) if not _among([key], [*_ESSENTIAL, *acting])]
+    incidental = [key for key in keys if key == "init_from" or not (decides_the_result(key) or _among([key], acting))]
     (task, titles), groups, notes = _tasks(runs, keys), [], []
     essential = [key for key in keys if key not in incidental and not _among([key], _TASK)]
     for experiment, ours in _split(runs, lambda run: _experiment(run, runs, essential)).items():

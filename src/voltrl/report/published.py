@@ -1,6 +1,9 @@
 """Other authors' curves and scores, matched to the tasks of a report."""
 
+import gzip
+import json
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -11,8 +14,8 @@ import numpy as np
 
 from voltrl.errors import UserError, require
 from voltrl.report.runs import Metric
-from voltrl.report.sheets import NUMBER, STEP, SUFFIXES, TASK, Sheet, read_sheet
 from voltrl.report.tables import Score
+from voltrl.system.metrics_file import Sheet, read_sheet
 
 Curves = dict[str, dict[str, list[tuple[np.ndarray, np.ndarray]]]]
 """By a task's title and then by method, each seed's steps and values."""
@@ -20,6 +23,12 @@ PublishedScores = dict[str, dict[str, Score]]
 """By method, and then by a task's title."""
 
 RAW = " (raw return)"
+
+_SUFFIXES = (".csv", ".tsv", ".json.gz")
+_STEP = ("step", "env_steps", "steps")
+_TASK = ("dataset", "task")
+_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?"
+_NO_FIGURE = ("", "-", "–", "—", "n/a", "na", "nan")
 
 
 def read_published(
@@ -38,7 +47,7 @@ def read_published(
         require(path.exists(), f"There is no file {path}. Check published=.")
         before, on_path = _size(points) + _size(scores), []
         for sheet in _sheets(path, tasks):
-            if sheet.column(*STEP):
+            if sheet.column(*_STEP):
                 on_path += _add_points(points, sheet, tasks, metric, is_alone=path.is_file())
             else:
                 on_path += _add_scores(scores, sheet, titles)
@@ -60,11 +69,36 @@ def _size(nested: Mapping) -> int:
 def _sheets(path: Path, tasks: Mapping[str, str]) -> Iterator[Sheet]:
     """A folder may hold other files too. One that cannot be read matters only if it is named after one of our tasks."""
     if path.is_file():
-        yield read_sheet(path)
+        yield _read(path)
     for file in sorted(path.rglob("*")):
-        if file.is_file() and file.name.lower().endswith(SUFFIXES):
+        if file.is_file() and file.name.lower().endswith(_SUFFIXES):
             with suppress(*[] if _title(file.stem, tasks) else [UserError]):
-                yield read_sheet(file)
+                yield _read(file)
+
+
+def _read(path: Path) -> Sheet:
+    """Each row gets a cell for each column. A cell with no figure is empty."""
+    sheet = _dreamer_sheet(path) if path.name.endswith(".json.gz") else read_sheet(path, (*_STEP, *_TASK))
+    for row in sheet.rows.values():
+        for name in sheet.columns:
+            cell = row.get(name, "").replace("−", "-")
+            row[name] = "" if cell.lower() in _NO_FIGURE else cell
+    return sheet
+
+
+def _dreamer_sheet(path: Path) -> Sheet:
+    """The files in `scores/` of danijar/dreamerv3 list runs, each with its steps as `xs` and its returns as `ys`."""
+    columns = ["task", "method", "seed", "step", "return"]
+    try:
+        points = [
+            (run["task"], run["method"], run["seed"], step, value)
+            for run in json.loads(gzip.decompress(path.read_bytes()))
+            for step, value in zip(run["xs"], run["ys"], strict=True)
+            if value is not None and str(value) != "nan"
+        ]
+    except (ValueError, KeyError, TypeError, EOFError, zlib.error):
+        raise UserError(f"{path} is not a list of runs, each with task, method, seed, xs and ys.") from None
+    return Sheet(path, columns, {n: dict(zip(columns, map(str, row), strict=True)) for n, row in enumerate(points, 1)})
 
 
 def _add_points(points: dict, sheet: Sheet, tasks: Mapping[str, str], metric: Metric, *, is_alone: bool) -> list[str]:
@@ -72,7 +106,7 @@ def _add_points(points: dict, sheet: Sheet, tasks: Mapping[str, str], metric: Me
 
     If a file is given alone and the report has one task, the file's name may be the method instead.
     """
-    step, task, method, seed = (sheet.column(*names) for names in (STEP, TASK, ["method"], ["seed"]))
+    step, task, method, seed = (sheet.column(*names) for names in (_STEP, _TASK, ["method"], ["seed"]))
     value = sheet.column(*metric.spellings)
     title, name = _title(sheet.path.stem, tasks), sheet.path.absolute().parent.name
     if title is None:
@@ -95,7 +129,9 @@ def _add_points(points: dict, sheet: Sheet, tasks: Mapping[str, str], metric: Me
 
 def _add_scores(scores: PublishedScores, sheet: Sheet, titles: Mapping[str, str]) -> list[str]:
     """A sheet has a column for each method, or else the columns `method`, `score` and perhaps `std`."""
-    task, method, score = sheet.column(*TASK), sheet.column("method"), sheet.column("score")
+    task, method, score = sheet.column(*_TASK), sheet.column("method"), sheet.column("score")
+    for name in sheet.columns:
+        sheet.column(name)  # refuses one that is there twice
     deviations = {name: sheet.column("std" if method else f"{name} std") for name in sheet.columns}
     columns = [score] if method and score else [name for name in sheet.columns if name != task]
     unknown = []
@@ -118,12 +154,12 @@ def _add_scores(scores: PublishedScores, sheet: Sheet, titles: Mapping[str, str]
 
 
 def _number(text: str, where: str) -> float:
-    require(re.fullmatch(NUMBER, text), f"{where} has {text!r}. Write a number as 1500 or as 53.5.")
+    require(re.fullmatch(_NUMBER, text), f"{where} has {text!r}. Write a number as 1500 or as 53.5.")
     return float(text)
 
 
 def _score(text: str, where: str) -> Score:
-    match = re.fullmatch(rf"({NUMBER})(?:\s*(?:±|\+/?-)\s*({NUMBER}))?", text)
+    match = re.fullmatch(rf"({_NUMBER})(?:\s*(?:±|\+/?-)\s*({_NUMBER}))?", text)
     if match is None:
         raise UserError(f"{where} is {text!r}. Write a score as 53.5 or as 53.5 ± 1.8.")
     return Score(float(match[1]), float(match[2]) if match[2] else None)

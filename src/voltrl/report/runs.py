@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from voltrl.checkpoint.migrations import upgrade_config
+from voltrl.checkpoint.migrations import commit_of, upgrade_config
 from voltrl.errors import UserError, did_you_mean, require
 from voltrl.identity import Identity
 from voltrl.limits import MAX_STORED_NESTING, parse_json, parse_yaml
@@ -195,7 +195,7 @@ def _read(folder: Path, name: str, metric: Metric) -> Run:
         times.setdefault(float(logged[-1]["step"]), result["wall_seconds"])
     known = np.array(sorted({0.0: 0.0, **times}.items())).T
     evaluations["minutes"] = np.interp(evaluations["updates"], known[0], known[1], right=np.nan) / 60
-    code = None if identity else _code(folder)
+    code = None if identity else commit_of(folder)
     run = Run(name, settings, result, evaluations, is_timed, code, metric, debug, identity)
     run.anchors  # noqa: B018  damaged ones are found here, where the run can be left out
     return run
@@ -203,13 +203,3 @@ def _read(folder: Path, name: str, metric: Metric) -> Run:
 
 def _json(path: Path) -> Any:
     return parse_json(path.read_bytes(), path.name) if path.exists() else None
-
-
-def _code(folder: Path) -> str | None:
-    with suppress(UserError, ValueError, TypeError, KeyError, IndexError):
-        states = [state for state in _json(folder / "provenance.json")["starts"][-1]["git"].values() if state]
-        names = [
-            state["commit"][:8] + (f"+{Path(state['changes']).stem}" if state["changes"] else "") for state in states
-        ]
-        return " ".join(dict.fromkeys(names)) or None
-    return None

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from voltrl.checkpoint.migrations import files_of_report
 from voltrl.errors import require
 from voltrl.paths import user_path
 from voltrl.report import tables as tabulating
@@ -208,14 +209,11 @@ def _replace(out: Path, files: dict[str, bytes]) -> None:
 
 
 def _earlier_files(out: Path) -> set[str]:
-    """Format 1 lists the files without their digests."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        manifest = json.loads((out / _MANIFEST).read_text(encoding="utf-8"))["voltrl_report"]
         return {_MANIFEST} | {
             name
-            for name in manifest["files"]
+            for name, digest in files_of_report(json.loads((out / _MANIFEST).read_bytes())["voltrl_report"]).items()
             if re.fullmatch(r"index\.html|(figures|tables)/\w[\w.-]*", name) and (out / name).is_file()
-            if manifest["format"] == 1
-            or manifest["files"][name] == hashlib.sha256((out / name).read_bytes()).hexdigest()
+            if digest in (None, hashlib.sha256((out / name).read_bytes()).hexdigest())
         }
     return set()

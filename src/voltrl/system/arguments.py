@@ -12,6 +12,18 @@ import pydantic
 from voltrl.errors import UserError, did_you_mean_setting, require
 from voltrl.limits import Bound
 
+T = typing.TypeVar("T")
+
+
+def call(function: Callable[..., T], values: Mapping[str, Any], prefix: str = "", **extra: Any) -> T:
+    """Call `function` with `values`, converted to the annotated types. Those of `extra` that it takes are added."""
+    annotations, takes_any = parameters_of(function)
+    known = dict.fromkeys(values if takes_any else (), Any) | annotations
+    return function(
+        **checked(values, known, function.__name__, prefix),
+        **{name: value for name, value in extra.items() if name in annotations},
+    )
+
 
 def convert(key: str, value: Any, annotation: Any) -> Any:
     """Convert `value` to the annotated type, such as 1e6 to an integer, and check its range.

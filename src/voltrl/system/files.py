@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from voltrl.errors import UserError
 
 
@@ -49,6 +51,23 @@ def replacing_folder(path: Path) -> Iterator[Path]:
             shutil.rmtree(partial, ignore_errors=True)
     except OSError as error:
         raise write_error(path, error) from None
+
+
+@contextmanager
+def locked(path: Path, refusal: str, seconds: float = 0) -> Iterator[None]:
+    """Hold the lock file at `path`, or raise the `refusal`. The system releases it however the process ends."""
+    lock = FileLock(path.absolute())
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=seconds)
+    except Timeout:
+        raise UserError(refusal) from None
+    except OSError as error:
+        raise write_error(path.parent, error) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def write_file(path: Path, content: bytes | memoryview) -> None:

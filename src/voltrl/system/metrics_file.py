@@ -1,52 +1,89 @@
-"""Reading a `metrics.csv`, as voltrl wrote it or as a spreadsheet saved it again."""
+"""This file reads `metrics.csv` and other tables, as a program wrote them or as a spreadsheet saved them again."""
 
 import csv
-import io
 import re
-from contextlib import suppress
+from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
-from voltrl.errors import UserError
+from voltrl.errors import UserError, require
 
 _COUNTS = ("step", "env_steps")
 
 
-class UnreadableMetricsError(UserError):
+class UnreadableTableError(UserError):
     pass
+
+
+class Sheet(NamedTuple):
+    """Each row is kept under its line's number. It has the cells that its line has, and those may be empty."""
+
+    path: Path
+    columns: list[str]
+    rows: dict[int, dict[str, str]]
+    delimiter: str = ","
+
+    def column(self, *names: str) -> str | None:
+        """Return the first of these columns that the sheet has, as the sheet spells it."""
+        for name in names:
+            if found := [column for column in self.columns if _plain(column) == _plain(name)]:
+                require(len(found) == 1, f"{self.path} has a column twice: {', '.join(found)}.")
+                return found[0]
+        return None
+
+
+def read_sheet(path: Path, keys: Collection[str]) -> Sheet:
+    """Read a CSV file from the first line that has one of the `keys` as a column. A title may be above that."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines(keepends=True)
+        start, delimiter = _find_header(path, lines, keys)
+        reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+        (_, header), *body = [(start + reader.line_num, [" ".join(cell.split()) for cell in line]) for line in reader]
+    except UnicodeDecodeError:
+        raise UnreadableTableError(f"{path} is not in UTF-8. Save it with that encoding.") from None
+    except (csv.Error, OSError) as error:
+        raise UnreadableTableError(f"Cannot read {path}: {error}") from None
+    columns, rows = [name for name in header if name], {}
+    for number, line in body:
+        if any(line[len(header) :]):
+            raise UnreadableTableError(f"{path}, line {number} has more cells than there are columns.")
+        if any(line) and line != header:
+            rows[number] = {name: cell for name, cell in zip(header, line, strict=False) if name}
+    return Sheet(path, columns, rows, delimiter)
+
+
+def _find_header(path: Path, lines: list[str], keys: Collection[str]) -> tuple[int, str]:
+    for index, line in enumerate(lines):
+        for delimiter in ",;\t":
+            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            if names == ["step"] or (len(names) > 1 and not set(map(_plain, names)).isdisjoint(keys)):
+                return index, delimiter
+    raise UnreadableTableError(f"{path} has no line of column names, of which one must be {' or '.join(keys)}.")
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
 def read_metrics(path: Path) -> list[dict[str, str]]:
     """The rows without their empty cells, and without a last line that a kill cut off. Numbers have decimal points."""
-    try:
-        text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
-    except UnicodeDecodeError:
-        raise UnreadableMetricsError(f"{path} is not in UTF-8. Save it with that encoding.") from None
-    if not text.strip():
+    if not (content := path.read_bytes() if path.exists() else b"").strip():
         return []
-    if not (header := re.search(r'^(?:.*([,;\t]))? *"?step"? *(?:([,;\t])|$)', text, re.MULTILINE)):
-        raise UnreadableMetricsError(f"{path} has no line of column names, of which one must be step.")
-    delimiter, skipped = header[1] or header[2] or ",", text.count("\n", 0, header.start())
-    try:
-        names, *lines = csv.reader(io.StringIO(text[header.start() :]), delimiter=delimiter, skipinitialspace=True)
-    except csv.Error as error:
-        raise UnreadableMetricsError(f"{path} is not a table: {error}.") from None
-    has_decimal_commas = delimiter != "," and any("," in cell for line in lines for cell in line)
-    unended = [] if text.endswith("\n") or not lines else lines.pop()  # a kill cut it off, or the file just ends so
-    rows = [_row(names, line, has_decimal_commas, f"{path}, line {n}") for n, line in enumerate(lines, skipped + 2)]
-    if len(unended) == len(names):
-        with suppress(UnreadableMetricsError):
-            rows.append(_row(names, unended, has_decimal_commas, ""))
-    return [row for row in rows if row]
+    sheet, rows = read_sheet(path, ["step"]), []
+    has_decimal_commas = sheet.delimiter != "," and any("," in "".join(row.values()) for row in sheet.rows.values())
+    unended = None if content.endswith(b"\n") else max(sheet.rows, default=None)
+    for number, row in sheet.rows.items():
+        try:
+            if number != unended or len(row) == len(sheet.columns):
+                cells = {"step": ""} | {name: cell for name, cell in row.items() if cell}
+                rows.append({name: _number(name, cell, has_decimal_commas) for name, cell in cells.items()})
+        except ValueError as error:
+            if number != unended:
+                raise UnreadableTableError(f"{path}, line {number}: {error}, which is not a plain number.") from None
+    return rows
 
 
-def _row(names: list[str], line: list[str], has_decimal_commas: bool, where: str) -> dict[str, str]:
-    cells = {name.strip(): cell.strip() for name, cell in zip(names, line, strict=False) if cell.strip()}
-    if any(cell.strip() for cell in line[len(names) :]) or (cells and "step" not in cells):
-        raise UnreadableMetricsError(f"{where} has no step, or more cells than there are columns.")
-    return {name: _plain(name, cell, has_decimal_commas, where) for name, cell in cells.items()}
-
-
-def _plain(name: str, cell: str, has_decimal_commas: bool, where: str) -> str:
+def _number(name: str, cell: str, has_decimal_commas: bool) -> str:
     """A separator of thousands is refused: 1,000 and 1.000 can each be read in two ways."""
     number = cell.replace(",", ".") if has_decimal_commas else cell
     is_grouped = (has_decimal_commas and "." in cell) or (name in _COUNTS and re.fullmatch(r"\d+\.\d{3}", number))
@@ -57,4 +94,4 @@ def _plain(name: str, cell: str, has_decimal_commas: bool, where: str) -> str:
     except ValueError:
         if "/" not in name and name not in (*_COUNTS, "wall_seconds"):  # a column of the user's remarks
             return cell
-    raise UnreadableMetricsError(f"{where}: {name} is {cell!r}, which is not a plain number.")
+    raise ValueError(f"{name} is {cell!r}")

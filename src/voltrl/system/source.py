@@ -15,6 +15,7 @@ from typing import Any
 from voltrl.system.imports import files_on_the_way, is_library
 
 _NAMES_A_CLASS = re.compile(r"(?P<module>[A-Za-z_][\w.]*)(:.+|\.[A-Z]\w*)")
+_ENTRY_POINT = re.compile(r"\A([A-Za-z_][\w.]*):[A-Za-z_]\w*\Z")
 _STACK = ("torch", "torchrl", "tensordict", "pytorch_lightning", "gymnasium", "numpy", "hydra", "__main__")
 _LEARNS_NOTHING = tuple(
     f"voltrl.{package}." for package in ("cli", "report", "export", "evaluation", "checkpoint", "graphs", "system")
@@ -47,6 +48,8 @@ def source_of(modules: Iterable[str]) -> dict[str, Path]:
         top = name.partition(".")[0]
         if top in _STACK or top in sys.stdlib_module_names or f"{name}.".startswith(_LEARNS_NOTHING):
             continue
+        if (outer := files.get(name.rpartition(".")[0])) and outer.stem != "__init__":
+            continue  # a name within a module that has been read
         for module, path in files_on_the_way(name):
             if is_library(path) and top not in (package, "voltrl"):
                 break
@@ -73,7 +76,7 @@ def digest(value: Any) -> str:
 
 
 def digest_of_code(code: str | bytes) -> str:
-    return digest(_meaning(ast.parse(code)))
+    return _read(ast.parse(code))[0]
 
 
 def _summary(path: Path) -> tuple[str, list[str]]:
@@ -87,33 +90,41 @@ def _summary_of(content: bytes) -> tuple[str, list[str]]:
         tree = ast.parse(content)
     except (SyntaxError, ValueError):  # compiled code, or a mistake that its import will report
         return hashlib.sha256(content).hexdigest()[:12], []
-    return digest(_meaning(tree)), sorted(set(_imports(tree)))
+    return _read(tree)
 
 
-def _meaning(node: Any) -> Any:
-    """Docstrings are left out. So are empty fields, which differ between versions of Python."""
-    if isinstance(node, list):
-        return [_meaning(item) for item in node if not _is_docstring(item)]
-    if not isinstance(node, ast.AST):
-        return repr(node)
-    fields = {name: _meaning(value) for name, value in ast.iter_fields(node) if value is not None and value != []}
-    return [type(node).__name__, fields]
+def _read(tree: ast.AST) -> tuple[str, list[str]]:
+    """Go through the tree once. Docstrings do not count, nor do empty fields, which differ between Pythons."""
+    words: list[Any] = []
+    imports: set[str] = set()
+    pending: list[Any] = [tree]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, list):
+            statements = [item for item in node if not _is_docstring(item)]
+            words.append(len(statements))
+            pending += statements
+        elif isinstance(node, ast.AST):
+            fields = {name: value for name, value in ast.iter_fields(node) if value is not None and value != []}
+            words.append((type(node).__name__, *fields))
+            pending += fields.values()
+            if isinstance(node, (ast.Import, ast.ImportFrom, ast.Constant)):
+                imports.update(_imported_by(node))
+        else:
+            words.append(node)
+    return hashlib.sha256(ascii(words).encode()).hexdigest()[:12], sorted(imports)
 
 
 def _is_docstring(node: Any) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and isinstance(node.value.value, str)
 
 
-def _imports(tree: ast.AST) -> Iterator[str]:
+def _imported_by(node: ast.Import | ast.ImportFrom | ast.Constant) -> list[str]:
     """A text such as a Gymnasium registration's `my_envs.arm:Arm` is an import too."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            start = "." * node.level + (f"{node.module}." if node.module else "")
-            yield from (start + alias.name for alias in node.names)  # a name that is no module is passed over
-        elif isinstance(node, ast.Constant) and re.fullmatch(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*", str(node.value)):
-            yield str(node.value).partition(":")[0]
+    if isinstance(node, ast.Constant):
+        return _ENTRY_POINT.findall(node.value) if isinstance(node.value, str) else []
+    start = "." * node.level + (f"{node.module}." if node.module else "") if isinstance(node, ast.ImportFrom) else ""
+    return [start + alias.name for alias in node.names]  # a name that is no module is passed over
 
 
 def _absolute(names: Iterable[str], package: str) -> Iterator[str]:

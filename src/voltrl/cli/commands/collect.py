@@ -3,18 +3,15 @@
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from filelock import FileLock, Timeout
-
 from voltrl.checkpoint.format import Checkpoint
 from voltrl.cli.commands.acting import acting_precision, choose_env, model_settings, open_policy
 from voltrl.cli.config.build import quieten_libraries
-from voltrl.cli.config.calling import call
-from voltrl.cli.config.compose import Config, Given
+from voltrl.cli.config.compose import Config, Job
 from voltrl.cli.run.devices import acting_device
 from voltrl.core.policy import Policy, RandomPolicy
 from voltrl.data.dataset_writer import record_dataset
@@ -24,14 +21,15 @@ from voltrl.datasets.formats.minari import is_minari_id
 from voltrl.envs import env_spec
 from voltrl.envs.factory import is_gymnasium
 from voltrl.envs.task_sets import tasks_of
-from voltrl.errors import UserError, require
+from voltrl.errors import require
 from voltrl.paths import user_path
+from voltrl.system.arguments import call
 from voltrl.system.console import say
-from voltrl.system.files import write_error
+from voltrl.system.files import locked
 from voltrl.system.tree import Tree
 
 
-def run(config: Config, given: Given) -> None:
+def run(config: Config, job: Job) -> None:
     quieten_libraries()
     require(config["steps"] is not None and config["out"], "Say how much to record, and where: steps=N out=FILE.hdf5.")
     call(_collect, config)
@@ -87,7 +85,9 @@ def _collect(
 
         write(path, checked(), *facts)
 
-    with _only_writer(path), acting_precision(matmul_precision, checkpoint):
+    lock, busy = path.with_name(f".{path.name}.lock"), f"Another command is writing {path}. Choose another name."
+    with locked(lock, busy), acting_precision(matmul_precision, checkpoint), ExitStack() as cleanup:
+        cleanup.callback(lock.unlink, missing_ok=True)
         _require_free(path, overwrite)
         episodes, mean_return = record_dataset(
             path, actor, chosen, steps=steps, seed=seed, explore=explore, origin=origin, write=write_if_free
@@ -97,24 +97,6 @@ def _collect(
 
 def _require_free(path: Path, overwrite: bool) -> None:
     require(overwrite or not os.path.lexists(path), f"{path} exists. Choose another name, or add overwrite=true.")
-
-
-@contextmanager
-def _only_writer(path: Path) -> Iterator[None]:
-    lock = FileLock(path.with_name(f".{path.name}.lock"), timeout=0)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise UserError(f"Another command is writing {path}. Choose another name.") from None
-    except OSError as error:
-        raise write_error(path, error) from None
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            Path(lock.lock_file).unlink()
-        lock.release()
 
 
 def _hdf5_target(out: str) -> tuple[Path, Callable[..., None]]:

@@ -9,8 +9,7 @@ import numpy as np
 
 from voltrl import envs
 from voltrl.cli.config.build import build_env, overlay_env, quieten_libraries
-from voltrl.cli.config.calling import call
-from voltrl.cli.config.compose import Config, Given
+from voltrl.cli.config.compose import Config, Job
 from voltrl.core import Box, EnvConfig, Spec
 from voltrl.datasets.catalog import dataset_env, dataset_file, is_generated
 from voltrl.datasets.episodes import Episodes, chunks
@@ -19,6 +18,7 @@ from voltrl.datasets.settings import ActionKind, Reading
 from voltrl.envs.scores import normalized_score
 from voltrl.envs.suites.defaults import registered_time_limit
 from voltrl.errors import require
+from voltrl.system.arguments import call
 from voltrl.system.console import say
 from voltrl.system.tree import leaves, map_tree
 
@@ -26,7 +26,7 @@ _BAR_WIDTH = 30
 _QUANTILES = {"min": 0, "10%": 0.1, "25%": 0.25, "median": 0.5, "75%": 0.75, "90%": 0.9, "max": 1}
 
 
-def run(config: Config, given: Given) -> None:
+def run(config: Config, job: Job) -> None:
     quieten_libraries()
     require(config["dataset"] is not None, "Name the dataset to describe: dataset=NAME_OR_PATH.")
     call(_describe, config)

@@ -10,12 +10,11 @@ from pydantic import NonNegativeFloat
 from voltrl.callbacks import Evaluation
 from voltrl.cli.commands.acting import acting_precision, model_settings, open_policy
 from voltrl.cli.config.build import build_env, quieten_libraries
-from voltrl.cli.config.calling import call
-from voltrl.cli.config.compose import Config, Given
+from voltrl.cli.config.compose import Config, Job
 from voltrl.cli.run.devices import acting_device
 from voltrl.cli.run.folder import new_folder
 from voltrl.cli.run.outputs import show_result, write_result
-from voltrl.cli.run.text_files import stored_result
+from voltrl.cli.run.run_files import stored_result
 from voltrl.core import EnvConfig
 from voltrl.envs import make_envs
 from voltrl.envs.suites.procgen_levels import is_procgen, levels_to_test
@@ -25,11 +24,11 @@ from voltrl.evaluation.filming import film
 from voltrl.evaluation.playing import fresh_seed
 from voltrl.limits import EvaluationEpisodes, PositiveInt
 from voltrl.paths import user_path
-from voltrl.system.arguments import convert
+from voltrl.system.arguments import call, convert
 from voltrl.system.console import say
 
 
-def run(config: Config, given: Given) -> None:
+def run(config: Config, job: Job) -> None:
     quieten_libraries()
     require(config["ckpt_path"], "Name the checkpoint to evaluate: ckpt_path=RUN/checkpoints/best.ckpt.")
     call(_evaluate, config)

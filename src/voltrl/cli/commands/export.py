@@ -4,17 +4,17 @@ from pathlib import Path
 
 from voltrl.cli.commands.acting import choose_env, model_settings
 from voltrl.cli.config.build import quieten_libraries
-from voltrl.cli.config.calling import call
-from voltrl.cli.config.compose import Config, Given
+from voltrl.cli.config.compose import Config, Job
 from voltrl.envs import env_spec
 from voltrl.errors import require
 from voltrl.export import export_policy
 from voltrl.loading import policy_of, read_weights
 from voltrl.paths import user_path
+from voltrl.system.arguments import call
 from voltrl.system.console import say
 
 
-def run(config: Config, given: Given) -> None:
+def run(config: Config, job: Job) -> None:
     quieten_libraries()
     require(
         config["ckpt_path"] and config["out"],

@@ -7,14 +7,14 @@ from typing import Any
 
 import rich
 
-from voltrl.cli.config.calling import call
-from voltrl.cli.config.compose import Config, Given
+from voltrl.cli.config.compose import Config, Job
 from voltrl.errors import require
 from voltrl.report import write_report
+from voltrl.system.arguments import call
 from voltrl.system.console import say
 
 
-def run(config: Config, given: Given) -> None:
+def run(config: Config, job: Job) -> None:
     if not sys.warnoptions:
         logging.getLogger("matplotlib").setLevel(logging.ERROR)
     require(config["runs"] and config["out"], "Say which runs to report on, and where: runs=DIR out=DIR.")

@@ -2,9 +2,8 @@
 
 import sys
 from contextlib import nullcontext
-from functools import partial
 
-from voltrl.cli.config.compose import Config, Given
+from voltrl.cli.config.compose import Config, Job
 from voltrl.cli.config.rules import learning_settings, settle_budget
 from voltrl.cli.run.allocator import lasting_imports
 from voltrl.cli.run.job_server import launch_job
@@ -14,34 +13,33 @@ from voltrl.limits import Limit
 from voltrl.system.console import label_lines
 
 
-def run(config: Config, given: Given, *, apart: bool = False) -> None:
-    """With `apart`, even a single rank runs in its own process, so that its crash is raised as an ordinary error."""
-    given.settings = learning_settings(config)
-    settle_budget(config, given)
+def run(config: Config, job: Job) -> None:
+    job.settings = learning_settings(config)
+    settle_budget(config, job)
     if started_ranks() is not None:
-        return _run_rank(config, given)
+        return _run_rank(config, job)
     nodes, processes = config["trainer"]["num_nodes"], config["trainer"]["devices"]
     if not (isinstance(processes, int) and isinstance(nodes, int) and min(processes, nodes) > 0):
         from voltrl.cli.run.devices import bare_trainer  # only Lightning can count `auto`, −1 or a list
 
         processes = bare_trainer(config["trainer"]).num_devices
     Limit(256).check("trainer.devices", processes)
-    if apart or processes * nodes > 1:
-        start = partial(launch_job, given.sweep) if given.sweep else launch
-        late_signal = start(_run_rank, (config, given), processes, nodes)
-        if late_signal and apart:  # this job has finished, and the sweep must not start the next
-            raise Interrupted(late_signal)
+    if job.folder is not None:  # in a sweep even one rank has its own process, so that its crash stops no other job
+        if late_signal := launch_job(_run_rank, (config, job), processes, nodes):
+            raise Interrupted(late_signal)  # this job has finished, and the sweep must not start the next
+    elif processes * nodes > 1:
+        launch(_run_rank, (config, job), processes, nodes)
     else:
-        _run_rank(config, given)
+        _run_rank(config, job)
 
 
 @explaining_memory()
-def _run_rank(config: Config, given: Given) -> None:
-    label_lines(given.label)
-    given.take_effect()
-    if given.slot is not None and isinstance(count := config["trainer"]["devices"], int) and count > 0:
-        take_gpus(given.slot, count)
+def _run_rank(config: Config, job: Job) -> None:
+    label_lines(job.label)
+    job.take_effect()
+    if job.slot is not None and isinstance(count := config["trainer"]["devices"], int) and count > 0:
+        take_gpus(job.slot, count)
     with nullcontext() if "pytorch_lightning" in sys.modules else lasting_imports():
         from voltrl.cli.run.fit import fit
 
-    fit(config, given)
+    fit(config, job)

@@ -11,13 +11,15 @@ from typing import Any, TypeVar
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
-from voltrl.cli.config.calling import call
 from voltrl.cli.config.compose import Config
 from voltrl.core import EnvConfig
 from voltrl.envs.task_sets import with_tasks
 from voltrl.errors import UserError, require
-from voltrl.system.arguments import defaults_of
+from voltrl.system import trust
+from voltrl.system.arguments import call, defaults_of
 from voltrl.system.console import already_said
+from voltrl.system.imports import load_class
+from voltrl.system.tree import texts_in
 
 T = TypeVar("T")
 
@@ -69,6 +71,20 @@ def require_data(value: T, key: str, file: object) -> T:
 def default_settings(section: str, node: Config) -> Config:
     """The values that the `model`, `data` or `env` of a config takes for the arguments that it leaves out."""
     return defaults_of(EnvConfig if section == "env" else target_of(section, node))
+
+
+def callback_acts(name: str, node: Config) -> bool:
+    """Whether this callback may change what a run learns. The node may come from a checkpoint."""
+    import pytorch_lightning as pl  # only now, because `describe` does without Lightning
+
+    from voltrl.training.observers import only_observes
+
+    if isinstance(node, dict) and isinstance(target := node.get("_target_"), str):
+        if file := trust.file_of(target):
+            load_class(target, pl.Callback, f"{file} names it as callbacks.{name}.")
+        trust.require_trusted_arguments(target, node, [text for key, text in texts_in(node) if key != "_target_"])
+    kind = target_of(f"callbacks.{name}", node)
+    return not (isinstance(kind, type) and only_observes(kind))
 
 
 @contextmanager

@@ -1,38 +1,16 @@
-"""These rules relate the keys of a training config, and say which keys may change when a run continues."""
+"""These rules relate the keys of a training config, and compare two configs."""
 
 import json
 from typing import Any
 
-from voltrl.cli.config.compose import Config, Given, experiment_list, flatten
+from voltrl.cli.config.compose import Config, Job, experiment_list, flatten
 from voltrl.errors import require
+from voltrl.identity import decides_the_result
 from voltrl.system.imports import open_project
 from voltrl.system.variables import concealed
 
-BUDGET = ("env_steps", "trainer.max_steps", "data.env_steps")
-BOOKKEEPING = (
-    "run_dir",
-    "run_id",
-    "ckpt_path",
-    "inherit",
-    "inherited",
-    "stored",
-    "objective",
-    "trust",
-    "accept_changes",
-)
 
-_FOLLOW_THE_COMMAND = ("trainer.", "logger", "video", "callbacks", "data.storage", "env.workers", "baseline_seconds")
-_CHANGE_THE_RUN = ("trainer.gradient_clip_", "trainer.accumulate_grad_batches", "trainer.overfit_batches")
-_CHANGE_IF_TYPED = (
-    *BUDGET,
-    *("callbacks.checkpoints.monitor", "callbacks.checkpoints.mode", "callbacks.checkpoints.keep"),
-    *("env.autoreset_mode", "env.final_obs", "data.strict"),
-    *("trainer.precision", "matmul_precision", "compile", "trainer.log_every_n_steps", "data.eval_"),
-    *("callbacks.evaluation.episodes", "callbacks.evaluation.num_envs", "callbacks.evaluation.max_length"),
-)
-
-
-def settle_budget(config: Config, given: Given) -> None:
+def settle_budget(config: Config, job: Job) -> None:
     """Let the user's budget replace the recipe's. If the user gives both kinds, the first one reached ends the run."""
     require("model" in config and "data" in config, f"Choose an experiment with experiment=NAME.\n{experiment_list()}")
     trainer, online = config["trainer"], "env_steps" in config["data"]
@@ -40,11 +18,11 @@ def settle_budget(config: Config, given: Given) -> None:
         online or config["env_steps"] is None,
         f"{config['experiment']} learns offline, so env_steps has no meaning for it. Set trainer.max_steps instead.",
     )
-    if "trainer.max_steps" in given and "env_steps" not in given and trainer["max_steps"] != -1:
+    if "trainer.max_steps" in job.typed and "env_steps" not in job.typed and trainer["max_steps"] != -1:
         config["env_steps"] = None
-    if "env_steps" in given and "trainer.max_steps" not in given and config["env_steps"] is not None:
+    if "env_steps" in job.typed and "trainer.max_steps" not in job.typed and config["env_steps"] is not None:
         trainer["max_steps"] = -1
-    require("data.env_steps" not in given, "Set env_steps, not data.env_steps.")
+    require("data.env_steps" not in job.typed, "Set env_steps, not data.env_steps.")
     if online:
         config["data"]["env_steps"] = config["env_steps"]
     require(trainer["max_steps"] != 0, "trainer.max_steps must be at least 1.")
@@ -57,19 +35,7 @@ def budget(config: Config) -> tuple[int | None, int]:
 
 def learning_settings(config: Config) -> dict[str, Any]:
     """Return the settings that decide what a run learns, by dotted key. A run's identity has its callbacks apart."""
-    counted = {*BUDGET, "trainer.precision", "matmul_precision", "inherit"}
-    return {key: value for key, value in flatten(concealed(config)).items() if key in counted or not is_incidental(key)}
-
-
-def is_incidental(key: str) -> bool:
-    """Whether a run may continue with another value of this setting."""
-    may_change = key.partition(".")[0] in BOOKKEEPING or key.startswith((*_FOLLOW_THE_COMMAND, *_CHANGE_IF_TYPED))
-    return may_change and not key.startswith(_CHANGE_THE_RUN)
-
-
-def follows_the_command(key: str) -> bool:
-    """Whether this setting only says where the run trains and how it is watched. Its stored value is never used."""
-    return is_incidental(key) and not key.startswith(_CHANGE_IF_TYPED)
+    return {key: value for key, value in flatten(concealed(config)).items() if decides_the_result(key)}
 
 
 def are_same_settings(ours: dict[str, Any], theirs: dict[str, Any], config: Config) -> bool:

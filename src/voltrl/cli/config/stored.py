@@ -8,13 +8,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from voltrl.checkpoint.migrations import FORMAT_VERSION
 from voltrl.cli.config.build import default_settings, require_data, target_of
-from voltrl.cli.config.compose import Config, Given
-from voltrl.cli.config.rules import BOOKKEEPING, BUDGET, follows_the_command, is_incidental, is_same
+from voltrl.cli.config.compose import Config, Job
+from voltrl.cli.config.rules import is_same
 from voltrl.core import Algorithm, DataModule
-from voltrl.errors import require
+from voltrl.errors import listing, require
+from voltrl.identity import BOOKKEEPING, BUDGET, follows_the_command, is_incidental
 from voltrl.system.imports import load_class
+
+FORMAT_VERSION = 2
 
 _NOT_SET: Any = object()  # unlike null, which is a value
 _CLASSES = {"model": Algorithm, "data": DataModule}
@@ -23,13 +25,13 @@ _NEW_RUN = "To start a new run, give another run_dir. With init_from=FILE, that 
 
 
 class StoredSettings:
-    """Reconciles the stored settings of the run at `where` with the `config` and `given` keys of a new command.
+    """Reconciles the stored settings of the run at `where` with the `config` and `job` of a new command.
 
     Args:
         callbacks: The names of the run's callbacks that may change what it learns. They stay, as its model does.
     """
 
-    def __init__(self, stored: Config, where: Path, config: Config, given: Given, callbacks: Sequence[str]) -> None:
+    def __init__(self, stored: Config, where: Path, config: Config, job: Job, callbacks: Sequence[str]) -> None:
         require_same_experiment(stored, config, where)
         require(
             all(isinstance(stored.get(section), dict) for section in ("model", "data", "env", "trainer", "stored"))
@@ -38,7 +40,7 @@ class StoredSettings:
         )
         self._stored, self._where = stored, where
         self._callbacks = [f"callbacks.{name}" for name in callbacks]
-        self._typed = _typed_keys(config, given, stored["stored"]["typed"])
+        self._typed = _typed_keys(config, job, stored["stored"]["typed"])
         self.kept: dict[str, str] = {}
         """Describes both values of each setting that keeps its stored value although the new config has another."""
         for section in _CLASSES:
@@ -117,10 +119,9 @@ def check_changes(stored: Config, config: Config, where: Path) -> list[str]:
     refused = [c for c in changed if not (is_incidental(c[0]) or _is_moved_dataset(*c) or c == ignoring_masks)]
     refused = [change for change in refused if not _says_how_to_read(change[0])]
     refused = [change for change in refused if change[0].endswith("._target_")] or refused  # the rest follows from it
-    lines = "".join("\n  {} is {}, but was {}".format(key, *_shown(now, was)) for key, was, now in refused[:8])
-    more = f"\n  and {len(refused) - 8} more" if len(refused) > 8 else ""
+    lines = listing(["{} is {}, but was {}".format(key, *_shown(now, was)) for key, was, now in refused])
     advice = f"To continue this run, set them back. {_NEW_RUN}"
-    require(not refused, f"These settings cannot change in the run at {where}:{lines}{more}\n{advice}")
+    require(not refused, f"These settings cannot change in the run at {where}:{lines}\n{advice}")
     told = [change for change in changed if change[1] is not _NOT_SET or not change[0].startswith("callbacks.")]
     return ["{} {} → {}".format(key, *_shown(was, now)) for key, was, now in told]
 
@@ -135,15 +136,15 @@ def differences(old: Config, new: Config, prefix: str = "") -> Iterator[tuple[st
             yield f"{prefix}{name}", was, now
 
 
-def _typed_keys(config: Config, given: Given, first: dict[str, str] | None) -> set[str]:
+def _typed_keys(config: Config, job: Job, first: dict[str, str] | None) -> set[str]:
     """Return the keys that this command sets. A group that it chooses as the run's `first` command did sets none."""
     groups = {"debug", "model", "data", "env", "trainer", "callbacks"}
-    typed = {key for key in given if key not in groups or (first is not None and first.get(key) != given.values[key])}
+    typed = {key for key in job.typed if key not in groups or (first is not None and first.get(key) != job.typed[key])}
     typed |= set(BUDGET) if typed & set(BUDGET) else set()
     return typed | set(config) if "debug" in typed else typed
 
 
-def record_of(config: Config, given: Given) -> Config:
+def record_of(config: Config, job: Job) -> Config:
     """Return what a new run stores beside its settings: its command, and the arguments that those leave out."""
     defaults = {
         section: {
@@ -153,7 +154,7 @@ def record_of(config: Config, given: Given) -> Config:
         }
         for section in _CLASSES
     }
-    return {"format": FORMAT_VERSION, "typed": given.values, "defaults": defaults}
+    return {"format": FORMAT_VERSION, "typed": job.typed, "defaults": defaults}
 
 
 def _is_plain(value: Any) -> bool:

@@ -15,14 +15,14 @@ from voltrl.callbacks.loggers import explaining_wandb, finish_wandb
 from voltrl.checkpoint.format import PathLike, as_checkpoint, read_checkpoint, read_content
 from voltrl.checkpoint.networks import building_for
 from voltrl.cli.config.build import build, build_env, quieten_libraries
-from voltrl.cli.config.compose import Config, Given
+from voltrl.cli.config.compose import Config, Job
 from voltrl.cli.run.allocator import keep_freed_memory
 from voltrl.cli.run.devices import build_trainer, join_ranks, matmul_precision, require_one_command, time_allowed
 from voltrl.cli.run.folder import find_run
 from voltrl.cli.run.outputs import draw_curve, show_result, write_result
 from voltrl.cli.run.plan import Plan, begin_run, plan_run, repair_folder, with_types
 from voltrl.cli.run.provenance import record_start
-from voltrl.cli.run.text_files import stored_result
+from voltrl.cli.run.run_files import stored_result
 from voltrl.core import Algorithm, DataModule, Spec
 from voltrl.core.seeding import seed_generators
 from voltrl.data import OfflineDataModule
@@ -37,14 +37,14 @@ from voltrl.system.memory import weights_within_memory
 from voltrl.system.variables import concealed
 
 
-def fit(config: Config, given: Given) -> None:
+def fit(config: Config, job: Job) -> None:
     quieten_libraries()
     config, deadline = with_types(config), time.monotonic() + time_allowed(config["trainer"])
     with ExitStack() as cleanup:
         join_ranks(config["trainer"])
-        require_one_command(given.settings)
-        found = distributed.on_first_rank(lambda: find_run(config, given, cleanup))
-        plan = plan_run(config, given, found)
+        require_one_command(job.settings)
+        found = distributed.on_first_rank(lambda: find_run(config, job, cleanup))
+        plan = plan_run(config, job, found)
         for note in plan.notes:
             say(note)
         with suppress(OutOfTime):  # that is no failure, and there is no result yet
@@ -52,8 +52,8 @@ def fit(config: Config, given: Given) -> None:
                 say(f"The run in {found.folder} has finished, at update {found.updates:,}. A larger budget extends it.")
                 distributed.on_first_rank(lambda: repair_folder(found))
             else:
-                with matmul_precision(plan.config["matmul_precision"], is_typed="matmul_precision" in given):
-                    _train(plan, given, deadline)
+                with matmul_precision(plan.config["matmul_precision"], is_typed="matmul_precision" in job.typed):
+                    _train(plan, job, deadline)
             if distributed.rank() == 0:
                 _report(plan)
     if distributed.world_size() > 1:
@@ -78,7 +78,7 @@ def build_experiment(
     return model, data
 
 
-def _train(plan: Plan, given: Given, deadline: float) -> None:
+def _train(plan: Plan, job: Job, deadline: float) -> None:
     config, found = plan.config, plan.found
     nodes = {name: node for name, node in (config["callbacks"] or {}).items() if node}
     require(
@@ -92,11 +92,11 @@ def _train(plan: Plan, given: Given, deadline: float) -> None:
         config["trainer"],
         default_root_dir=found.folder,
         logger=MetricsCSV(found.folder, found.updates),
-        callbacks=[_Begin(plan, given.command), *callbacks],
+        callbacks=[_Begin(plan, job.command), *callbacks],
         enable_progress_bar="progress" in nodes,
     )
     on_cpu = trainer.strategy.root_device.type == "cpu"  # each weight has a gradient and two moments in Adam
-    header = _header_of(found.checkpoint or config["init_from"])
+    header = found.header or _header_of(config["init_from"])
     model, data = build_experiment(config, trainer.num_devices * (4 if on_cpu else 1), header)
     if found.checkpoint is not None:
         if header is not None and (data.env is None or model.spec_from(header) == model.spec):
@@ -118,7 +118,7 @@ def _train(plan: Plan, given: Given, deadline: float) -> None:
         raise Interrupted(signal.SIGTERM) from None
     except (Interrupted, OutOfTime) as stop:
         exit_code = int(stop.code or 0)
-        where = "." if given.folder else f" with {shlex.quote(f'run_dir={found.folder}')}"  # a sweep finds its jobs
+        where = "." if job.folder else f" with {shlex.quote(f'run_dir={found.folder}')}"  # a sweep finds its jobs
         say(f"To continue, run the same command{where}")
         raise
     except (MisconfigurationException, RuntimeError) as error:

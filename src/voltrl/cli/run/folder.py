@@ -12,15 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from voltrl.checkpoint.format import Checkpoint, DamagedCheckpointError, read_checkpoint
-from voltrl.cli.config.compose import Config, Given
-from voltrl.cli.run.text_files import stored_config
+from voltrl.cli.config.compose import Config, Job
+from voltrl.cli.run.run_files import stored_config
 from voltrl.errors import UserError, require
 from voltrl.identity import Identity
 from voltrl.paths import user_path
-from voltrl.system.files import write_error
+from voltrl.system.files import locked, write_error
 
 _OUTPUTS = (
     *("config.yaml", "metrics.csv", "times.csv", "result.json", "identity.json", "provenance.json", "reward.pt"),
@@ -33,7 +31,8 @@ class FoundRun:
     """What a training command finds before it starts.
 
     Attributes:
-        checkpoint: The checkpoint to continue from, if any. `updates` is its update count, and `run` its "run" entry.
+        checkpoint: The checkpoint to continue from, if any. `updates` is its update count.
+        header, run: Its "voltrl" entry without the policy's weights, and its "run" entry.
         own: The config of the run in `folder`, or an empty one.
         replaces_last: Whether `checkpoint` stands in for a damaged `last.ckpt`.
     """
@@ -43,6 +42,7 @@ class FoundRun:
     own: Config
     checkpoint: Path | None = None
     updates: int = 0
+    header: dict[str, Any] | None = None
     run: dict[str, Any] | None = None
     replaces_last: bool = False
 
@@ -54,7 +54,7 @@ class FoundRun:
     @property
     def identity(self) -> Identity | None:
         """The identity of the run that continues, if the command line started it and recorded one."""
-        saved = self.run.get("identity") if self.run and self.run["config"] else None
+        saved = self.run["identity"] if self.run and self.run["config"] else None
         return Identity.from_dict(saved, self.checkpoint)
 
     @property
@@ -62,18 +62,17 @@ class FoundRun:
         return self.checkpoint is not None and run_of(self.checkpoint) == self.folder.resolve()
 
 
-def find_run(config: Config, given: Given, cleanup: ExitStack) -> FoundRun:
+def find_run(config: Config, job: Job, cleanup: ExitStack) -> FoundRun:
     """Lock the run's folder until `cleanup` closes, and work out where the run stands. Leave its files unchanged."""
     chosen = None if config["ckpt_path"] is None else user_path(config["ckpt_path"])
     require(chosen is None or chosen.exists(), f"There is no checkpoint at {chosen}. Check ckpt_path.")
-    folder = _choose_folder(config, given, chosen)
-    _lock(folder, cleanup)
+    folder = _choose_folder(config, job, chosen)
+    busy = f"Another process is training in {folder}. Stop it first, or give another run_dir."
+    cleanup.enter_context(locked(folder / ".lock", busy, seconds=2))  # the ranks of a killed job take a moment to go
+    cleanup.callback(_remove_if_unused, folder)
     last = folder / "checkpoints" / "last.ckpt"
     latest = _read_last(last, chosen) if last.exists() else None
-    written = stored_config(folder)
-    own = (latest and latest["run"]["config"]) or written
-    if written and isinstance(own.get("stored"), dict) and own["stored"].get("typed") is None:
-        own["stored"]["typed"] = written["stored"]["typed"]  # a checkpoint alone does not always have it
+    own = (latest and latest["run"]["config"]) or stored_config(folder)
     if not (own or Identity.read(folder) or (chosen and run_of(chosen) == folder.resolve())):
         names = ", ".join(name for name in _OUTPUTS if _holds_anything(folder / name))
         require(not names, f"{folder} has {names}, which no `voltrl train` wrote. Give another run_dir.")
@@ -88,6 +87,7 @@ def find_run(config: Config, given: Given, cleanup: ExitStack) -> FoundRun:
     found = FoundRun(folder, "", own, source, replaces_last=last.exists() and not latest)
     if checkpoint:
         found.updates, found.run = checkpoint["global_step"], checkpoint["run"]
+        found.header = checkpoint["voltrl"] | {"policy": {}}
         found.own = own or (found.stored if found.is_own_checkpoint else {})
     require(
         not (chosen and config["init_from"]) or found.stored.get("init_from"),  # the command that began it may have one
@@ -119,41 +119,27 @@ def _holds_anything(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else path.exists()
 
 
-def _choose_folder(config: Config, given: Given, chosen: Path | None) -> Path:
+def _choose_folder(config: Config, job: Job, chosen: Path | None) -> Path:
     if config["run_dir"] is not None:
         return user_path(config["run_dir"])
     if chosen is not None and chosen.resolve().match("checkpoints/last.ckpt"):
         own = chosen.parents[1] if len(chosen.parents) > 2 else run_of(chosen)
         if (own / "config.yaml").exists():
             return own
-    if job := os.environ.get("SLURM_JOB_ID"):
-        return _slurm_folder(f"{config['experiment']}-slurm{job}-", config, given)
+    if number := os.environ.get("SLURM_JOB_ID"):
+        return _slurm_folder(f"{config['experiment']}-slurm{number}-", config, job)
     return new_folder(str(config["experiment"]))
 
 
-def _slurm_folder(stem: str, config: Config, given: Given) -> Path:
+def _slurm_folder(stem: str, config: Config, job: Job) -> Path:
     """A requeued job keeps its id. It finds its folder by its config, or after an upgrade by its command."""
     named = Path("runs", stem + hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:6])
     if named.exists() or not int(os.environ.get("SLURM_RESTART_COUNT") or 0):
         return named
     others = [folder for folder in sorted(named.parent.glob("*")) if folder.name[:-6] == named.name[:-6]]
     stored = {folder: theirs for folder in others if (theirs := stored_config(folder))}
-    ours = given.values, config["seed"]
+    ours = job.typed, config["seed"]
     return next((folder for folder, run in stored.items() if (run["stored"]["typed"], run["seed"]) == ours), named)
-
-
-def _lock(folder: Path, cleanup: ExitStack) -> None:
-    """Lock the folder. The operating system releases the lock however the process ends."""
-    lock = FileLock(folder.absolute() / ".lock")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=2)  # the ranks of a killed job take a moment to go
-    except Timeout:
-        raise UserError(f"Another process is training in {folder}. Stop it first, or give another run_dir.") from None
-    except OSError as error:
-        raise write_error(folder, error) from None
-    cleanup.callback(lock.release)
-    cleanup.callback(_remove_if_unused, folder)
 
 
 def _remove_if_unused(folder: Path) -> None:

@@ -5,28 +5,28 @@ import json
 import re
 from pathlib import Path
 
-from voltrl.cli.config.compose import Config, Given, flatten
-from voltrl.cli.config.rules import BUDGET, are_same_settings, is_incidental, is_same, learning_settings
-from voltrl.cli.run.text_files import stored_config
+from voltrl.cli.config.compose import Config, Job, flatten
+from voltrl.cli.config.rules import are_same_settings, is_same, learning_settings
+from voltrl.cli.run.run_files import stored_config
 from voltrl.errors import require
-from voltrl.identity import Identity, next_version, versions_of
+from voltrl.identity import BUDGET, Identity, is_incidental, next_version, versions_of
 from voltrl.paths import user_path
 
 
-def job_folder(config: Config, given: Given, swept: set[str]) -> Path:
+def job_folder(config: Config, job: Job, swept: set[str]) -> Path:
     """Return the folder of an earlier job with the same identity, or else a new one that is named after the job."""
     root = user_path(str(config["run_dir"] or "runs"))
     joins_a_sweep = not swept and not (root / "config.yaml").exists() and any(root.glob("*/config.yaml"))
-    if config["run_dir"] is not None and _tells_jobs_apart(given.run_dir, swept) and not joins_a_sweep:
+    if config["run_dir"] is not None and _tells_jobs_apart(job.run_dir, swept) and not joins_a_sweep:
         named, others = root, []
     else:
         require(not (root / "config.yaml").exists(), f"{root} holds one run. A sweep needs a folder for its runs.")
-        named = root / job_name(str(config["experiment"]), given.values, swept)
+        named = root / job_name(str(config["experiment"]), job.typed, swept)
         others = [] if named.exists() else [path.parent for path in sorted(root.glob("*/config.yaml"))]
-    alike = [folder for folder in others if _is_spelled_otherwise(folder, config, given, swept)]
-    alike += [f for f in versions_of(named) if Identity.read(f) is None or _has_these_settings(f, config, given)]
+    alike = [folder for folder in others if _is_spelled_otherwise(folder, config, job, swept)]
+    alike += [f for f in versions_of(named) if Identity.read(f) is None or _has_these_settings(f, config, job)]
     same = [folder for folder in alike if _has_this_code(folder, config)]
-    return (same or (given.accept_changes and alike) or [next_version(named)])[-1]
+    return (same or (job.accept_changes and alike) or [next_version(named)])[-1]
 
 
 def job_name(experiment: str, typed: dict[str, str], swept: set[str]) -> str:
@@ -37,10 +37,10 @@ def job_name(experiment: str, typed: dict[str, str], swept: set[str]) -> str:
     return re.sub(r"[^\w.+-]+", "_", "-".join([experiment, *parts]))[-100:].lstrip(".-") + f"-{digest}"
 
 
-def _has_these_settings(folder: Path, config: Config, given: Given) -> bool:
+def _has_these_settings(folder: Path, config: Config, job: Job) -> bool:
     identity, ours = Identity.read(folder), learning_settings(config)
     theirs = identity.settings if identity else learning_settings(stored_config(folder))
-    if given & set(BUDGET):  # a budget that is typed extends the run that is there
+    if job.typed.keys() & set(BUDGET):  # a budget that is typed extends the run that is there
         theirs = theirs | {key: ours[key] for key in BUDGET if key in ours}
     return are_same_settings(ours, theirs, config)
 
@@ -55,9 +55,9 @@ def _has_this_code(folder: Path, config: Config) -> bool:
         return False
     if not any(map(ours.get, changed)):
         return True
-    from voltrl.cli.run.run_identity import acts  # only now, as it imports torch
+    from voltrl.cli.config.build import callback_acts  # only now, as it imports torch
 
-    return not any(acts(name, ours[name]) for name in changed if ours.get(name))
+    return not any(callback_acts(name, ours[name]) for name in changed if ours.get(name))
 
 
 def _tells_jobs_apart(run_dir: str, swept: set[str]) -> bool:
@@ -74,17 +74,17 @@ def _defining(typed: dict[str, str], swept: set[str]) -> dict[str, str]:
     return {key: value for key, value in sorted(typed.items()) if key in compared or not is_incidental(key)}
 
 
-def _is_spelled_otherwise(folder: Path, config: Config, given: Given, swept: set[str]) -> bool:
+def _is_spelled_otherwise(folder: Path, config: Config, job: Job, swept: set[str]) -> bool:
     """Whether the folder is this job's, from a command that spelled out other defaults."""
     stored = stored_config(folder)
     typed = stored and stored["stored"]["typed"]
     if not typed or not folder.name.startswith(tuple(job_name(config["experiment"], typed, k) for k in (swept, set()))):
         return False  # a sweep like this one did not make the folder
     # A value that is typed is not taken from init_from or from a dataset, so there the typing itself matters.
-    supplied = ("model.", "data.", "env.") if config["init_from"] else ("env.",) if "data.dataset" in given else ()
-    if any(key.startswith(supplied) and not is_incidental(key) for key in given ^ typed.keys()):
+    supplied = ("model.", "data.", "env.") if config["init_from"] else ("env.",) if "data.dataset" in job.typed else ()
+    if any(key.startswith(supplied) and not is_incidental(key) for key in job.typed ^ typed.keys()):
         return False
     ours, theirs = flatten(config), flatten(stored)
-    if ours["ckpt_path"] != typed.get("ckpt_path") or not _has_these_settings(folder, config, given):
+    if ours["ckpt_path"] != typed.get("ckpt_path") or not _has_these_settings(folder, config, job):
         return False
     return all(is_same(ours.get(key), theirs.get(key)) for key in swept - {"ckpt_path"} if is_incidental(key))

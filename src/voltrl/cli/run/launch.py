@@ -82,7 +82,7 @@ def launch(
     environment = {**os.environ, **_rendezvous(processes, nodes)}
     workers: list[BaseProcess] = []
     reports: list[Connection] = []
-    with forwarding_signals(workers) as forwarded:
+    with _forwarding_signals(workers) as forwarded:
         try:
             for rank in range(processes):
                 receiver, sender = context.Pipe(duplex=False)
@@ -122,7 +122,7 @@ def _rendezvous(processes: int, nodes: int) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def forwarding_signals(workers: list[BaseProcess]) -> Iterator[list[int]]:
+def _forwarding_signals(workers: list[BaseProcess]) -> Iterator[list[int]]:
     """Pass each signal that stops a run on to the processes that are in `workers` by then, and yield those signals."""
     forwarded: list[int] = []
 
@@ -152,7 +152,7 @@ def _wait_for_failures(workers: list[BaseProcess], reports: list[Connection]) ->
                 failure = running.pop(rank).recv()
             except EOFError:
                 workers[rank].join()
-                failure = _Failure(0, death(f"Rank {rank}", workers[rank].exitcode or 0))  # time 0 sorts it first
+                failure = _Failure(0, _death(rank, workers[rank].exitcode or 0))  # time 0 sorts it first
             if failure is not None:
                 failures.append(failure)
                 deadline = min(deadline or math.inf, time.monotonic() + failure.grace)
@@ -161,14 +161,15 @@ def _wait_for_failures(workers: list[BaseProcess], reports: list[Connection]) ->
     return failures
 
 
-def death(name: str, exit_code: int) -> BaseException:
+def _death(rank: int, exit_code: int) -> BaseException:
     if -exit_code in STOP_SIGNALS:
         return SystemExit(128 - exit_code)
-    return UserError(f"{name} {how_it_ended(exit_code)}\nThe run can be resumed from its last checkpoint.")
+    return UserError(f"Rank {rank} {how_it_ended(exit_code)}\nThe run can be resumed from its last checkpoint.")
 
 
-def begin_child(variables: dict[str, str]) -> None:
-    """Give a new process this environment and the usual signal handlers, and let it end when its parent does."""
+def _work(
+    function: Callable[..., None], arguments: tuple[Any, ...], variables: dict[str, str], report: Connection
+) -> None:
     for number in STOP_SIGNALS:
         if callable(signal.getsignal(number)):  # a fork has its parent's handlers
             signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
@@ -176,12 +177,6 @@ def begin_child(variables: dict[str, str]) -> None:
     os.environ.clear()
     os.environ.update(variables)
     threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _work(
-    function: Callable[..., None], arguments: tuple[Any, ...], variables: dict[str, str], report: Connection
-) -> None:
-    begin_child(variables)
     try:
         function(*arguments)
         report.send(None)

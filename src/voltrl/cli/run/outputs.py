@@ -17,7 +17,7 @@ from voltrl.evaluation.baselines import baselines_for
 from voltrl.evaluation.result import result_of
 from voltrl.system.console import say
 from voltrl.system.files import save_figure, write_file
-from voltrl.system.metrics_file import UnreadableMetricsError, read_metrics
+from voltrl.system.metrics_file import UnreadableTableError, read_metrics
 from voltrl.system.variables import concealed
 
 
@@ -95,7 +95,7 @@ def draw_curve(folder: Path, title: str, data_return: float | None) -> None:
 
     try:
         rows = [row for row in read_metrics(folder / "metrics.csv") if "env_steps" in row]
-    except UnreadableMetricsError as error:
+    except UnreadableTableError as error:
         return say(f"Warning: {error}\nThe learning curve is not drawn.")
     x_name, x_label = (
         ("env_steps", "environment steps") if rows and float(rows[-1]["env_steps"]) else ("step", "updates")

@@ -1,30 +1,31 @@
 """This file decides what a training command will do, and prepares the folder for it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import yaml
 from pydantic import NonNegativeFloat
 
-from voltrl.cli.config.build import build_env, overlay_env
-from voltrl.cli.config.compose import Config, Given
+from voltrl.cli.config.build import build_env, callback_acts, overlay_env
+from voltrl.cli.config.compose import Config, Job
 from voltrl.cli.config.inherit import inherit
-from voltrl.cli.config.rules import budget, is_incidental
+from voltrl.cli.config.rules import budget
 from voltrl.cli.config.stored import StoredSettings, check_changes, differences, record_of
 from voltrl.cli.run.folder import FoundRun, run_of
-from voltrl.cli.run.run_identity import identify
-from voltrl.cli.run.source_copy import copy_source
-from voltrl.cli.run.text_files import stored_config
+from voltrl.cli.run.provenance import copy_source
+from voltrl.cli.run.run_files import stored_config
 from voltrl.data.offline import AUTO
 from voltrl.datasets.catalog import dataset_env
-from voltrl.errors import require
-from voltrl.identity import Identity
+from voltrl.errors import listing, require
+from voltrl.identity import Identity, is_incidental
 from voltrl.system import trust
 from voltrl.system.arguments import convert
 from voltrl.system.console import say, say_once
 from voltrl.system.files import set_aside, write_file
-from voltrl.system.metrics_file import UnreadableMetricsError, read_metrics
-from voltrl.system.variables import concealed
+from voltrl.system.metrics_file import UnreadableTableError, read_metrics
+from voltrl.system.source import modules_named
+from voltrl.system.tree import texts_in
+from voltrl.system.variables import REFERENCE, concealed
 
 _HISTORY = ("metrics.csv", "times.csv")
 
@@ -41,26 +42,26 @@ class Plan:
     changes: list[str] = field(default_factory=list)
 
 
-def plan_run(config: Config, given: Given, found: FoundRun) -> Plan:
+def plan_run(config: Config, job: Job, found: FoundRun) -> Plan:
     """Every rank makes its own plan, because finding a dataset's environment may wait for a download."""
     source = found.checkpoint
-    trust.received([found.run, found.own], source or found.folder)  # only the first rank has read them
+    trust.received([found.header, found.run, found.own], source or found.folder)  # only the first rank has read them
     is_branch = source is not None and not found.is_own_checkpoint
     origin = str(source.resolve()) if source and is_branch else found.own.get("ckpt_path")
     config = {**config, "run_dir": str(found.folder), "run_id": found.run_id, "ckpt_path": origin}
     if not found.stored:
-        config = settle_env(inherit(config, given), given)
-        config["stored"] = record_of(config, given)
-        plan = Plan(config, found, identify(config, given, found))
+        config = settle_env(inherit(config, job), job)
+        config["stored"] = record_of(config, job)
+        plan = Plan(config, found, _identify(config, job, found))
     else:
         callbacks = found.identity.callbacks if found.identity else ()
-        stored = StoredSettings(found.stored, source or found.folder, config, given, callbacks)
-        config = settle_env(with_types(stored.applied_to(config, with_env=False)), given)
+        stored = StoredSettings(found.stored, source or found.folder, config, job, callbacks)
+        config = settle_env(with_types(stored.applied_to(config, with_env=False)), job)
         config = stored.applied_to(config, with_env=True)
         if is_branch and found.own:  # a checkpoint from elsewhere must not bring another run into this folder
             check_changes(found.own, config, found.folder)
         changes = stored.changes(config)
-        plan = Plan(config, found, identify(config, given, found), notes=_notes_on(stored.kept), changes=changes)
+        plan = Plan(config, found, _identify(config, job, found), notes=_notes_on(stored.kept), changes=changes)
     plan.finished = _is_finished(found, plan.config)
     require(
         not (is_branch and plan.finished),
@@ -78,18 +79,18 @@ def with_types(config: Config) -> Config:
     return {**config, **paths, **counts, **seconds, "trainer": {**config["trainer"], "max_steps": max_steps}}
 
 
-def settle_env(config: Config, given: Given) -> Config:
+def settle_env(config: Config, job: Job) -> Config:
     """Return the config with the environment that its dataset points to."""
     env, data = config["env"], dict(config["data"])
     if "dataset" in data and not ("env_steps" in data and data["dataset"] is None):  # online, it is optional
         data["dataset"] = convert("data.dataset", data["dataset"], str | list[str])
-        if env["id"] == AUTO.id or ("data.dataset" in given and not {"env", "env.id"} & given):
+        if env["id"] == AUTO.id or ("data.dataset" in job.typed and not {"env", "env.id"} & job.typed.keys()):
             found = dataset_env(data["dataset"], default=build_env(env))
             if env["id"] not in (AUTO.id, found and found.id):  # the recipe's other settings were for another task
-                env = {key: value for key, value in env.items() if any(k.startswith(f"env.{key}") for k in given)}
+                env = {key: value for key, value in env.items() if any(k.startswith(f"env.{key}") for k in job.typed)}
             env = overlay_env(found.to_dict() if found else None, env)
     require(env["id"] != AUTO.id, "The environment is not known. Set env.id, or env.id=null to skip evaluation.")
-    if env["id"] is None and (unused := sorted(key for key in given if key.startswith("env.") and key != "env.id")):
+    if env["id"] is None and (unused := sorted(key for key in job.typed if key.startswith("env.") and key != "env.id")):
         say_once(f"Warning: with env.id=null there is no environment, so {', '.join(unused)} has no effect.")
     if (chosen := build_env(env)) and chosen.tasks is not None:  # the run must not depend on a file that may change
         env = {**env, "tasks": chosen.tasks}
@@ -112,7 +113,7 @@ def begin_run(plan: Plan) -> None:
     for name in _HISTORY:
         try:
             read_metrics(folder / name)
-        except UnreadableMetricsError as error:
+        except UnreadableTableError as error:
             say(f"Warning: {error}\nIt is kept as {set_aside(folder / name).name}, and a new {name} starts here.")
 
 
@@ -139,6 +140,30 @@ def _write_config(folder: Path, config: Config) -> None:
     write_file(folder / "config.yaml", text.encode())
 
 
+def _identify(config: Config, job: Job, found: FoundRun) -> Identity:
+    """`config` is complete, with what the run has stored, and what its dataset and `init_from` supply."""
+    nodes = config["callbacks"] or {}
+    callbacks = {
+        f"callbacks.{name}": concealed(node) for name, node in nodes.items() if node and callback_acts(name, node)
+    }
+    texts = list(texts_in([callbacks, *(concealed(config[key]) for key in ("model", "data", "env", "optimizers"))]))
+    variables = {name for _, text in texts for name in REFERENCE.findall(text)}
+    identity = replace(Identity.of(modules_named(texts), sorted(variables), callbacks), settings=job.settings)
+    if found.checkpoint is None:
+        return identity
+    if found.identity is None:
+        say(f"{found.checkpoint} has no record of the code that made it, so a change to that code is not noticed.")
+    elif changes := identity.changes_since(found.identity):
+        listed = listing(changes)
+        require(
+            job.accept_changes,
+            f"These have changed since {found.checkpoint} was saved:{listed}\n"
+            "To start a new run, give another run_dir. To go on with this one all the same, add accept_changes=true.",
+        )
+        say(f"Accepted changes to:{listed}")
+    return identity.continuing(found.identity)
+
+
 def _notes_on(kept: dict[str, str]) -> list[str]:
     if not kept:
         return []
@@ -153,7 +178,7 @@ def _is_past_budget(found: FoundRun, config: Config) -> bool:
     if found.run is None:
         return False
     env_steps, max_steps = budget(config)
-    updates_done = found.updates - bool(found.run.get("owes_evaluation"))  # an update counts once it is evaluated
+    updates_done = found.updates - found.run["owes_evaluation"]  # an update counts once it is evaluated
     return 0 <= max_steps <= updates_done or (env_steps is not None and env_steps < found.run["env_steps"])
 
 

@@ -1,8 +1,13 @@
-"""`provenance.json` records what a run was made with. It has an entry for the start, and one for each resume."""
+"""A run records what it was made with.
+
+`provenance.json` has an entry for the start, and one for each resume. `source/` holds what it takes to repeat the run:
+the user's own code, and a recipe of its settings.
+"""
 
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 import time
@@ -13,17 +18,23 @@ from typing import Any
 
 import psutil
 import torch
+import yaml
 
+from voltrl.cli.config.compose import CONFIGS, Config
 from voltrl.errors import UserError
+from voltrl.identity import BOOKKEEPING, Identity
 from voltrl.limits import parse_json
 from voltrl.system import distributed
 from voltrl.system.console import say
 from voltrl.system.files import set_aside, write_file
 from voltrl.system.imports import is_library
+from voltrl.system.source import relative_path, source_of
+from voltrl.system.variables import concealed
 
-FORMAT_VERSION = 2  # In format 1, each checkout has `changes`, the name of a diff, in place of `changed`.
+FORMAT_VERSION = 2
 
 _PACKAGE = Path(__file__).resolve().parents[2]
+_GROUPS = ("model", "data", "env", "trainer", "callbacks", "logger")
 
 
 def record_start(folder: Path, command: str, updates: int) -> None:
@@ -48,7 +59,30 @@ def record_start(folder: Path, command: str, updates: int) -> None:
     write_file(path, json.dumps({"format": FORMAT_VERSION, "starts": [*starts, start]}, indent=2).encode())
 
 
-def committed_files() -> set[Path]:
+def copy_source(folder: Path, identity: Identity, config: Config) -> None:
+    """Of voltrl's own files, only those are copied that differ from the commit in `provenance.json`."""
+    source, committed = folder / "source", _committed_files()
+    code = source / f"version-{len(identity.earlier) + 1}" if identity.earlier else source
+    for module, path in source_of(identity.modules).items():
+        if not is_library(path) and path.resolve() not in committed:
+            write_file(code / relative_path(module, path), path.read_bytes())
+    ours = {*yaml.safe_load((CONFIGS / "train.yaml").read_bytes()), *_GROUPS} - {*BOOKKEEPING, "experiment"}
+    settings = {key: value for key, value in config.items() if key in ours}  # the user's keys are filled in by now
+    recipe = yaml.safe_dump(_escaped(settings, concealed(settings)), sort_keys=False, allow_unicode=True)
+    header = "# @package _global_\n# The settings of the run that this folder belongs to\n"
+    write_file(source / "configs" / "experiment" / f"{config['experiment']}.yaml", (header + recipe).encode())
+
+
+def _escaped(value: Any, stored: Any) -> Any:
+    """Hydra is to fill in the references to secrets, and to leave any other `${` as text."""
+    if isinstance(value, dict):
+        return {key: _escaped(part, stored[key]) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_escaped, value, stored))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) and value == stored else stored
+
+
+def _committed_files() -> set[Path]:
     """Return voltrl's own files that are as its commit has them."""
     changed = _git(_PACKAGE, "diff", "--name-only", "--relative", "-z", "HEAD")
     tracked = _git(_PACKAGE, "ls-files", "-z")

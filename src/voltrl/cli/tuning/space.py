@@ -11,9 +11,8 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from voltrl.cli.config.compose import Config, flatten
 from voltrl.cli.config.overrides import quoted
-from voltrl.cli.config.rules import follows_the_command
 from voltrl.errors import UserError, require
-from voltrl.identity import Identity
+from voltrl.identity import Identity, follows_the_command
 from voltrl.limits import MAX_JOBS
 from voltrl.system.source import modules_named
 from voltrl.system.tree import texts_in

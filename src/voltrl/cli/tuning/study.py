@@ -1,14 +1,12 @@
 """A `Study` is Optuna's, kept in one file of JSON lines. It goes on where a killed process left it."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import optuna
-from filelock import FileLock, Timeout
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
@@ -42,9 +40,9 @@ class Study:
         with path.open("ab") as file:
             file.truncate(lines.rfind(b"\n") + 1)  # a kill may have cut off the last line
         try:
-            storage = JournalStorage(JournalFileBackend(str(path), _AlreadyLocked()))  # type: ignore[arg-type]
+            self._storage = JournalStorage(JournalFileBackend(str(path), _AlreadyLocked()))  # type: ignore[arg-type]
             self._study = optuna.create_study(
-                storage=storage, study_name="voltrl", direction=direction, load_if_exists=True
+                storage=self._storage, study_name="voltrl", direction=direction, load_if_exists=True
             )
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged ({error}). Remove it. The study will find its runs again.") from None
@@ -52,20 +50,6 @@ class Study:
         self._first_new = len(self._study.trials)
         self._left_open = self._study.get_trials(states=[TrialState.RUNNING])
         self._taken_up = {trial.number for trial in self._left_open}
-
-    @classmethod
-    @contextmanager
-    def opened(cls, path: Path, *arguments: Any) -> Iterator["Study"]:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path.with_name(f".{path.name}.lock"), timeout=0)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise UserError(f"Another process is running the study {path}. Wait for it, or stop it.") from None
-        try:
-            yield cls(path, *arguments)
-        finally:
-            lock.release()
 
     def trials(self, state: TrialState) -> list[FrozenTrial]:
         return self._study.get_trials(deepcopy=False, states=[state])
@@ -99,7 +83,8 @@ class Study:
 
     def finish(self, trial: FrozenTrial, outcomes: Sequence[float]) -> FrozenTrial:
         """Record the objective of each seed. If one of them failed, the trial has failed."""
-        live = optuna.Trial(self._study, trial._trial_id)
+        study_id = self._storage.get_study_id_from_name(self._study.study_name)
+        live = optuna.Trial(self._study, self._storage.get_trial_id_from_study_id_trial_number(study_id, trial.number))
         if failures := [outcome for outcome in outcomes if not math.isfinite(outcome)]:
             first = failures[0]
             live.set_user_attr("reason", first.reason if isinstance(first, Failure) else f"The objective is {first}.")

@@ -7,36 +7,29 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Annotated, Any, Literal
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.plugins.sweeper import Sweeper
 from omegaconf import OmegaConf
+from optuna.trial import FrozenTrial, TrialState
 
 from voltrl.checkpoint.migrations import settings_of_study
 from voltrl.cli.config.compose import Config
 from voltrl.cli.config.overrides import quoted, split_arguments
 from voltrl.cli.config.rules import are_same_settings
 from voltrl.cli.tuning.objective import Failure, objective_column
+from voltrl.cli.tuning.space import Space
+from voltrl.cli.tuning.study import Study
 from voltrl.errors import UserError, require
 from voltrl.identity import Identity, next_version
-from voltrl.limits import MAX_JOBS
+from voltrl.limits import MAX_JOBS, Limit, NonNegativeInt, PositiveInt
 from voltrl.paths import user_path
+from voltrl.system.files import locked
 from voltrl.system.source import digest
 
-if TYPE_CHECKING:  # Optuna is imported only for a study
-    from optuna.trial import FrozenTrial
-
-    from voltrl.cli.tuning.space import Space
-    from voltrl.cli.tuning.study import Study
-
 _FRESH_SEEDS = 5
-
-
-def register() -> None:
-    """Hydra takes a plugin only under a name in `hydra_plugins`, a package that every Hydra program would import."""
-    Plugins.instance().class_name_to_class["hydra_plugins.voltrl.OptunaSweeper"] = OptunaSweeper
 
 
 class OptunaSweeper(Sweeper):
@@ -46,16 +39,14 @@ class OptunaSweeper(Sweeper):
     launcher: Any
 
     def __init__(
-        self, n_trials: int, n_jobs: int | None, direction: str, random_trials: int, seed: int, params: Any
+        self,
+        n_trials: Annotated[PositiveInt, Limit(MAX_JOBS)],
+        n_jobs: Annotated[PositiveInt, Limit(MAX_JOBS)] | None,
+        direction: Literal["maximize", "minimize"],
+        random_trials: Annotated[NonNegativeInt, Limit(MAX_JOBS)],
+        seed: int,
+        params: Any,
     ) -> None:
-        counts = {"n_trials": (n_trials, 1), "n_jobs": (1 if n_jobs is None else n_jobs, 1)}
-        for name, (value, least) in {**counts, "random_trials": (random_trials, 0)}.items():
-            require(
-                type(value) is int and least <= value <= MAX_JOBS,
-                f"hydra.sweeper.{name} must be a whole number from {least} to {MAX_JOBS:,}, not {value}.",
-            )
-        require(type(seed) is int, f"hydra.sweeper.seed must be a whole number, not {seed}.")
-        require(direction in ("maximize", "minimize"), "hydra.sweeper.direction is maximize or minimize.")
         self.n_trials, self.n_jobs, self.direction = n_trials, n_jobs, direction
         self.random_trials, self.seed, self.params = random_trials, seed, dict(params or {})
 
@@ -64,9 +55,6 @@ class OptunaSweeper(Sweeper):
         self.launcher = Plugins.instance().instantiate_launcher(hydra_context, task_function, config)
 
     def sweep(self, arguments: list[str]) -> None:
-        from voltrl.cli.tuning.space import Space
-        from voltrl.cli.tuning.study import Study
-
         assert self.hydra_context is not None
         overrides = [*(f"{key}={value}" for key, value in self.params.items()), *arguments]
         parser = OverridesParser.create(config_loader=self.hydra_context.config_loader)
@@ -77,7 +65,9 @@ class OptunaSweeper(Sweeper):
         del config["hydra"]
         identity = space.identity(config, self.direction)
         path = _study_folder(root, identity, config) / "study.log"
-        with Study.opened(path, space, self.direction, self.random_trials, self.seed) as study:
+        busy = f"Another process is running the study {path}. Wait for it, or stop it."
+        with locked(path.with_name(".study.log.lock"), busy):
+            study = Study(path, space, self.direction, self.random_trials, self.seed)
             identity.write(path.parent)
             print(f"Study {path}: {study.spent} of {self.n_trials} trials are done.", flush=True)
             while (left := self.n_trials - study.spent) > 0:
@@ -92,7 +82,7 @@ class OptunaSweeper(Sweeper):
         jobs = jobs if jobs > 0 else max(1, (os.cpu_count() or 1) + 1 + jobs)  # joblib's −1 is every core
         return self.n_jobs or math.ceil(jobs / seeds)
 
-    def _run(self, study: "Study", space: "Space", trials: Sequence["FrozenTrial"]) -> None:
+    def _run(self, study: Study, space: Space, trials: Sequence[FrozenTrial]) -> None:
         jobs, seeds = [job for trial in trials for job in space.jobs(trial.params, study.path.parent)], len(space.seeds)
         self.validate_batch_is_legal(jobs[::seeds])
         outcomes = [result.return_value for result in self.launcher.launch(jobs, trials[0].number * seeds)]
@@ -104,9 +94,7 @@ class OptunaSweeper(Sweeper):
             verdict = f"failed. {done.user_attrs['reason']}" if done.value is None else f"gives {done.value:.6g}."
             print(f"Trial {done.number}, with {' '.join(space.settings(done.params))}, {verdict}", flush=True)
 
-    def _conclude(self, study: "Study", space: "Space", objective: str, root: Path) -> None:
-        from optuna.trial import TrialState
-
+    def _conclude(self, study: Study, space: Space, objective: str, root: Path) -> None:
         done, failed = study.trials(TrialState.COMPLETE), study.trials(TrialState.FAIL)
         reasons = [trial.user_attrs["reason"] for trial in failed if "reason" in trial.user_attrs]
         require(done, f"Every trial of {study.path} failed. The last reason was: {''.join(reasons[-1:])}")
@@ -117,7 +105,7 @@ class OptunaSweeper(Sweeper):
         )
         print("\n".join(map(shlex.join, self._commands(space, best, root))), flush=True)
 
-    def _commands(self, space: "Space", best: "FrozenTrial", root: Path) -> list[list[str]]:
+    def _commands(self, space: Space, best: FrozenTrial, root: Path) -> list[list[str]]:
         """If a config file chose this sweeper, -m would start another study. Each seed then gets its own command."""
         flags = [flag for flag in split_arguments("train", sys.argv[1:])[0] if flag not in ("-m", "--multirun")]
         hydra = list(self.config.hydra.overrides.hydra)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from voltrl.cli.config.compose import CONFIGS, Config
-from voltrl.cli.config.yaml_files import read_text
+from voltrl.cli.config.source import read_text
 from voltrl.system.arguments import defaults_of
 
 _COMMENTED = {"env": "env/default", "trainer": "trainer/default", "data": "reading/default", "logger": "logger/wandb"}
