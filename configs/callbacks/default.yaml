@@ -13,6 +13,6 @@ progress:
 checkpoints:
   _target_: voltrl.callbacks.Checkpoints
   every_seconds: 600
-  monitor: null  # chooses best.ckpt; null is eval/return_mean, as far as the method may see it
+  monitor: null  # chooses best.ckpt; null is eval/return_mean, as far as the method may see it, or else a val/ error
   mode: max  # or min, for a metric such as eval/info/distance
   keep: 0  # N or all also keeps the weights of the latest N evaluations, in checkpoints/weights/

@@ -18,5 +18,6 @@ replay_context: true
 capacity: 5000000
 storage: memory  # or disk, or device
 dataset: null  # episodes that the replay starts with
+rewards: null  # changes the rewards that are learned from, as in {scale: 0.1, shift: -1} or {sparse_at: 0.5}
 strict: true  # false trains on a dataset that seems to be misread, with a note
 eval_every: 10000  # updates

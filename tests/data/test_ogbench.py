@@ -46,7 +46,7 @@ def test_a_file_is_read_as_the_package_reads_it(file, monkeypatch):
     for key in ("observations", "actions", "rewards"):
         assert np.array_equal(getattr(ours, key), theirs[key])
     assert np.array_equal(ours.final_observations, theirs["next_observations"][theirs["terminals"] == 1])
-    (block,) = read_path(file, Reading(env_id=ENV)).validation.blocks()
+    (block,) = read_path(file, Reading(env_id=ENV, validation="auto")).validation.blocks()
     assert np.array_equal(block.rewards, held_out["rewards"])
 
 

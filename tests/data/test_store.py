@@ -127,7 +127,7 @@ def test_each_reading_of_one_file_gets_its_own_derived_values(path):
 
 @pytest.mark.parametrize("storage", ["memory", "disk"])
 def test_selection_keeps_whole_episodes_in_their_order(storage, monkeypatch):
-    monkeypatch.setattr("voltrl.datasets.pipeline.CHUNK_BYTES", 70)
+    monkeypatch.setattr("voltrl.datasets.selection.CHUNK_BYTES", 70)
     episodes = make_episodes([2, 3, 4, 5, 6, 7], [True, False] * 3)
     for episode, total in zip(episodes, [5, 9, 1, 8, 7, 0], strict=True):
         episode["rewards"][:] = total / len(episode["rewards"])

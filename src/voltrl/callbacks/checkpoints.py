@@ -73,6 +73,7 @@ class Checkpoints(pl.callbacks.Checkpoint):
         every_seconds: The longest time between two saves. With None, the run saves only at evaluations.
         monitor: The metric, logged at an epoch's end, that decides the best checkpoint. By default that is the
             evaluated return, in Procgen on the training levels. A method that may not see the reward keeps its latest.
+            With no environment, it is the least error on the held-out episodes.
         config: Primitives that describe the run, to be kept in its checkpoints.
         mode: Whether the highest value (`max`) or the lowest (`min`) is the best.
         keep: Also saves the weights of each evaluation in `checkpoints/weights/`, and keeps the latest so many, or all.
@@ -111,6 +112,8 @@ class Checkpoints(pl.callbacks.Checkpoint):
         self.directory = Path(trainer.default_root_dir) / "checkpoints"
         trainer.strategy.checkpoint_io = SafeCheckpointIO(self.directory, trainer.strategy.checkpoint_io)
         env = data_of(trainer).env
+        if not self.monitor and env is None and data_of(trainer).held_out is not None:
+            self.monitor, self.mode = f"val/{pl_module.validation_monitor}", "min"
         self.monitor = self.monitor or _default_monitor(pl_module, env)
         if self.config is None and stage == "fit":
             self.identity = script_identity(trainer)
@@ -155,7 +158,7 @@ class Checkpoints(pl.callbacks.Checkpoint):
             self.best |= {"mode": self.mode} if self.mode == "min" else {}
         self._times.log_metrics({"wall_seconds": time.monotonic() - self._started}, trainer.global_step)
         self._save(trainer, improved, with_weights=bool(self.keep))
-        evaluated = [name for name in trainer.callback_metrics if name.startswith("eval/")]
+        evaluated = [name for name in trainer.callback_metrics if name.startswith(("eval/", "val/"))]
         may_come = self.monitor.startswith("collect/") and "collect/return_mean" not in trainer.callback_metrics
         require(
             not evaluated or self.monitor in logged or (may_come and data_of(trainer).collects),
@@ -166,6 +169,9 @@ class Checkpoints(pl.callbacks.Checkpoint):
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._stop.stop_listening()
+        if self.best is not None and self.monitor.startswith("val/"):
+            score, updates = self.best["score"], self.best["updates"]
+            say(f"{'Best':<12}best.ckpt is update {updates:,}, where {self.monitor} is {score:.4g}")
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         self._stop.stop_listening()

@@ -84,14 +84,14 @@ class Evaluation(pl.Callback):
     def setup(self, trainer: Any, pl_module: pl.LightningModule, stage: str) -> None:
         data = data_of(trainer)
         require(
-            data.env or stage == "fit",
+            data.env or stage == "fit" or (stage == "validate" and data.held_out),
             f"trainer.{stage} plays episodes, and the DataModule has no environment. Give it an env.",
         )
         if data.env is None:
             return
         is_limited = not (isinstance(trainer.limit_val_batches, float) and trainer.limit_val_batches == 1)
         has_batches = any(is_overridden("val_dataloader", owner) for owner in (data, pl_module))
-        if is_limited and not (trainer.fast_dev_run or has_batches):
+        if is_limited and not (trainer.fast_dev_run or has_batches or data.held_out):
             say("Warning: trainer.limit_val_batches does not limit episodes. Set callbacks.evaluation.episodes.")
         self._stoppable = partial(stoppable, trainer)
         spec = getattr(pl_module, "spec", None)
@@ -118,7 +118,7 @@ class Evaluation(pl.Callback):
         if trainer.state.fn != TrainerFn.FITTING:
             others = [logger for logger in trainer.loggers if not isinstance(logger, MetricsCSV)]
             self._cleanup.enter_context(setting(trainer, _loggers=others))
-            pl_module.log_dict(self._metrics(pl_module.policy()), sync_dist=True)
+            pl_module.log_dict(self._metrics(pl_module.policy()) if self._splits else {}, sync_dist=True)
 
     on_validation_epoch_end = on_test_epoch_end
 

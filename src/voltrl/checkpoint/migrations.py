@@ -129,7 +129,8 @@ def settings_of_study(folder: Path, settings: Node) -> Node:
         had = {key: value for key, value in settings.items() if _has(run, key.split("."))}
         content = json.dumps([had | {"hydra": None}, *settings["search"]], sort_keys=True)
         if folder.name == f"study-{hashlib.sha256(content.encode()).hexdigest()[:6]}":
-            return had | {"search": settings["search"]}
+            held_out = {"data.validation": "auto"} if "data.validation" in settings else {}  # none, as it has an env
+            return had | held_out | {"search": settings["search"]}
     return {}
 
 

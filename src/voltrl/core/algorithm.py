@@ -29,6 +29,7 @@ from voltrl.training.metrics import Means
 from voltrl.training.optimizers import Optimization, with_frozen_weights, with_settings
 from voltrl.training.stepping import Stepper
 from voltrl.training.trainer_settings import TrainerSettings
+from voltrl.training.validation import Validation
 
 
 class Algorithm(pl.LightningModule):
@@ -40,6 +41,8 @@ class Algorithm(pl.LightningModule):
 
     compile_pays_from: ClassVar[int] = 10_000
     """`compile=auto` compiles a run of at least this many updates."""
+    validation_monitor: ClassVar[str] = "action_error"
+    """With no environment, the least `val/NAME` chooses `best.ckpt`. A world model names one of its losses."""
     optimizer_settings: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
     """These change what `optimizations` returns, as the config's `optimizers` does: `{"actor": {"lr": 1e-4}}`."""
     compilation: Compilation | None = None
@@ -164,15 +167,23 @@ class Algorithm(pl.LightningModule):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as that of weight averaging, leaves out what belongs to the running Trainer."""
-        running = ("stepper", "trainer_settings", "training_step", "on_before_optimizer_step", "compilation", "policy")
+        running = (
+            "stepper",
+            "trainer_settings",
+            "training_step",
+            "validation_step",
+            "on_before_optimizer_step",
+            "compilation",
+            "policy",
+        )
         return {name: value for name, value in super().__getstate__().items() if name not in running}
 
     def configure_callbacks(self) -> list[pl.Callback]:
         """Lightning calls this before it checks the Trainer's settings, so this is where they are adapted."""
         trainer: Any = self.trainer  # it still has the `UpdateLoop` of any earlier call
-        trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, UpdateLoop)]
+        trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, UpdateLoop | Validation)]
         self.trainer_settings = settings = TrainerSettings(self.trainer, data_of(self.trainer))
-        callbacks: list[pl.Callback] = [UpdateLoop(self.metrics, settings)]
+        callbacks: list[pl.Callback] = [UpdateLoop(self.metrics, settings), Validation(settings)]
         if settings.is_only_evaluating:
             callbacks += resolve_name("voltrl.callbacks:Evaluation").unless_in(self.trainer, settings)
         return callbacks

@@ -37,6 +37,8 @@ class DataModule(pl.LightningDataModule):
     trainer: pl.Trainer
     collects = False
     """Whether new data comes in while the model trains."""
+    held_out: Any = None
+    """A DataModule of the episodes that are kept out of training, if there are any. They give the `val/` metrics."""
     batches_per_update = 1
     """This follows the Trainer's `accumulate_grad_batches`. `rank_batch_size` counts the samples of all of them."""
     overfit_batches = 0

@@ -88,7 +88,7 @@ class MixedDataModule(ReplayDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         if self.offline and state_dict["dataset"]:
-            self.offline.require_checksum(state_dict["dataset"]["checksum"])
+            self.offline.load_state_dict(state_dict["dataset"])
 
     def _open(self, dataset: OfflineDataModule) -> OfflineDataModule:
         """A resumed run has passed its checks, and the checksum shows that its data is the same."""

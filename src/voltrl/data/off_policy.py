@@ -25,9 +25,10 @@ from voltrl.data.lockstep import rows_of
 from voltrl.data.offline import OfflineDataModule, WindowedDataModule
 from voltrl.data.online import OnlineDataModule
 from voltrl.data.replay_options import ReplayOptions, Sampling
+from voltrl.data.rewards import Rewards, RewardSettings
 from voltrl.datasets.episodes import CHUNK_BYTES, step_bytes
 from voltrl.datasets.pipeline import Dataset
-from voltrl.datasets.settings import ActionUnits, Columns, Select, Terminals
+from voltrl.datasets.settings import ActionUnits, Columns, Select, Terminals, Weights
 from voltrl.errors import UserError, require
 from voltrl.limits import DatasetSteps, Fraction, Horizon, Limit, NonNegativeInt, NumEnvs, PositiveInt, UpdatesPerStep
 from voltrl.system import distributed
@@ -60,6 +61,8 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
         her_keeps_ends: Says that no goal ends an episode, for an environment that lacks `compute_terminated`.
         dataset: A dataset whose episodes are in the replay from the start. They count towards neither the budget nor
             the warm-up.
+        weights: Each listed dataset's share of the samples that come from `dataset`, if that is kept beside the replay.
+        rewards: Changes the rewards that are learned from, as in `OfflineDataModule`. Returns are logged as they were.
         strict: Refuses a dataset that seems to be misread.
     """
 
@@ -103,6 +106,8 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
         select: Select | None = None,
         select_seed: int | None = None,
         generated_steps: DatasetSteps | None = None,
+        weights: Weights | None = None,
+        rewards: RewardSettings | None = None,
         strict: bool = True,
     ) -> None:
         super().__init__(env, batch_size=batch_size, eval_every=eval_every, seed=seed)
@@ -119,6 +124,10 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
         reading: dict[str, Any] = {"columns": columns, "episode_length": episode_length, "terminals": terminals}
         reading |= {"action_units": action_units, "num_episodes": num_episodes, "select": select}
         reading |= {"generated_steps": generated_steps, "select_seed": select_seed, "seed": seed, "strict": strict}
+        reading |= {"weights": weights, "rewards": rewards}
+        self._rewards = Rewards.of(rewards)
+        require(not (self._rewards and her), "data.her computes its own rewards, so data.rewards cannot change them.")
+        require(not (weights and self.prefills), "A replay draws every step alike, so leave out data.weights.")
         self.offline = None if dataset is None else OfflineDataModule(dataset, self.env, **reading)
         require(
             self.budget is None or (self.budget >= warmup_steps and self._updates_within(self.budget) > 0),
@@ -261,6 +270,8 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
             return
         if self.replay.blank_state and not random:
             states = self.stored_state(self._collector.state[torch.from_numpy(transition.indices)])
+        if self._rewards:
+            transition = transition._replace(reward=self._rewards(transition.reward))
         self.after_rows(self.replay.add(transition, states))
 
     def _only(self, indices: np.ndarray, transition: Transition) -> Transition:

@@ -1,36 +1,54 @@
 """Offline methods learn from an `OfflineDataModule`."""
 
+import copy
+import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from voltrl.core import Algorithm, DataModule, EnvConfig, Spec
+from voltrl.core import Algorithm, DataModule, EnvConfig, Policy, Spec
 from voltrl.core.env_config import AnyEnv
 from voltrl.core.record import Window
-from voltrl.core.seeding import derive_seed
+from voltrl.core.seeding import derive_seed, seed_generators
 from voltrl.data.buffers.episode_sampler import EpisodeSampler, Prefetcher
 from voltrl.data.buffers.span import Span
 from voltrl.data.generated import find_or_generate
+from voltrl.data.rewards import Rewards, RewardSettings
 from voltrl.datasets.catalog import dataset_env, is_generated
-from voltrl.datasets.episodes import Episodes, step_bytes
+from voltrl.datasets.episodes import Episodes, chunks, step_bytes
 from voltrl.datasets.inferred_spaces import infer_spec, require_action_settings
-from voltrl.datasets.pipeline import Dataset, load, members, name_of
-from voltrl.datasets.settings import ActionKind, ActionUnits, Bounds, Columns, Reading, Select, Storage, Terminals
+from voltrl.datasets.pipeline import Dataset, Loaded, load, members, name_of
+from voltrl.datasets.settings import (
+    ActionKind,
+    ActionUnits,
+    Bounds,
+    Columns,
+    HeldOutShare,
+    Reading,
+    Select,
+    Storage,
+    Terminals,
+    Weights,
+)
 from voltrl.envs import env_spec
 from voltrl.errors import UserError, require
 from voltrl.limits import DatasetSteps, Horizon
+from voltrl.system import distributed
 from voltrl.system.console import say
 from voltrl.system.tree import leaves, map_tree
 
 AUTO = EnvConfig("auto")
 
+_USUAL_VALIDATION = 0.1
+_MOST_VALIDATION_BATCHES = 32
+_STEPS_FOR_A_MEMORY = 8
 _CHUNK = 4096
 _CHUNK_BYTES = 1 << 27
 
@@ -73,7 +91,14 @@ class OfflineDataModule(WindowedDataModule):
         generated_steps: The size of a `-local` dataset, if not its usual one.
         strict: Refuses data that seems to be misread, or not to fit the environment. If False, that gets only a note.
         n_step: A target adds up the rewards of so many actions, or chunks of actions, before it bootstraps.
+        weights: Each listed dataset's share of the samples, such as `[3, 1]`. By default, every step is as likely.
+        rewards: Changes the rewards that are learned from: `{"sparse_at": X, "scale": A, "shift": B}`, in that order.
+        validation: Holds out this share of the episodes, or else the dataset's own validation part if it has one.
+            `auto` takes that part, and otherwise a tenth if there is no environment.
     """
+
+    is_held_out = False
+    """Whether this is the copy that serves the `held_out` episodes."""
 
     def __init__(
         self,
@@ -93,6 +118,9 @@ class OfflineDataModule(WindowedDataModule):
         generated_steps: DatasetSteps | None = None,
         strict: bool = True,
         n_step: Horizon = 1,
+        weights: Weights | None = None,
+        rewards: RewardSettings | None = None,
+        validation: HeldOutShare = 0,
         batch_size: int = 128,
         eval_every: int = 1000,
         seed: int = 0,
@@ -117,7 +145,10 @@ class OfflineDataModule(WindowedDataModule):
             actions,
             action_bounds,
             env_id=self.env.id if self.env else None,
+            weights=weights,
+            validation=validation,
         )
+        self._rewards = Rewards.of(rewards)
         self._prefetcher: Prefetcher | None = None
         self._owner = self.env.id if self.env else ""  # whose spaces the data is fitted to
 
@@ -146,10 +177,25 @@ class OfflineDataModule(WindowedDataModule):
         return episodes.noting(*episodes.questions)
 
     @cached_property
+    def held_out(self) -> Self | None:  # type: ignore[override]
+        """A copy of this DataModule with the held-out episodes, so a subclass's windows and extras apply to them."""
+        if self.is_held_out or self._loaded.held_out is None:
+            return None
+        spec, twin = self.spec, copy.copy(self)
+        twin._forget_data()
+        loaded = self._loaded._replace(episodes=self._loaded.held_out)
+        vars(twin).update(_loaded=loaded, _task=(self._fitted[1], None), spec=spec, is_held_out=True, strict=False)
+        return twin
+
+    @cached_property
+    def _loaded(self) -> Loaded:
+        usual_share = _USUAL_VALIDATION if self.env is None else 0
+        return load(self._members, self._reading, find_or_generate, *self._task, self.seed, usual_share)
+
+    @cached_property
     def _fitted(self) -> tuple[Episodes, Spec]:
-        spec, time_limit = self._task
-        loaded = load(self._members, self._reading, find_or_generate, spec, time_limit, self.seed)
-        episodes, spec = loaded.fitted(self.dataset, spec, self._owner, self.env)
+        episodes, spec = self._loaded.fitted(self.dataset, self._task[0], self._owner, self.env)
+        episodes = self._rewards.applied_to(episodes)
         if episodes.store.entry is not None:  # fill the shared cache before a subclass can change its own view
             _ = episodes.returns, episodes.checksum()
         return episodes, spec
@@ -202,11 +248,16 @@ class OfflineDataModule(WindowedDataModule):
 
     @property
     def data_return(self) -> float:
-        return float(self.episodes.returns.mean())
+        """That of the rewards as they were recorded, before any episodes were split off."""
+        parts = [self.episodes, *([self.held_out.episodes] if self.held_out and self._loaded.is_split else [])]
+        returns = [part.returns if part.recorded_returns is None else part.recorded_returns for part in parts]
+        return float(np.concatenate(returns).mean())
 
     def summary(self) -> str:
         origin = " (generated here, not D4RL's or another paper's)" if any(map(is_generated, self._members)) else ""
         size = f"{self.episodes.steps:,} steps in {len(self.episodes.lengths):,} episodes"
+        if self.held_out:
+            size += f" and {len(self.held_out.episodes.lengths):,} held out"
         return f"{self.dataset}{origin}: {size}, mean return {self.data_return:.1f}"
 
     def prepare_data(self) -> None:
@@ -232,14 +283,31 @@ class OfflineDataModule(WindowedDataModule):
             f"data.n_step has no effect with {type(self).__name__}. Leave it out. Q-Transformer has model.n_step.",
         )
         self._follow_the_model()
-        self.replay = EpisodeSampler(
-            self.episodes, self.spec, self.window(), self.extras(), bootstraps=self.bootstraps(), span=self.span()
-        )
+        self.replay = self.sampler()
         if isinstance(model := getattr(self.trainer, "lightning_module", None), Algorithm):
             model.measure_dataset(self)
 
+    def sampler(self) -> EpisodeSampler:
+        options: dict[str, Any] = {"bootstraps": self.bootstraps(), "span": self.span()}
+        return EpisodeSampler(self.episodes, self.spec, self.window(), self.extras(), **options)
+
+    def validation_batches(self) -> "_ValidationBatches":
+        """Return batches that cover the held-out episodes about once, up to a limit. They are the same each time."""
+        held_out = self.held_out
+        assert held_out is not None
+        held_out.trainer, held_out.rank_batch_size = self.trainer, math.ceil(self.batch_size / distributed.world_size())
+        held_out.replay = held_out.sampler()
+        count = math.ceil(held_out.episodes.steps / self.steps_in_batch())
+        return _ValidationBatches(held_out, min(count, _MOST_VALIDATION_BATCHES))
+
+    def steps_to_imitate(self, policy: Policy) -> TensorDict:
+        """Draw about a batch of steps, as windows `[B, T]`. For a policy with a memory, T is more than 1."""
+        steps = _STEPS_FOR_A_MEMORY if len(policy.initial_state(1).keys()) else 1
+        sampler = EpisodeSampler(self.episodes, self.spec, Window(after=steps - 1), bootstraps=False)
+        return sampler.sample(math.ceil(self.rank_batch_size / steps))
+
     def next_batch(self) -> TensorDict:
-        if not self.episodes.store.on_disk or not isinstance(self.replay, EpisodeSampler):
+        if self.is_held_out or not self.episodes.store.on_disk or not isinstance(self.replay, EpisodeSampler):
             return self.replay.sample(self.rank_batch_size)
         if self._prefetcher is None:
             self._prefetcher = Prefetcher(
@@ -257,17 +325,18 @@ class OfflineDataModule(WindowedDataModule):
         self.teardown("fit")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"checksum": self._checksum}
+        return {"checksum": self._checksum, "terminations": self._terminations}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.require_checksum(state_dict["checksum"])
-
-    def require_checksum(self, checksum: int) -> None:
         require(
-            checksum == self._checksum,
+            state_dict["checksum"] == self._checksum,
             f"data.dataset={self.dataset} is not the data that this run was trained on: its content differs.\n"
             "Use the original file, or start a new run from these weights with init_from=. If the file is the same, "
             "say where its episodes ended, with data.episode_length=N or +data.columns.timeouts=null.",
+        )
+        require(
+            state_dict.get("terminations", self._terminations) == self._terminations,
+            f"This run was trained with other terminations in {self.dataset}. Set data.terminals back.",
         )
 
     def _follow_the_model(self) -> None:
@@ -276,9 +345,27 @@ class OfflineDataModule(WindowedDataModule):
             self.read_for(spec)
 
     def _forget_data(self) -> None:
-        for name in ("episodes", "_fitted", "_checksum"):
+        for name in ("episodes", "held_out", "_loaded", "_fitted", "_checksum"):
             vars(self).pop(name, None)
 
     @cached_property
     def _checksum(self) -> int:
         return self.episodes.checksum()
+
+    @cached_property
+    def _terminations(self) -> int:
+        within = [] if self.episodes.terminals is None else chunks(self.episodes.terminals)
+        return int(self.episodes.terminated.sum()) + sum(int(rows.sum()) for rows in within)
+
+
+class _ValidationBatches:
+    def __init__(self, data: OfflineDataModule, count: int) -> None:
+        self._data, self._count = data, count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[TensorDict]:
+        for number in range(self._count):
+            seed_generators(0, "validation", number, distributed.rank())  # so the losses' own noise repeats too
+            yield self._data.next_batch()

@@ -61,7 +61,7 @@ def resolve_episode_ends(
         )
     if reading.terminals == "truncate":
         episodes = episodes.changed("", terminals=None)
-    return episodes.changed("", terminated=terminated), findings
+    return episodes.changed("", terminated=terminated, origins=origins), findings
 
 
 def _ends_in_blank_rows(episodes: Episodes) -> bool:

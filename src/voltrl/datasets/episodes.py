@@ -19,7 +19,7 @@ from voltrl.system.tree import Tree, leaves, map_tree
 CHUNK_BYTES = 1 << 24
 
 PER_STEP = ("observations", "actions", "rewards", "terminals")
-PER_EPISODE = ("lengths", "terminated", "final_observations", "has_final", "tasks")
+PER_EPISODE = ("lengths", "terminated", "final_observations", "has_final", "tasks", "origins", "recorded_returns")
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,9 @@ class Episodes:
         terminals: `[N]`. It is set if the recording continues after a termination, as in antmaze.
         questions: What speaks against this reading, each with its remedy. Training refuses data that has any.
         texts: The distinct strings of each observation that is text, by its path. Its array holds indices into them.
+        origins: `[E]`, the place of each episode's dataset in the list that was joined.
+        weights: Each of those datasets' share of the samples. Without them, every step is as likely.
+        recorded_returns: `[E]`. It is set if `data.rewards` has changed the rewards.
     """
 
     observations: Tree
@@ -57,6 +60,9 @@ class Episodes:
     terminals: np.ndarray | None = None
     texts: dict[str, tuple[str, ...]] = field(default_factory=dict)
     questions: tuple[str, ...] = ()
+    origins: np.ndarray | None = None
+    weights: tuple[float, ...] = ()
+    recorded_returns: np.ndarray | None = None
     # This is not a field, so `dataclasses.replace` drops it, together with the results cached for the old values.
     store = Store()
 

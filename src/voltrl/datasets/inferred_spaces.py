@@ -20,8 +20,11 @@ FEW_CHOICES = 32
 """Integers within so small a range are guessed to be choices, even if most of them never occur."""
 
 
-def infer_spec(episodes: Episodes, reading: Reading) -> tuple[Spec, list[str]]:
-    """Keep what the dataset declares, and take the rest from its values."""
+def infer_spec(episodes: Episodes, reading: Reading, held_out: Episodes | None = None) -> tuple[Spec, list[str]]:
+    """Keep what the dataset declares, and take the rest from its values.
+
+    No scale depends on the `held_out` episodes. Their actions only count among the choices.
+    """
     notes: list[str] = []
     declared = episodes.spec
     length, terminates = int(episodes.lengths.max()), bool(episodes.terminated.any())
@@ -29,10 +32,10 @@ def infer_spec(episodes: Episodes, reading: Reading) -> tuple[Spec, list[str]]:
         require_action_settings(declared.action, reading, "the dataset declares")
         return declared, notes
     if declared is None:
-        action = _action(episodes, reading, notes)
+        action = _action(episodes, reading, notes, held_out)
         spec = Spec(_observation(episodes, action, notes), action, (), length, terminates)
     elif isinstance(declared.action, Box) and not declared.action.low:  # it has no bounds that we can use
-        spec = replace(declared, action=_action(episodes, reading, notes))
+        spec = replace(declared, action=_action(episodes, reading, notes, held_out))
     else:
         require_action_settings(declared.action, reading, "the dataset declares")
         spec = declared
@@ -92,7 +95,7 @@ def _with_limits(episodes: Episodes, path: str, space: Space, notes: list[str]) 
     return replace(space, limits=((low,), (high,)))
 
 
-def _action(episodes: Episodes, reading: Reading, notes: list[str]) -> Action:
+def _action(episodes: Episodes, reading: Reading, notes: list[str], held_out: Episodes | None) -> Action:
     """Choices count from 0, or from the lowest value."""
     low, high = (extreme.reshape(-1).astype(np.float64) for extreme in episodes.extremes("actions"))
     kind = reading.actions
@@ -101,8 +104,9 @@ def _action(episodes: Episodes, reading: Reading, notes: list[str]) -> Action:
     if (low % 1).any() or (high % 1).any() or not _are_whole(episodes):
         require(kind is None, "data.actions=discrete needs whole numbers, and these actions have fractions. Remove it.")
         return _amounts(episodes, reading, low, high, notes)
-    starts = tuple(int(value) for value in np.minimum(low, 0))
-    counts = tuple(int(value) + 1 - start for value, start in zip(high, starts, strict=True))
+    ends = np.stack([low, high, *(end.reshape(-1) for end in (held_out.extremes("actions") if held_out else ()))])
+    starts = tuple(int(value) for value in np.minimum(ends.min(0), 0))
+    counts = tuple(int(value) + 1 - start for value, start in zip(ends.max(0), starts, strict=True))
     if len(counts) == 1 and (width := _mask_width(episodes)) > counts[0]:
         counts = (width,)
     if kind is None:

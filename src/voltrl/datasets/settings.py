@@ -1,5 +1,6 @@
 """These settings say how to read a dataset where its files do not."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -16,6 +17,8 @@ ActionUnits = Literal["env", "normalized"]
 Bounds = Sequence[float | Sequence[float]]
 ActionKind = Literal["discrete", "continuous"]
 Select = Literal["first", "random", "best"]
+Weights = Sequence[float]
+HeldOutShare = float | Literal["auto"]
 Storage = Literal["memory", "disk"]
 
 
@@ -35,9 +38,16 @@ class Reading:
     actions: ActionKind | None = None
     action_bounds: Bounds | None = None
     env_id: str | None = None  # the environment that the data is read for
+    weights: Weights | None = None
+    validation: HeldOutShare = 0
 
     def __post_init__(self) -> None:
         check_arguments(self, "data.")
+        require(all(0 < each < math.inf for each in self.weights or ()), "Each of data.weights must be above 0.")
+        require(
+            self.validation == "auto" or (not isinstance(self.validation, str) and 0 <= self.validation < 1),
+            f"data.validation is auto, or a share of the episodes from 0 to below 1, and not {self.validation}.",
+        )
         require(self.num_episodes or not self.select, f"data.select={self.select} needs data.num_episodes=N.")
         require(
             self.action_bounds is None or self.actions != "discrete",

@@ -22,7 +22,8 @@ def can_group(trainer: Any) -> bool:
     model = trainer.lightning_module
     owners = (model, trainer.datamodule, *trainer.callbacks)
     hooks = [getattr(owner, name) for owner in owners for name in _AROUND_A_BATCH if hasattr(owner, name)]
-    return not (model.stepper.needs_lightning or trainer.enable_validation) and all(
+    validates_within = trainer.enable_validation and trainer.val_check_batch != trainer.num_training_batches
+    return not (model.stepper.needs_lightning or validates_within) and all(
         getattr(hook, "__module__", "").startswith(("pytorch_lightning.", "voltrl."))
         and hook.__qualname__.partition(".")[0] in _CAN_SKIP_UPDATES
         for hook in hooks

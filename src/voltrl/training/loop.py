@@ -87,6 +87,8 @@ class UpdateLoop(pl.Callback):
         is_due, is_last = period > 0 and trainer.global_step % period == 0, is_finished(trainer)
         if not (is_due or is_last or trainer.is_last_batch):
             return
+        if is_last and data_of(trainer).held_out is not None:
+            trainer.should_stop = True  # Lightning then validates, although the epoch may not be over
         if is_last or trainer.is_last_batch:
             if pl_module.is_compiled:
                 pl_module.compilation.renew()

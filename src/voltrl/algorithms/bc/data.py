@@ -8,7 +8,8 @@ from voltrl.core.env_config import AnyEnv
 from voltrl.core.spec import Spec
 from voltrl.data import Episodes, OfflineDataModule
 from voltrl.data.offline import AUTO
-from voltrl.datasets.pipeline import Dataset, select_episodes
+from voltrl.datasets.pipeline import Dataset
+from voltrl.datasets.selection import select_episodes
 from voltrl.errors import require
 from voltrl.limits import Above, Fraction
 
@@ -45,7 +46,7 @@ class BCDataModule(OfflineDataModule):
         if self.best_fraction == 1:
             return episodes
         require(
-            episodes.returns.min() < episodes.returns.max(),
+            self.is_held_out or episodes.returns.min() < episodes.returns.max(),
             f"All episodes of {self.dataset} have the same return, so none is the best. Leave out data.best_fraction.",
         )
         count = max(1, round(self.best_fraction * len(episodes.lengths)))

@@ -75,6 +75,7 @@ class Dreamer(EncoderAlgorithm):
 
     own_encoder = "the paper's convolutions"
     exploration_std = 0.0
+    validation_monitor = "reconstruction_loss"
 
     def build(self, parts: Parts, horizon: int, discount: float, td_lambda: float) -> None:
         self.horizon, self.discount, self.td_lambda = horizon, discount, td_lambda

@@ -74,6 +74,7 @@ class TDMPC2(EncoderAlgorithm):
         random_shift: Each image moves by up to so many pixels. None is the paper's 3, or with `conv` 1/21 of its side.
     """
 
+    validation_monitor = "reward_loss"  # the other losses have targets that move
     scale: Tensor
 
     def __init__(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import torch
@@ -87,19 +88,33 @@ class EpisodeSampler:
         return self._rows
 
     def sample(self, batch_size: int, generator: torch.Generator | None = None) -> TensorDict:
-        """Sample uniformly from all windows, with replacement."""
+        """Sample uniformly from all windows, with replacement. With `weights`, a dataset is drawn first."""
         if not self._is_advised:  # not earlier, because the first passes over the data gain from reading ahead
             self._is_advised = True
             advise_random_access(self.episodes.take((*PER_STEP, "final_observations"), slice(None)) | self.extras)
-        episode, first = draw_windows(self._rows, batch_size, self._whole_windows, generator).T
+        episode, first = self._draw(batch_size, generator).T
         offsets = np.arange(-1 - self._shape.before, self._shape.length + self._shape.after)
         return self._gather(episode, np.clip(first[:, None] + offsets, 0, self._usable[episode, None]))
 
-    def _whole_windows(self, rows: np.ndarray) -> np.ndarray:
+    def _draw(self, count: int, generator: torch.Generator | None) -> np.ndarray:
+        origins, weights = self.episodes.origins, self.episodes.weights
+        if origins is None or not weights:
+            return draw_windows(self._rows, count, self._whole_windows, generator)
+        edges = np.append(self._first_rows, self._rows)[np.searchsorted(origins, np.arange(len(weights) + 1))]
+        shares = torch.tensor(weights * (np.diff(edges) > 0), dtype=torch.float64)  # few may be among held-out episodes
+        drawn, windows = torch.multinomial(shares, count, True, generator=generator).numpy(), np.empty((count, 2), int)
+        for origin in np.unique(drawn):
+            first, stop = edges[origin : origin + 2].tolist()
+            within = partial(self._whole_windows, first_row=first)
+            windows[drawn == origin] = draw_windows(stop - first, int((drawn == origin).sum()), within, generator)
+        return windows
+
+    def _whole_windows(self, rows: np.ndarray, first_row: int = 0) -> np.ndarray:
         """Keep the rows that a whole window's first step leads to.
 
         Return their episodes and positions, `[count, 2]`.
         """
+        rows = rows + first_row
         order = rows.argsort()  # a search in rising order stays in the processor's cache
         episode = np.empty_like(rows)
         episode[order] = np.searchsorted(self._first_rows, rows[order], "right") - 1

@@ -23,8 +23,10 @@ def join(named: Sequence[tuple[str, Source]]) -> Source:
     def blocks() -> Iterator[Block]:
         return (block for source in sources for block in source.blocks())
 
+    held_out = [(name, source.validation) for name, source in named if source.validation]
     return replace(
         model,
+        validation=join(held_out) if held_out else None,
         format="+".join(dict.fromkeys(source.format for source in sources)),
         steps=sum(source.steps for source in sources),
         observations=map_tree(_promote_dtypes, *(source.observations for source in sources)),

@@ -1,7 +1,7 @@
 """This module recognises the format of a file, a folder or arrays in memory, and calls its reader."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -119,13 +119,16 @@ def _is_overruled(reader: Any, content: Any, reading: Reading) -> bool:
 def _read_file(path: Path, reading: Reading) -> Source:
     """Read the file's headers. `blocks` opens it again, because a folder can hold more files than may be open."""
 
-    def blocks() -> Iterator[Block]:
+    def blocks(part: Callable[[Source], Any]) -> Iterator[Block]:
         with open_arrays(path) as content:
-            yield from read_content(content, path, reading).blocks()
+            yield from part(read_content(content, path, reading)).blocks()
 
     with open_arrays(path) as content:
-        source = replace(read_content(content, path, reading), blocks=blocks)
-    if (held_out := ogbench.validation_file(path)).exists():
+        source = read_content(content, path, reading)
+    source = replace(source, blocks=lambda: blocks(lambda each: each))
+    if source.validation is not None:
+        return replace(source, validation=replace(source.validation, blocks=lambda: blocks(lambda s: s.validation)))
+    if reading.validation and (held_out := ogbench.validation_file(path)).exists():
         return replace(source, validation=_read_file(held_out, reading), linked=(*source.linked, held_out))
     return source
 

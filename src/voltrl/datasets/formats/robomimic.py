@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from voltrl.core.spaces import Box
@@ -46,9 +47,20 @@ def env_name(arrays: h5py.File, file: object) -> str | None:
 
 
 def read(arrays: h5py.File, file: object, reading: Reading) -> Source:
-    recorded_in = env_name(arrays, file)
+    """robomimic splits all episodes into `mask/train` and `mask/valid`, and a filter key K into K_train and K_valid."""
+    require_no_links(arrays, file)
+    key = reading.columns.get("episode_ids")
+    stem = "mask/" if key is None else str(key).removesuffix("train") if str(key).endswith("train") else f"{key}_"
+    if reading.validation and all(f"{stem}{part}" in arrays for part in ("train", "valid")):
+        training, held_out = (_read(arrays, file, reading, f"{stem}{part}") for part in ("train", "valid"))
+        return replace(training, validation=held_out)
+    return _read(arrays, file, reading, key)
+
+
+def _read(arrays: h5py.File, file: object, reading: Reading, key: str | list[str] | None) -> Source:
+    recorded_in = _from_json(arrays["data"], "env_args", "env_name", file)
     notes = list(unused_role_notes(reading.columns, *_ROLES, "episode_ids"))
-    data, names = arrays["data"], _episode_names(arrays, file, reading.columns.get("episode_ids"), notes)
+    data, names = arrays["data"], _episode_names(arrays, file, key, notes)
     first, where = data[names[0]], f"{file}: data/{names[0]}"
     choice = choose(first, where, _given_keys(first, reading.columns))
     flags.read_masks(first, where, choice)
@@ -69,7 +81,7 @@ def read(arrays: h5py.File, file: object, reading: Reading) -> Source:
         end_flags="two" if choice.keys.keys() & flags.ROLES else "none",  # its `dones` are terminations
         has_terminals=True,
         prefers_disk=any(Box(array.shape[1:], array.dtype.name).image_shape for _, array in leaves(observations)),
-        choices=f"{choice.keys} {reading.columns.get('episode_ids')} {bool(instructions)} {stops_early}",
+        choices=f"{choice.keys} {key} {bool(instructions)} {stops_early}",
         notes=(*notes, *choice.notes),
     )
 
