@@ -80,7 +80,17 @@ def test_forward_matches_the_equations_written_out():
     )
 
 
-@pytest.mark.parametrize("settings", [{}, {"action_size": 1}, {"history": 1, "action_size": 6}, {"dueling": True}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"action_size": 1},
+        {"history": 1, "action_size": 6},
+        {"dueling": True},
+        {"history": 1, "chunk": 2},
+        {"chunk": 2},
+    ],
+)
 def test_cached_acting_equals_the_uncached_passes(settings):
     network = random_network(**settings)
     states, step = torch.randn(32, network.history, 5), torch.arange(32)

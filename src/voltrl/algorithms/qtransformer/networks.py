@@ -45,7 +45,7 @@ class Block(nn.Module):
         self.down = nn.Linear(2 * width, width)
 
     def forward(
-        self, tokens: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, past: KeysValues | None, unread: int = 0
+        self, tokens: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, unread: int = 0
     ) -> tuple[Tensor, KeysValues]:
         """`sin` has its first half negated. The first `unread` tokens give keys and values, and no output."""
         projected = self.query_key_value(self.attention_norm(tokens)).unflatten(-1, (3, self.heads, -1))
@@ -53,14 +53,36 @@ class Block(nn.Module):
         first, second = query_key.chunk(2, -1)
         query, key = (query_key * cos).add_(torch.cat([second, first], -1) * sin).to(value.dtype)
         value = value.squeeze(0)
-        if past is not None:
-            key, value = torch.cat([past[0], key], 2), torch.cat([past[1], value], 2)
         attended = scaled_dot_product_attention(query, key, value, mask, self.dropout if self.training else 0.0)
         if unread:
             tokens, attended = tokens[:, unread:], attended[:, :, unread:]
         tokens = tokens + self.attention_out(attended.transpose(1, 2).flatten(2))
         gate, up = self.gate_up(self.feedforward_norm(tokens)).chunk(2, -1)
         return tokens + self.down(silu(gate) * up), (key, value)
+
+    def decoder(self, past: KeysValues | None) -> Callable[[Tensor, Tensor], Tensor]:
+        """Return `forward` for one token `[B, H]` at a time, given its rotation `[d, d]`. It keeps keys and values.
+
+        For one observation the time goes into calls and not into arithmetic, so this makes as few as it can.
+        """
+        attention_norm, project, attention_out = (
+            self.attention_norm.forward,
+            self.query_key_value.forward,
+            self.attention_out.forward,
+        )
+        feedforward_norm, gate_up, down = self.feedforward_norm.forward, self.gate_up.forward, self.down.forward
+        heads = self.heads
+
+        def step(token: Tensor, rotation: Tensor) -> Tensor:
+            nonlocal past
+            projected = project(attention_norm(token)).view(-1, 3 * heads, 1, rotation.shape[0])
+            (query, key, _), value = (projected @ rotation).chunk(3, 1), projected.narrow(1, 2 * heads, heads)
+            past = (key, value) if past is None else (torch.cat([past[0], key], 2), torch.cat([past[1], value], 2))
+            token = token + attention_out(scaled_dot_product_attention(query, *past).flatten(1))
+            gate, up = gate_up(feedforward_norm(token)).chunk(2, -1)
+            return token + down(silu(gate) * up)
+
+        return step
 
 
 class DuelingHead(nn.Module):
@@ -88,6 +110,7 @@ class QNetwork(nn.Module):
     cos: Tensor
     sin: Tensor
     mask: Tensor
+    rotations: Tensor
 
     def __init__(
         self,
@@ -121,6 +144,9 @@ class QNetwork(nn.Module):
         sin = angles.sin().chunk(2, 1)[0]
         self.register_buffer("cos", angles.cos(), persistent=False)
         self.register_buffer("sin", torch.cat([-sin, sin], 1), persistent=False)
+        unit, last = torch.eye(width // heads), slice(-action_size, None)
+        rotations = unit * self.cos[last, None] + unit.roll(len(unit) // 2, 1) * self.sin[last, None]
+        self.register_buffer("rotations", rotations, persistent=False)  # of the last state's token, and those after it
         self.register_buffer("mask", attention_mask(self.state_tokens, action_size), persistent=False)
         for module in self.modules():
             if isinstance(module, nn.Linear | nn.Embedding):
@@ -143,7 +169,10 @@ class QNetwork(nn.Module):
 
         `states` is `[B, L, S]`, `step` is the newest one's number in its episode, `[B]`, and `prefix` is `[B, P < A]`.
         """
-        tokens = torch.cat([self._state_tokens(states, step), self._bin_tokens(prefix)], 1)
+        chosen = self.bin_embedding(prefix)
+        if self.dimension_embedding is not None:
+            chosen = chosen + self.dimension_embedding.weight[: prefix.shape[1]]
+        tokens = torch.cat([self._state_tokens(states, step), chosen], 1)
         return self.head(self.norm(self._attend(tokens)[0]))
 
     def greedy(
@@ -155,20 +184,27 @@ class QNetwork(nn.Module):
         draws its bin in proportion to Q^(1/T) instead, and the later ones respond to that. Only bins that are
         `allowed`, `[B, A, K]` or `[A, K]`, are chosen.
         """
-        tokens, cache = self._attend(self._state_tokens(states, step))
+        tokens = self._state_tokens(states, step)
+        cache: list[KeysValues | None] = [None] * len(self.blocks)
+        if self.state_tokens > 1:  # they see each other, so they go through together
+            tokens, cache = self._attend(tokens)
+        token, decoders = tokens[:, 0], [block.decoder(past) for block, past in zip(self.blocks, cache, strict=True)]
+        norm, head, embed, marks = (
+            self.norm.forward,
+            self.head.forward,
+            self.bin_embedding.forward,
+            self.dimension_embedding,
+        )
         rows: list[Tensor] = []
         bins: list[Tensor] = []
-        for dimension in range(self.action_size):
+        for dimension, rotation in enumerate(self.rotations.unbind()):
             if dimension:
-                tokens, cache = self._attend(self._bin_tokens(bins[-1], dimension - 1), cache)
-            rows.append(self.head(self.norm(tokens)))
-            bins.append(_choose(rows[-1], exploration, None if allowed is None else allowed[..., dimension, None, :]))
-        return torch.cat(bins, 1), torch.cat(rows, 1)
-
-    def _bin_tokens(self, bins: Tensor, first: int = 0) -> Tensor:
-        """`bins` `[B, P]` are those of the dimensions from `first` on."""
-        tokens, marks = self.bin_embedding(bins), self.dimension_embedding
-        return tokens if marks is None else tokens + marks.weight[first : first + bins.shape[1]]
+                token = embed(bins[-1]) if marks is None else embed(bins[-1]) + marks.weight[dimension - 1]
+            for decode in decoders if dimension or self.state_tokens == 1 else ():
+                token = decode(token, rotation)
+            rows.append(head(norm(token)))
+            bins.append(_choose(rows[-1], exploration, None if allowed is None else allowed[..., dimension, :]))
+        return torch.stack(bins, 1), torch.stack(rows, 1)
 
     def _state_tokens(self, states: States, step: Tensor) -> Tensor:
         """States from before the episode count as zeros at step 0. Steps past the table share its last entry."""
@@ -181,17 +217,16 @@ class QNetwork(nn.Module):
             features = torch.cat([features[..., :split], self.state_embedding(features[..., split:])], -1)
         return (features.unflatten(-1, (self.tokens_per_state, -1)) + embedded_steps[:, :, None]).flatten(1, 2)
 
-    def _attend(self, tokens: Tensor, cache: list[KeysValues] | None = None) -> tuple[Tensor, list[KeysValues]]:
-        """Pass tokens through the blocks, after those that `cache` holds. Only the last state token has an output."""
-        start = 0 if cache is None else cache[0][0].shape[2]
-        new = slice(start, start + tokens.shape[1])
-        mask = None if new.stop <= max(self.state_tokens, start + 1) else self.mask[new, : new.stop]  # or all see all
-        cos, sin, extended = self.cos[new], self.sin[new], []
+    def _attend(self, tokens: Tensor) -> tuple[Tensor, list[KeysValues | None]]:
+        """Pass tokens through the blocks. Of the state tokens, only the last has an output."""
+        count = tokens.shape[1]
+        mask = self.mask[:count, :count] if count > self.state_tokens else None  # or all see all
+        cos, sin, cache = self.cos[:count], self.sin[:count], []
         for index, block in enumerate(self.blocks):
-            unread = self.state_tokens - 1 if cache is None and index == len(self.blocks) - 1 else 0
-            tokens, keys_values = block(tokens, cos, sin, mask, None if cache is None else cache[index], unread)
-            extended.append(keys_values)
-        return tokens, extended
+            unread = self.state_tokens - 1 if index == len(self.blocks) - 1 else 0
+            tokens, keys_values = block(tokens, cos, sin, mask, unread)
+            cache.append(keys_values)
+        return tokens, cache
 
 
 def _choose(logits: Tensor, exploration: float, allowed: Tensor | None) -> Tensor:
