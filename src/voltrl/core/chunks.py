@@ -12,6 +12,7 @@ from torch import Tensor
 from voltrl.core.policy import Policy
 from voltrl.core.spec import Spec
 from voltrl.errors import require
+from voltrl.system.tree import Tree
 
 
 def logged_chunk(batch: TensorDict) -> tuple[Tensor, Tensor]:
@@ -51,19 +52,30 @@ class ChunkPolicy(Policy):
         state = self.observe(step, state)
         if self.chunk == 1:
             return TensorDict({"action": self.choose(step, state, explore=explore)[:, 0]}, step.shape), state
-        queue, played = state["queue"], state["played"]
-        is_due = played == 0
-        if torch.compiler.is_exporting() or is_due.all():  # an exported file cannot branch, so it always chooses
-            chosen = self.choose(step, state, explore=explore).to(queue.dtype)
-            queue = chosen.where(is_due.view(-1, *[1] * (queue.ndim - 1)), queue)
-        elif is_due.any():
-            queue = queue.index_put(
-                (is_due,), self.choose(step[is_due], state[is_due], explore=explore).to(queue.dtype)
+        queue = state["queue"]
+        if "played" not in state:  # `act_batch` has seen that all are due
+            queue, played = (
+                self.choose(step, state, explore=explore).to(queue.dtype),
+                queue.new_zeros(len(queue)).long(),
             )
+        else:
+            queue, played = self._refilled(step, state, explore), state["played"]
         state = state.clone(False).update({"queue": queue.roll(-1, 1), "played": (played + 1) % self.chunk})
         return TensorDict({"action": queue[:, 0]}, step.shape), state
 
-    def use_graphs(self, *arguments: Any, **options: Any) -> None:
-        """A graph would choose at every step, which costs H times the arithmetic."""
-        if self.chunk == 1:
-            super().use_graphs(*arguments, **options)
+    def act_batch(
+        self, observation: Tree, is_init: Any, state: TensorDict, *, explore: bool, task: Any = None
+    ) -> tuple[TensorDict, TensorDict]:
+        """A compiled graph cannot branch, so it serves only the steps at which every copy chooses."""
+        if self.chunk > 1 and state["played"].any():
+            return self._act_eagerly(observation, is_init, task, state, explore)
+        state = state.exclude("played") if self.chunk > 1 else state
+        return super().act_batch(observation, is_init, state, explore=explore, task=task)
+
+    def _refilled(self, step: TensorDict, state: TensorDict, explore: bool) -> Tensor:
+        queue, is_due = state["queue"], state["played"] == 0
+        if torch.compiler.is_exporting():  # a file cannot branch either, so it always chooses
+            return self.choose(step, state, explore=explore).where(is_due.view(-1, *[1] * (queue.ndim - 1)), queue)
+        if not is_due.any():
+            return queue
+        return queue.index_put((is_due,), self.choose(step[is_due], state[is_due], explore=explore).to(queue.dtype))

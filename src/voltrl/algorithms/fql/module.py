@@ -134,7 +134,11 @@ class FQL(EncoderAlgorithm):
         super().__init__(spec, **encoding)
         spec.require_continuous_actions(type(self).__name__)
         require(candidates or not target_candidates, "model.target_candidates has no effect without model.candidates.")
-        self.chunk, self.candidates, self.target_candidates = chunk, candidates, target_candidates or candidates
+        self.chunk, self.candidates, self.target_candidates = (
+            chunk,
+            candidates,
+            candidates and min(candidates, target_candidates or candidates),
+        )
         self.lr, self.discount, self.alpha, self.normalize_q = lr, discount, alpha, normalize_q
         self.reward_shift, self.flow_steps, self.target_value = reward_shift, flow_steps, target_value
         options: dict[str, Any] = {"standardize": standardize, "normalized": True, "shift": random_shift}

@@ -90,6 +90,7 @@ def read(arrays: Mapping[str, Any], file: object, reading: Reading) -> Source:
         columns["observations"].empty,
         columns["actions"].empty,
         blocks,
+        normalized_actions=True,
         has_terminals=True,
         choices=task,
         notes=(f"The rewards are those of ogbench/{task}, whose solved steps do not bootstrap.",) if task else (),
