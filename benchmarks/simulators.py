@@ -77,14 +77,11 @@ def resume() -> None:
             pools: Any = envs
             longest: dict[str, Any] = {}
             for round_number in range(pools._lifetime // count + 1200):
-                collector.step(np.arange(count), random=True)
-                if round_number % 50 == 0 and _replayed(state := collector.state_dict()) > _replayed(longest):
+                collector.step(random=True)
+                if round_number % 50 == 0 and _replayed(state := envs.state_dict()) > _replayed(longest):
                     longest = state
             took = seconds(partial(resumed.load_state_dict, longest))
-            assert resumed.state_dict()["lengths"].equal(longest["lengths"])
-            assert list(map(bool, resumed.state_dict()["episodes"])) == [
-                "length" in each for each in longest["episodes"]
-            ]
+            assert np.array_equal(resumed.is_running, longest["is_running"])
             print(f"| `{name}` | {count} | {_replayed(longest):,} | {took:.0f} s |")
 
 

@@ -59,7 +59,7 @@ class Point(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.noise = {self.unrepeatable: int.from_bytes(os.urandom(4)) / 2**32}
+        self.noise = {self.unrepeatable: int.from_bytes(os.urandom(4)) / 2**32} if self.unrepeatable else {}
         self.position, self.left = self.np_random.integers(-8, 8) / 8, self.np_random.integers(8, 20)
         return np.float32([self.position, self.left / 16]), {}
 

@@ -123,15 +123,11 @@ class Normalizing(gym.Wrapper):
 
 
 class Late(Curriculum):
-    """From its third episode on, it draws from a global generator."""
-
-    def __init__(self, source="numpy"):
-        super().__init__()
-        self.source = source
+    """From its third episode on, it draws from NumPy's global generator."""
 
     def step(self, action):
         if self.episodes >= 3:
-            self.position += {"numpy": np.random.rand, "python": random.random}[self.source]() / 10
+            self.position += np.random.rand() / 10
         return super().step(action)
 
 

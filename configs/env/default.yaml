@@ -14,5 +14,6 @@ num_levels: null  # The number of Procgen levels to train on. null is 200, and 0
 start_level: null  # The first of those Procgen levels. null is 0.
 difficulty: null  # Procgen's difficulty: easy (the default) or hard. Some games have extreme or memory.
 autoreset_mode: null  # When a vector environment resets a copy: SAME_STEP, NEXT_STEP or DISABLED. null reads its metadata.
-final_obs: null  # With previous, the observation before stands in for a final one that a vector environment does not give.
+final_obs: null  # With previous, the observation before stands in for a final one that a batched simulator does not give.
+action_bounds: null  # [LOW,HIGH] narrows each continuous action, as for a simulator that declares no bounds.
 workers: null  # The number of processes that step each device's environments. null or 0 uses the main process.

@@ -90,7 +90,7 @@ def test_a_window_starts_from_the_state_that_acting_or_the_latest_update_left():
     latest = data.replay.states(np.array([data.replay.written - 2]))  # no update has reached this row
     assert acting["h"].any()
     assert np.array_equal(latest["h"], acting["h"].half())
-    assert torch.equal(rssm.latent.unpack(torch.from_numpy(latest["z"])), acting["z"])
+    assert torch.equal(rssm.latent.unpack(latest["z"]), acting["z"])
 
 
 def test_the_train_ratio_carries_its_fraction_and_steps_are_the_simulator_s():
@@ -116,7 +116,7 @@ def test_resume_is_exact_from_pixels_and_state_on_disk_after_the_ring_has_wrappe
     settings += ("data.capacity=40", "data.storage=disk", "callbacks.dreams=null", "trainer.max_steps=20")
     stopped = last_checkpoint(train_until(13, "resumed", *settings))
     collector = stopped["DreamerDataModule"]["ranks"][0]["collector"]
-    assert all("actions" in episode for episode in collector["episodes"])
+    assert all("actions" in episode for episode in collector["envs"]["episodes"])
     assert collector["policy_state"]["h"].any()
     assert_same_run(train("straight", *settings), train("resumed", *settings))
     assert replay_rows("resumed")[0]["state"]["h"].shape == (40, 16)
@@ -190,7 +190,7 @@ def test_dreamer_s_own_episodes_start_a_run_from_pixels_and_state():
     [
         (("experiment=dreamer", "data.length=1"), "data.length must be at least 2"),
         (("experiment=dreamer", "+data.updates_per_step=1"), "Set data.train_ratio"),
-        (("experiment=dreamer", "data.length=200"), "enough consecutive steps for a window"),
+        (("experiment=dreamer", "data.length=200", "data.across_episodes=false"), "enough consecutive steps"),
         (("experiment=sac", "data=dreamer"), "replay context does not suit SAC"),
         (("experiment=sac", "model=dreamer_v1", "~model.width", "~model.lr"), "Give it data=dreamer"),
         (("experiment=sac", "callbacks=dreamer"), "callbacks.dreams is for Dreamer"),

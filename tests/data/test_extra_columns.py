@@ -93,11 +93,11 @@ def test_outputs_that_are_no_columns_are_named_and_left_out(kind, capsys):
     assert re.findall(r"output (\S+) is not stored", capsys.readouterr().out) == ["more/scalar", "more/growing"]
 
 
-def test_a_subclass_sees_an_episode_s_first_row_before_the_policy_acts_on_it():
+def test_a_subclass_sees_an_episode_s_first_row_and_then_each_step_s():
     data, written = SACDataModule(TASK, warmup_steps=0, batch_size=2), []
-    data.after_rows = lambda rows: written.append(data.replay.written)
+    data.after_rows = lambda rows: written.extend(rows["step_count"])
     quiet_trainer(max_steps=3).fit(SAC(data.spec, width=8), data)
-    assert written == [1, 2, 3, 4]
+    assert written == [0, 1, 2, 3]
 
 
 def test_a_rollout_keeps_each_step_s_value_of_a_tensor_that_the_policy_reuses():

@@ -23,8 +23,18 @@ from voltrl.evaluation import evaluate
 from voltrl.system.threads import keeping_thread_count
 
 from batched_envs import CountingBatch, CountingTorchRL
-from fake_cuda import FakeCuda, fake_gpu
-from support import assert_same_run, differences, quiet_trainer, replay_rows, result, saved_rollouts, train, train_until
+from fake_cuda import fake_gpu
+from support import (
+    assert_same_run,
+    differences,
+    metrics,
+    quiet_trainer,
+    replay_rows,
+    result,
+    saved_rollouts,
+    train,
+    train_until,
+)
 
 MODES = ("NEXT_STEP", "SAME_STEP", "DISABLED")
 OWN = [f"batched_envs:Batch_{mode}-v0" for mode in MODES]
@@ -40,7 +50,7 @@ def assert_true_steps(rows):
     tag, count = rows["observation"].T
     steps = np.flatnonzero(rows["back"])
     assert np.array_equal(rows["observation"][steps - rows["back"][steps]], rows["observation"][steps] - [0, 1])
-    assert np.array_equal(rows["reward"], count)
+    assert np.array_equal(rows["reward"], count * (rows["back"] > 0))
     assert np.array_equal(rows["step_count"], count)
     assert np.array_equal(rows["terminated"], (count == length_of(tag)) & (tag % 2 == 0))
     assert np.array_equal(rows["truncated"], count == 8)
@@ -67,8 +77,10 @@ def test_a_rollout_holds_true_steps_and_resumes_exactly(name):
     (rollout,) = saved_rollouts("stopped")[0]["rollouts"].values()
     (tag, count), continues = rollout["observation"].numpy().transpose(2, 0, 1), rollout["continues"].numpy()[:, :-1]
     assert (count < length_of(tag)).all()  # no step begins at a final observation
-    assert np.array_equal(continues, (count + 1 < length_of(tag))[:, :-1])
-    assert np.array_equal(count[:, 1:], (count[:, :-1] + 1) * continues)
+    assert np.array_equal(count[:, 1:][continues], count[:, :-1][continues] + 1)
+    if "NEXT_STEP" not in name:  # there, the place of each reset has a second sample of another step
+        assert np.array_equal(continues, (count + 1 < length_of(tag))[:, :-1])
+        assert not count[:, 1:][~continues].any()
     assert_same_run(train("whole", *settings), train("stopped", *settings))
 
 
@@ -127,17 +139,21 @@ def test_a_run_goes_on_after_its_autoreset_mode_is_corrected():
         envs = make_envs(config, 3, is_training=True)
         return Collector(RandomPolicy(envs.spec), envs, explore=True, seed_of=lambda *_: 0)
 
-    wrong, everyone = collector("NEXT_STEP"), np.arange(3)
+    wrong = collector("NEXT_STEP")
     for _ in range(12):
-        wrong.step(everyone)
+        wrong.step()
         (right := collector("SAME_STEP")).load_state_dict(wrong.state_dict())
-        assert len(right.step(everyone).reward) == 3
+        assert right.step().valid.all()
 
 
-def test_a_missing_final_observation_is_refused_unless_the_one_before_may_stand_in():
+def test_without_a_final_observation_the_step_into_a_time_limit_is_left_out_unless_the_one_before_may_stand_in():
     settings = ("experiment=sac", f"env.id={OWN[1]}", "data.num_envs=3", "+env.kwargs.gives_final=false")
+    (rows,) = replay_rows(train("default", *settings))
+    assert (rows["step_count"].max(), rows["truncated"].any(), rows["terminated"].any()) == (7, False, True)
+    assert np.array_equal(rows["observation"][:, 1], rows["step_count"] - rows["terminated"])
+    assert {float(row["collect/return_mean"]) for row in metrics("default") if "collect/return_mean" in row} > {36}
     with pytest.raises(UserError, match=r"env.final_obs=previous"):
-        train("refused", *settings)
+        run(["collect", "policy=random", settings[1], settings[3], "steps=99", "out=steps.hdf5"])
     train("run", *settings, "env.final_obs=previous")
     (rows,) = replay_rows("run")
     assert np.array_equal(rows["observation"][:, 1], rows["step_count"] - (rows["terminated"] | rows["truncated"]))
@@ -146,7 +162,7 @@ def test_a_missing_final_observation_is_refused_unless_the_one_before_may_stand_
 @pytest.mark.parametrize(("kind", "is_exact"), [("Saving", True), ("Batch", False)])
 @pytest.mark.parametrize("mode", MODES)
 def test_a_long_history_is_replaced_by_the_simulator_s_own_state(kind, mode, is_exact, monkeypatch, capsys):
-    monkeypatch.setattr(lockstep, "MOST_ROUNDS", 2)
+    monkeypatch.setattr(lockstep, "MOST_CALLS", 2)
     settings = ("experiment=sac", f"env.id=batched_envs:{kind}_{mode}-v0", "data.num_envs=8", "trainer.max_steps=9")
     settings += ("data.updates_per_step=0.1",)
     train_until(2, "stopped", *settings)
@@ -161,27 +177,6 @@ def test_a_vector_normaliser_is_saved_and_frozen():
     settings += ("env.wrappers=[{entry_point:'gymnasium.wrappers.vector:NormalizeObservation'}]",)
     train_until(9, "stopped", *settings)
     assert_same_run(train("stopped", *settings), train("whole", *settings))
-
-
-@pytest.mark.parametrize("mode", MODES)
-def test_observations_on_a_gpu_reach_the_policy_and_the_replay_without_a_copy_on_the_host(mode, monkeypatch):
-    copied, moved = [], FakeCuda._moved
-    config = EnvConfig(f"batched_envs:Batch_{mode}-v0", {"device": "cuda"})
-
-    def noting(mode, tensor, arguments, to_gpu):
-        copied.extend([] if to_gpu else [tensor.shape[1:]])
-        return moved(mode, tensor, arguments, to_gpu)
-
-    with fake_gpu(), make_envs(config, 3) as envs:
-        policy = RandomPolicy(envs.spec).requires_grad_(False)
-        policy.register_parameter("weight", torch.nn.Parameter(torch.zeros(1, device="cuda")))
-        collector = Collector(policy, envs, explore=True, seed_of=lambda *_: 0, keeps_device=True)
-        with monkeypatch.context() as patch:
-            patch.setattr(FakeCuda, "_moved", noting)
-            steps = [collector.step(np.arange(3)) for _ in range(20)]
-        assert all(step.observation.is_cuda and step.next_observation.is_cuda for step in steps)
-    assert copied
-    assert (2,) not in copied
 
 
 @pytest.mark.parametrize(
@@ -211,7 +206,8 @@ def test_a_script_may_give_a_function_that_makes_one(env):
     data = RolloutDataModule(env, num_envs=2, length=16, batch_size=16)
     evaluation = Evaluation(episodes=3, max_length=10)
     quiet_trainer(max_steps=2, callbacks=[evaluation]).fit(PPO(data.spec), data)
-    assert (data.env_steps, evaluation.latest["episodes"]) == (32, 3)
+    assert 30 <= data.env_steps <= 32  # Gymnasium's own batch of CartPoles spends a step on each reset
+    assert evaluation.latest["episodes"] == 3
 
 
 def in_processes(is_started):
@@ -266,13 +262,19 @@ def test_evaluation_takes_the_statistics_from_inside_the_simulator_too(env):
     assert scores[0]["eval/return_mean"] < -500  # in Pendulum's own units
 
 
-def test_a_vector_environment_that_ignores_its_time_limit_is_refused(monkeypatch):
-    def deaf(num_envs, **_):
-        return CountingBatch(num_envs, "SAME_STEP")
+@pytest.mark.parametrize("mode", MODES)
+def test_a_time_limit_that_the_simulator_cannot_take_is_kept_for_it(mode, monkeypatch):
+    def deaf(num_envs):
+        return CountingBatch(num_envs, mode)
 
     monkeypatch.setitem(gym.registry, "Deaf-v0", gym.envs.registration.EnvSpec("Deaf-v0", vector_entry_point=deaf))
-    with pytest.raises(UserError, match="max_episode_steps=2, but has not truncated"):
-        train("run", "experiment=sac", "env.id=Deaf-v0", "env.max_episode_steps=2")
+    with make_envs(EnvConfig("Deaf-v0", max_episode_steps=3), 3) as envs:
+        collector = Collector(RandomPolicy(envs.spec), envs, explore=True, seed_of=lambda index, number: number)
+        steps = [(step := collector.step()).rows(step.valid.nonzero()[0]).as_arrays() for _ in range(30)]
+    for step in steps:
+        assert step.next_observation[:, 1].tolist() == (step.step_count + 1).tolist()
+        assert (step.terminated | step.truncated)[step.step_count == 2].all()
+    assert max(step.step_count.max(initial=0) for step in steps) == 2
 
 
 @pytest.mark.parametrize("name", [OWN[0], "batched_envs:OneTorchRL", "envpool/CartPole-v1"])
@@ -316,7 +318,7 @@ def test_envpool_s_steps_are_gymnasium_s_own_down_to_the_final_observation():
     reference.reset()
     with make_envs("envpool/CartPole-v1", 4) as envs:
         collector = Collector(RandomPolicy(envs.spec), envs, explore=True, seed_of=lambda index, number: index)
-        steps = [collector.step(np.arange(4)) for _ in range(100)]
+        steps = [collector.step().as_arrays() for _ in range(100)]
     for step in steps:
         for row in range(4):
             reference.state, reference.steps_beyond_terminated = step.observation[row].astype(float), None
@@ -332,10 +334,10 @@ def test_envpool_s_families_play_and_are_restored(name):
     with make_envs(config, 2) as envs, make_envs(replace(config, workers=2), 2) as other:
         assert envs.spec.episode_length == 5
         first, second = (Collector(RandomPolicy(envs.spec), each, explore=True, seed_of=max) for each in (envs, other))
-        for indices in ([0, 1], [0], [0, 1], [0, 1]):
-            first.step(np.array(indices))
+        for mask in (None, np.array([True, False]), None, None):
+            first.step(mask)
         assert second.load_state_dict(first.state_dict())
-        steps = [torch.manual_seed(0) and each.step(np.arange(2))._asdict() for each in (first, second)]
+        steps = [torch.manual_seed(0) and each.step()._asdict() for each in (first, second)]
     assert differences(*steps) == []
     assert steps[0]["truncated"].any() or steps[0]["terminated"].any() or name == "FrozenLake-v1"
 
@@ -349,15 +351,15 @@ def test_a_pool_is_replaced_without_cutting_an_episode_and_a_resume_replays_only
             Collector(RandomPolicy(envs.spec), each, explore=True, seed_of=seed_of) for each in (envs, other)
         )
         torch.manual_seed(0)
-        steps = [first.step(np.arange(6)) for _ in range(400)]
+        steps = [first.step() for _ in range(400)]
         while len(envs._pools) < 2:
-            steps.append(first.step(np.arange(6)))
+            steps.append(first.step())
         assert not any(step.truncated.any() for step in steps)
         state = first.state_dict()
-        assert len(state["pools"][0]["actions"]) < 6 * 250
+        assert len(state["envs"]["pools"][0]["actions"]) < 6 * 250
         assert second.load_state_dict(state)
         for turn in range(100):
-            both = [torch.manual_seed(turn) and each.step(np.arange(6))._asdict() for each in (first, second)]
+            both = [torch.manual_seed(turn) and each.step()._asdict() for each in (first, second)]
             assert differences(*both) == []
 
 

@@ -90,7 +90,6 @@ def test_normalized_score(env, episode_return, score):
         (EnvConfig("no_such_module:Env-v0"), "no_such_module(.|\n)*PYTHONPATH"),
         (EnvConfig("Pendulum-v1", {"gravty": 3}), "does not take.*gravty"),
         (EnvConfig("atari/pong", {"sticky": 1}), "'sticky'. Did you mean sticky_action_probability"),
-        (EnvConfig(COUNTING, {"actions": "unbounded"}), "finite bounds"),
     ],
 )
 def test_environments_that_cannot_be_used_say_why(env, message):

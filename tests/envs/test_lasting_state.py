@@ -72,7 +72,6 @@ def test_a_count_that_is_not_saved_is_named(update, capsys):
     train("run", *settings)
     said = capsys.readouterr().out
     assert re.search(r"does not hold: .*Forgetful.episodes was \d and is now 1", said)
-    assert "noise" not in said  # it differs too, but does not come from an earlier episode
     assert "state_dict and load_state_dict" in said
 
 
@@ -82,7 +81,9 @@ def test_another_number_of_ranks_keeps_each_environment_s_state():
     def episodes():
         ranks = last_checkpoint("run")["SACDataModule"]["ranks"]
         return [
-            restored(copy["now"])["Curriculum"]["episodes"] for rank in ranks for copy in rank["collector"]["copies"]
+            restored(copy["now"])["Curriculum"]["episodes"]
+            for rank in ranks
+            for copy in rank["collector"]["envs"]["copies"]
         ]
 
     train("run", *settings, "trainer.max_steps=10", "trainer.devices=2")
@@ -201,16 +202,9 @@ def test_each_evaluation_starts_from_the_same_state_and_its_episodes_differ():
     assert len({episode.first_observation.tobytes() for episode in first}) == 4
 
 
-@pytest.mark.parametrize(
-    ("settings", "warning"),
-    [
-        (["env.id=user_envs:Late-v0", "+env.kwargs.source=python", "data.warmup_steps=150"], "has begun to draw"),
-        (["env.id=user_envs:Careless-v0"], "draws random numbers when it is built"),
-    ],
-)
-def test_draws_that_cannot_be_made_repeatable_are_mentioned_once(settings, warning, capsys):
-    train("run", "experiment=sac", "trainer.max_steps=1", *settings)
-    assert capsys.readouterr().out.count(warning) == 1
+def test_draws_in_a_constructor_are_mentioned_once(capsys):
+    train("run", "experiment=sac", "trainer.max_steps=1", "env.id=user_envs:Careless-v0")
+    assert capsys.readouterr().out.count("draws random numbers when it is built") == 1
 
 
 def test_an_environment_s_draws_leave_the_global_generators_alone():

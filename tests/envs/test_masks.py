@@ -17,8 +17,7 @@ from voltrl.core.policy import RandomPolicy
 from voltrl.core.spaces import Mask
 from voltrl.data.collector import Collector
 from voltrl.envs import env_for_spec, env_spec, make_envs
-from voltrl.envs.actions import Actions
-from voltrl.envs.mask_values import MaskValues
+from voltrl.envs.masks import Masks
 from voltrl.errors import UserError
 from voltrl.evaluation import evaluate
 from voltrl.system.console import already_said
@@ -52,16 +51,21 @@ def collector_of(envs, policy=RandomPolicy):
 
 def steps_of(collector, count=14):
     torch.manual_seed(0)
-    return [collector.step(np.arange(len(collector.envs))) for _ in range(count)]
+    return [collector.step().as_arrays() for _ in range(count)]
+
+
+def flags_of(space, given, is_over=False):
+    masks = Masks(EnvConfig("Env"), None, space, has_method=True)
+    return masks.checked(*masks.parse(given, len(given)), [7] * len(given), [is_over] * len(given)).tolist()
 
 
 def assert_shows_the_open_doors(envs):
     """The doors themselves fail if a closed one is chosen."""
     assert envs.spec.observation == {"action_mask": Mask(4), "observation": Box((1,))}
     first = envs.reset(torch.ones(len(envs), dtype=torch.bool), range(len(envs)))
-    envs.step(first["action_mask"][:1].int().argmax(1), torch.arange(len(envs)) == 0)  # a batch moves the others too
+    envs.step(first["action_mask"].int().argmax(1), torch.arange(len(envs)) == 0)  # a batch moves the others too
     steps = steps_of(collector_of(envs))
-    for step in steps:
+    for step in (each.rows(each.valid.nonzero()[0]) for each in steps):
         before, after = step.observation, step.next_observation
         assert np.array_equal(before["action_mask"], np.arange(4) != before["observation"])
         assert np.array_equal(after["action_mask"], (np.arange(4) != after["observation"]) | step.terminated[:, None])
@@ -110,7 +114,7 @@ def test_taxi_s_mask_is_gymnasium_s():
     ],
 )
 def test_a_mask_may_be_flat_or_nested(space, mask, flags):
-    assert MaskValues("Env", Actions("Env", space)).rows([mask], [0], [False]).tolist() == [flags]
+    assert flags_of(space, [mask]) == [flags]
 
 
 def test_a_loaded_policy_takes_a_nested_mask_too():
@@ -121,24 +125,23 @@ def test_a_loaded_policy_takes_a_nested_mask_too():
 @pytest.mark.parametrize(
     ("space", "mask", "message"),
     [
-        (DIALS, np.ones(4), r"gave 4 flags.*must give 5 flags \(2 \+ 3\)"),
-        (DIALS, ([1, 1, 1], [1, 1]), r"gave 3 \+ 2 flags"),
+        (DIALS, np.ones(4), r"has 5 flags, and this has shape \(4,\)"),
+        (DIALS, ([1, 1, 1], [1, 1]), r"has 2 flags, and this has shape \(3,\)"),
         (DIALS, "all", "gave 'all' as its action mask"),
         (DIALS, [1, 1, 0, 0, 0], "no option of choice 1 at step 7"),
         (DIALS, None, "no action mask at step 7"),
-        (spaces.Discrete(2), np.array([0, -np.inf]), "the value -inf"),
-        (HAND, {"grip": [1, 1]}, "must give 5 flags"),
+        (spaces.Discrete(2), np.array([0, -np.inf]), "has 1 or True for an allowed option"),
+        (HAND, {"grip": [1, 1]}, r"has the keys \['grip', 'tool'\]"),
         (spaces.Dict(tool=spaces.Discrete(3), grip=spaces.Discrete(2)), np.ones(5), "a mask for each key"),
     ],
 )
 def test_a_mask_that_cannot_be_used_says_why(space, mask, message):
     with pytest.raises(UserError, match=message):
-        MaskValues("Env", Actions("Env", space)).rows([mask], [7], [False])
+        flags_of(space, [mask])
 
 
 def test_at_the_end_a_choice_without_options_has_them_all():
-    flags = MaskValues("Env", Actions("Env", DIALS)).rows([[0, 1, 0, 0, 0], None], [7, 7], [True, True])
-    assert flags.tolist() == [[0, 1, 1, 1, 1], [1] * 5]
+    assert flags_of(DIALS, [[0, 1, 0, 0, 0], None], is_over=True) == [[0, 1, 1, 1, 1], [1] * 5]
 
 
 def test_looking_for_a_mask_does_not_reset_the_copies_that_play():

@@ -174,7 +174,7 @@ def test_envpool_starts_each_life_for_an_agent_that_never_had_to():
         envs.reset(torch.tensor([True]), [0])
         while not ((outcome := envs.step(torch.tensor([0]))).terminated or outcome.truncated):
             pass
-        assert (outcome.terminated.item(), envs.episode_infos([0])[0]["lives"]) == (True, 0)
+        assert (outcome.terminated.item(), envs.episode_infos(np.array([0]))["lives"]) == (True, 0)
 
 
 def test_gymnasium_s_atari_wrapper_plays_whole_games():

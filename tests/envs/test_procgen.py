@@ -10,6 +10,7 @@ from voltrl.cli.main import run
 from voltrl.core import EnvConfig
 from voltrl.core.policy import RandomPolicy
 from voltrl.data import RolloutDataModule
+from voltrl.data.online import OnlineDataModule
 from voltrl.envs import env_spec, make_envs
 from voltrl.envs.batched.pools import PoolEnvs
 from voltrl.envs.scores import normalized_score
@@ -63,8 +64,10 @@ def test_ranks_and_runs_get_seeds_of_their_own(monkeypatch):
         monkeypatch.setattr("voltrl.system.distributed.rank", lambda rank=rank: rank)
         data = RolloutDataModule(replace(COINRUN, num_levels=0), seed=seed)
         data.trainer = SimpleNamespace(lightning_module=SimpleNamespace(policy=lambda: RandomPolicy(env_spec(COINRUN))))
-        data._make_collector(4, [])
-        frames += [frame.tobytes() for frame in data._collector.step(np.arange(2), random=True).observation]
+        data.num_envs = 4
+        OnlineDataModule.setup(data, "fit")
+        data._make_collector([])
+        frames += [frame.tobytes() for frame in data._collector.step(random=True).observation.numpy()]
     assert len(set(frames)) == 6
     assert frames[:2] == frames[6:]
 
@@ -120,7 +123,7 @@ def test_the_result_is_on_unseen_levels_if_there_are_any(num_levels, monkeypatch
     step = PoolEnvs.step
 
     def telling(envs, actions, mask=None):
-        outcome, indices = step(envs, actions, mask), np.flatnonzero(np.ones(len(envs)) if mask is None else mask)
+        outcome, indices = step(envs, actions, mask), np.arange(len(envs))
         info = envs._pools[-1].simulator.step(actions.numpy(), indices)[4]
         return outcome._replace(reward=torch.tensor(info["level_seed"] * 1.0))
 

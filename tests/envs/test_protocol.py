@@ -23,32 +23,24 @@ def envs(request):
         yield batch
 
 
-def test_tensors_come_out_with_a_row_for_each_chosen_copy(envs):
+def test_tensors_come_out_with_a_row_for_each_copy(envs):
     envs.reset(ALL, [1, 2, 3])
-    outcome = envs.step(envs.spec.random_actions(2), OUTER)
-    shapes = [(2, *space.shape) for _, space in leaves(envs.spec.observation)]
+    outcome = envs.step(envs.spec.random_actions(3), OUTER)
+    shapes = [(3, *space.shape) for _, space in leaves(envs.spec.observation)]
     assert [tensor.shape for _, tensor in leaves(outcome.observation)] == shapes
-    assert [(column.shape, column.dtype) for column in outcome[1:4]] == [
-        ((2,), torch.float64),
-        *[((2,), torch.bool)] * 2,
+    assert [(column.shape, column.dtype) for column in outcome[1:5]] == [
+        ((3,), torch.float64),
+        *[((3,), torch.bool)] * 3,
     ]
-
-
-def test_arrays_come_out_with_the_values_of_the_tensors(envs):
-    actions = envs.spec.random_actions(2)
-    envs.reset(ALL, [1, 2, 3])
-    outcome = envs.step(actions, OUTER)
-    envs.reset(ALL, [1, 2, 3])
-    fields = envs.step_arrays(actions.numpy(), OUTER.numpy().nonzero()[0])
-    for tensors, arrays in zip(outcome[:4], fields[:4], strict=True):
-        assert differences(tensors, map_tree(torch.from_numpy, arrays)) == []
+    assert (outcome.valid.tolist(), outcome.reward[1]) == (OUTER.tolist(), 0)
 
 
 def test_a_copy_that_is_not_chosen_stands_still(envs):
     envs.reset(ALL, [1, 2, 3])
-    envs.step(envs.spec.random_actions(2), OUTER)
-    assert envs.step(envs.spec.random_actions(3)).truncated.tolist() == [True, False, True]
-    assert envs.step(envs.spec.random_actions(1), MIDDLE).truncated.tolist() == [True]
+    envs.step(actions := envs.spec.random_actions(3), OUTER)
+    assert envs.step(actions).truncated.tolist() == [True, False, True]
+    assert (envs.is_running.tolist(), envs.step_count.tolist()) == (MIDDLE.tolist(), [2, 1, 2])
+    assert envs.step(actions, MIDDLE).truncated.tolist() == MIDDLE.tolist()
 
 
 def test_seeds_decide_episodes_and_tensors_stay_as_they_were_handed_out(envs):
@@ -61,8 +53,8 @@ def test_seeds_decide_episodes_and_tensors_stay_as_they_were_handed_out(envs):
 
 def test_a_saved_batch_says_which_episodes_go_on(envs):
     envs.reset(OUTER, [1, 2])
-    envs.step(actions := envs.spec.random_actions(2), OUTER)
+    envs.step(actions := envs.spec.random_actions(3), OUTER)
     with make_envs(envs.config, 3) as other:
-        assert other.load_state_dict(envs.state_dict()).tolist() == (OUTER & envs.can_resume).tolist()
-        if envs.can_resume:
-            assert differences(*(each.step(actions, OUTER)._asdict() for each in (envs, other))) == []
+        other.load_state_dict(envs.state_dict())
+        assert other.is_running.tolist() == OUTER.tolist()
+        assert differences(*(each.step(actions, OUTER)._asdict() for each in (envs, other))) == []

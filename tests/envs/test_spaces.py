@@ -92,5 +92,5 @@ def test_a_row_becomes_an_action_that_the_space_contains():
     assert gym.vector.utils.batch_space(space, 3).contains(actions.batch(np.zeros((3, 8), np.float32)))
     with pytest.raises(ValueError, match="The policy gave"):
         actions.each(np.float32([[0, 0, 0, 3, 0, 0, 0, 0]]))
-    with pytest.raises(UserError, match="finite bounds"):
+    with pytest.raises(UserError, match="or a float Box"):
         Actions("Env", spaces.Tuple([spaces.Discrete(2), spaces.Text(3)]))

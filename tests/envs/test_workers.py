@@ -8,6 +8,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import pytorch_lightning as pl
@@ -18,6 +19,7 @@ from voltrl.core import EnvConfig
 from voltrl.envs import make_envs
 from voltrl.envs.shard import WorkerError
 from voltrl.errors import UserError
+from voltrl.system.tree import map_tree
 
 from jobs import Job, is_running, wait_for
 from support import assert_same_run, differences, last_checkpoint, result, shell, tiny, train, train_until
@@ -59,9 +61,11 @@ def test_any_number_of_workers_gives_the_same_bits_for_any_choice_of_copies(conf
                 mask, running = torch.rand(5, generator=generator) < 0.7, torch.ones(5, dtype=bool)
                 mask[turn % 5] = True
                 torch.manual_seed(turn)
-                outcome = envs.step(envs.spec.random_actions(int(mask.sum())), mask)
-                running[mask] = ~(outcome.terminated | outcome.truncated)
-                log[f"step {turn}"] = dict(enumerate(outcome[:4])) | {"infos": envs.episode_infos(range(5))}
+                outcome = envs.step(envs.spec.random_actions(5), mask)
+                running = ~(outcome.terminated | outcome.truncated)
+                log[f"step {turn}"] = dict(enumerate(outcome[:5])) | {
+                    "infos": map_tree(torch.nan_to_num, envs.episode_infos(np.arange(5)))
+                }
         return log
 
     alone = play(0)

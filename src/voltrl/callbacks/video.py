@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
-import torch
 from pytorch_lightning.loggers import Logger, TensorBoardLogger, WandbLogger
 
 from voltrl.callbacks.checkpoints import stoppable
@@ -43,7 +42,7 @@ class Video(pl.Callback):
         require(env is not None or not self.enabled, "video=true needs an environment. Set env.id.")
         if self.enabled and env is not None:
             self._envs = make_envs(unseen_levels(env), render=True, can_resume=False, seed=data_of(trainer).seed)
-            self._envs.reset(torch.tensor([True]), [0])
+            self._envs.reset(np.arange(len(self._envs)) == 0, [0])
             self._envs.draw(0, self.size)  # what rendering lacks is reported before any training
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: Any) -> None:

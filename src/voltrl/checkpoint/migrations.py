@@ -18,8 +18,9 @@ import yaml
 
 from voltrl.errors import UserError
 from voltrl.limits import MAX_STORED_NESTING, parse_yaml
+from voltrl.system.tree import map_tree
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Node = dict[str, Any]
 
@@ -36,9 +37,18 @@ _HAS_NO_OTHER_ARRAYS = re.compile(r"[\w-]+-local|mt[38]0|[\w/-]+-v\d+")
 def upgrade(checkpoint: Node, folder: Path | None = None) -> None:
     """Upgrade a checkpoint, or a policy file. `folder` is that of its run, if it is still there."""
     header = checkpoint.get("voltrl", {})
-    if header.get("format") != 1:
-        return
-    header["format"], header["algorithm"] = 2, _class_path(header["algorithm"])
+    if header.get("format") == 1:
+        _from_format_1(checkpoint, header, folder)
+    if header.get("format") in (1, 2):
+        for name in checkpoint:
+            for rank in _part(checkpoint, name).get("ranks", ()):
+                if "episodes" in _part(rank, "collector"):
+                    rank["collector"] = _collector_in_columns(rank["collector"])
+        header["format"] = FORMAT_VERSION
+
+
+def _from_format_1(checkpoint: Node, header: Node, folder: Path | None) -> None:
+    header["algorithm"] = _class_path(header["algorithm"])
     _rename_trace(header["arguments"])
     header["arguments"] = _defaults_of(header["algorithm"]) | header["arguments"]
     header.setdefault("optimizers", {})
@@ -152,14 +162,39 @@ def files_of_report(manifest: Node) -> dict[str, str | None]:
 
 
 def with_episode_seeds(collector: Node, seed_of: Callable[[int, int], int]) -> Node:
-    """Give each open episode of a saved collector its seed and its length. The oldest files have only its number."""
-    episodes = [
-        {"seed": seed_of(index, saved["number"]), "length": len(saved["actions"]), **saved}
-        if "actions" in saved
-        else saved
-        for index, saved in enumerate(collector["episodes"])
-    ]
-    return {**collector, "episodes": episodes}
+    """Give each open episode of a saved collector its seed, which the oldest files lack."""
+    for index, saved in enumerate(collector["envs"].get("episodes", ())):
+        if "actions" in saved:
+            saved.setdefault("seed", seed_of(index, int(collector["episode_numbers"][index])))
+    return collector
+
+
+def _collector_in_columns(saved: Node) -> Node:
+    """Up to format 2, the collector, the replay and the environments shared a dict for each copy."""
+    import torch
+
+    episodes = saved["episodes"]
+
+    def column(key: str, blank: float, dtype: Any = torch.int64) -> Any:
+        return torch.tensor([episode.get(key, blank) for episode in episodes], dtype=dtype)
+
+    is_running = torch.tensor(["return" in episode for episode in episodes])
+    seen: Any = next((episode["observation"] for episode in episodes if "observation" in episode), {})
+    latest = map_tree(lambda *rows: torch.cat(rows), *(episode.get("observation", seen) for episode in episodes))
+    envs: Node = {key: saved[key] for key in ("lengths", "infos", "attributes") if key in saved}
+    envs |= {"is_running": is_running, "observation": latest, "steps_lost": 0, "steps": saved.get("steps", 0)}
+    envs |= {"simulator": saved.get("simulator", {"now": {}}), "episodes": episodes}
+    envs["copies"] = saved.get("copies") or [{} for _ in episodes]
+    envs["pools"] = [{**pool, "seeds": torch.tensor(pool["seeds"])} for pool in saved.get("pools", ())]
+    return {
+        "envs": envs,
+        "is_running": is_running,
+        "episode_numbers": column("number", -1),
+        "returns": column("return", 0, torch.float64),
+        "last_rows": column("last_row", -1),
+        "reward_sum": torch.tensor(saved.get("reward_sum", ()), dtype=torch.float64),
+        "policy_state": saved["policy_state"],
+    }
 
 
 def _part(node: Node, key: str) -> Node:

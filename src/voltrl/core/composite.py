@@ -131,7 +131,7 @@ def mask_rows(parts: Any, mask: Any, rows: int) -> np.ndarray:
     except (TypeError, ValueError):
         raise UserError(f"An action_mask has {options} flags, in one row or nested as the actions are.") from None
     require(values.size == rows * options, f"An action_mask has {options} flags, and this has shape {values.shape}.")
-    require(np.isin(values, (0, 1)).all(), "An action_mask has 1 or True for an allowed option, and else 0 or False.")
+    require((values == (values != 0)).all(), "An action_mask has 1 or True for an allowed option, and else 0 or False.")
     return values.reshape(rows, options) != 0
 
 

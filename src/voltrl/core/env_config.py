@@ -44,7 +44,8 @@ class EnvConfig:
         num_levels, start_level, difficulty: Procgen's: 200 levels from number 0, `easy`. 0 levels means all of them.
         action_masks: None uses the environment's action masks if it has any. True requires them; False ignores them.
         autoreset_mode: When a vector environment resets a copy that has ended. By default its metadata says so.
-        final_obs: `previous` accepts a vector environment that resets without giving the final observation.
+        final_obs: With `previous`, the observation before stands in for a final one that a batch does not give.
+        action_bounds: Narrows each continuous action to [LOW, HIGH], as for a simulator that declares no bounds.
         workers: The processes that step the copies, on each rank. For EnvPool, its threads. The task does not depend
             on it, so it is not stored or compared.
     """
@@ -67,6 +68,7 @@ class EnvConfig:
     action_masks: bool | None = None
     autoreset_mode: Literal["NEXT_STEP", "SAME_STEP", "DISABLED"] | None = None
     final_obs: Literal["previous"] | None = None
+    action_bounds: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         check_arguments(self, "env.")
@@ -97,23 +99,33 @@ class EnvFromPython(EnvConfig):
 
     make: Callable[[], Env] = field(kw_only=True, repr=False)
     is_batched: bool = field(default=False, kw_only=True)
+    is_borrowed: bool = field(default=False, kw_only=True)
 
     @classmethod
     @keeping_thread_count()
     def named(cls, env: Any) -> EnvFromPython:
-        """Training and evaluation each need environments of their own, so an instance is copied and never stepped."""
+        """Training and evaluation each need environments of their own, so an instance is copied and never stepped.
+
+        A batch in the shape of Isaac Lab's or rsl_rl's cannot be copied. They share it, and leave it open.
+        """
         import gymnasium
 
         def is_env(value: Any) -> bool:
-            return isinstance(value, gymnasium.Env | gymnasium.vector.VectorEnv) or is_torchrl(type(value))
+            return isinstance(value, gymnasium.Env) or is_torchrl(type(value)) or is_native_batch(value)
 
         is_instance = is_env(env)
-        first, second = (env, _copy(env)) if is_instance else (env(), env()) if callable(env) else (env, env)
+        first = env if is_instance or not callable(env) else env()
         require(
             is_env(first),
             "env is an id, a Gymnasium environment, a TorchRL environment or a function that makes one. It gave a "
             f"{type(first).__name__}.",
         )
+        if not is_instance:
+            close(first)
+        if is_lab_batch(first):
+            name, make = type(getattr(first, "unwrapped", first)).__name__, (lambda: env) if is_instance else env
+            return cls(name + FROM_PYTHON, is_batched=True, is_borrowed=is_instance, make=make)
+        close(second := _copy(env) if is_instance else env())
         base, other = (_unwrapped(each) for each in (first, second))
         require(
             base is not other,
@@ -127,8 +139,6 @@ class EnvFromPython(EnvConfig):
                 f"Warning: a copy of {name} is built from its constructor's arguments, and lacks any later change to "
                 "the simulator. To keep such a change, give a function that makes the environment."
             )
-        for spare in (second,) if is_instance else (first, second):
-            spare.close(**{"raise_if_closed": False} if is_torchrl(type(spare)) else {})
         given = registration.kwargs if registration else {}  # a report tells tasks apart by these
         kwargs = {key: value for key, value in given.items() if type(value) in (bool, int, float, str)}
         return cls(
@@ -152,7 +162,22 @@ def is_native_batch(env: Any) -> bool:
 
     if is_torchrl(type(env)):
         return len(env.batch_size) > 0 or (env.device is not None and env.device.type != "cpu")
-    return isinstance(env, gymnasium.vector.VectorEnv)
+    return isinstance(env, gymnasium.vector.VectorEnv) or is_lab_batch(env)
+
+
+def is_lab_batch(env: Any) -> bool:
+    """Whether this is rsl_rl's `VecEnv`, or a `gymnasium.Env` that declares copies, as Isaac Lab's does."""
+    import gymnasium
+
+    if isinstance(env, gymnasium.Env):
+        return hasattr(env.unwrapped, "num_envs") and hasattr(env.unwrapped, "single_action_space")
+    return not isinstance(env, type) and hasattr(type(env), "get_observations")
+
+
+def close(env: Any) -> None:
+    """rsl_rl's contract has no `close`."""
+    if hasattr(env, "close"):
+        env.close(**{"raise_if_closed": False} if is_torchrl(type(env)) else {})
 
 
 def _unwrapped(env: Any) -> Any:

@@ -1,6 +1,7 @@
 """Every training batch has the layout of the step record, with TorchRL's keys and trailing unit axes."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,6 @@ from torch import Tensor
 from voltrl.system.tree import Tree
 
 _HALF_TYPES = (torch.bfloat16, torch.float16)
-_USUAL_TYPES: dict[torch.dtype, type] = {torch.float32: np.float32, torch.int64: np.int64}
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,18 @@ class Window:
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """To a GPU by way of pinned memory, so that the host does not wait for the GPU's earlier work."""
+    if tensor.device == device:
+        return tensor
     if device.type != "cuda" or not tensor.is_cpu:
         return tensor.to(device)
     return tensor.contiguous().pin_memory().to(device, non_blocking=True)  # an expanded tensor cannot be pinned
+
+
+def take_rows(indices: np.ndarray, column: Any) -> Any:
+    """Return a copy of these rows of an array, or of a tensor on any device, without waiting for that device."""
+    if isinstance(column, Tensor):
+        return column.index_select(0, to_device(torch.from_numpy(indices), column.device))
+    return column[indices]
 
 
 def on_host(tensor: Tensor) -> Tensor:
@@ -46,11 +55,10 @@ def on_host(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_cpu and not tensor.requires_grad else tensor.detach().cpu()
 
 
-def host_copy(tensor: Tensor) -> np.ndarray:
-    """Return a new array of the tensor's values. A policy's output may be a part of its state, which changes."""
-    if 0 < tensor.numel() <= 8 and tensor.is_cpu and tensor.dtype in _USUAL_TYPES:
-        return np.array(tensor.tolist(), _USUAL_TYPES[tensor.dtype])  # for so few numbers, this takes half the time
-    return on_host(tensor).numpy().copy()
+def as_stored(tensor: Tensor) -> Tensor:
+    """Return a copy of a policy's output, which may be a part of its state. Half precision becomes float32."""
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    return tensor.float() if tensor.dtype in _HALF_TYPES else tensor.clone()
 
 
 def step_record(

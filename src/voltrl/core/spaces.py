@@ -32,6 +32,8 @@ _BYTES: Limits = ((0.0,), (255.0,))
 class Box:
     """An array. Observations are float32 or uint8. Actions also have bounds, flattened, in the environment's units.
 
+    An action value with an infinite bound is not scaled, so our units are the environment's.
+
     The last three fields say how an observation is read. They do not count when two boxes are compared.
 
     Attributes:
@@ -78,6 +80,21 @@ class Box:
     @property
     def continuous(self) -> int:
         return self.size
+
+    @property
+    def is_unbounded(self) -> bool:
+        """Whether this is an action with an infinite bound."""
+        return math.inf in self.high or -math.inf in self.low
+
+    @cached_property
+    def scaling(self) -> np.ndarray:
+        """Return `[4, size]`: an action's scale and centre, and the lowest and highest float32 within its bounds."""
+        low, high = np.array(self.low, np.float64), np.array(self.high, np.float64)
+        start, end = np.where(np.isfinite(high - low), [low, high], [[-1.0], [1.0]])
+        lowest, highest = low.astype(np.float32), high.astype(np.float32)
+        lowest = np.where(lowest < low, np.nextafter(lowest, np.float32(np.inf)), lowest)
+        highest = np.where(highest > high, np.nextafter(highest, np.float32(-np.inf)), highest)
+        return np.stack([(end - start) / 2, (end + start) / 2, lowest, highest])
 
     @cached_property
     def kind(self) -> str:
@@ -137,26 +154,24 @@ class Box:
         return values.reshape(*values.shape[: values.ndim - len(self.shape)], self.size)
 
     def as_vector(self, action: Tensor) -> Tensor:
-        return action.clamp(-1, 1)
+        return action.clone() if self.is_unbounded else action.clamp(-1, 1)
 
     def encode(self, values: Any) -> np.ndarray:
         """Convert from the environment's units to ours. Bounded values become flat vectors in [−1, 1]."""
         if not self.low:
             return np.asarray(values, dtype=self.dtype)
-        span, total = self._span_and_total
-        flat = np.reshape(values, (-1, self.size))
-        return ((2 * flat - total) / np.where(span > 0, span, 1)).astype(np.float32)
+        scale, center = self.scaling[:2]
+        return ((np.reshape(values, (-1, self.size)) - center) / np.where(scale > 0, scale, 1)).astype(np.float32)
 
     def decode(self, values: Array) -> Array:
         """Convert to the environment's units. Bounded values are clipped, and go from `[N, size]` to `[N, *shape]`."""
         if not self.low:
             return values
-        (span, total), ends = self._span_and_total, self._ends
         if isinstance(values, Tensor):  # an exported policy does this in its own graph
-            scaled = values.clamp(-1, 1) * values.new_tensor(span.tolist()) + values.new_tensor(total.tolist())
-            return (scaled / 2).clamp(*(values.new_tensor(end.tolist()) for end in ends)).reshape(-1, *self.shape)
-        scaled = (values * span + total) / 2
-        return np.minimum(np.maximum(scaled, ends[0]), ends[1]).astype(np.float32).reshape(-1, *self.shape)
+            scale, center, low, high = map(values.new_tensor, self.scaling.tolist())
+            return (values * scale + center).clamp(low, high).reshape(-1, *self.shape)
+        scale, center, low, high = self.scaling
+        return np.minimum(np.maximum(values * scale + center, low), high).astype(np.float32).reshape(-1, *self.shape)
 
     def _scaled(self, values: Tensor) -> Tensor:
         if (limits := self.scaled_from) is None:
@@ -182,18 +197,6 @@ class Box:
     def _classes(self) -> int:
         assert self.limits is not None
         return int(max(self.limits[1]) - min(self.limits[0])) + 1
-
-    @cached_property
-    def _ends(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the lowest and highest float32 values within the bounds. The nearest ones may lie outside them."""
-        low, high = np.array(self.low, np.float32), np.array(self.high, np.float32)
-        low = np.where(low < np.array(self.low), np.nextafter(low, np.float32(np.inf)), low)
-        high = np.where(high > np.array(self.high), np.nextafter(high, np.float32(-np.inf)), high)
-        return low.astype(np.float64), high.astype(np.float64)
-
-    @cached_property
-    def _span_and_total(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.subtract(self.high, self.low), np.add(self.high, self.low)
 
     def __str__(self) -> str:
         return str(list(self.shape))

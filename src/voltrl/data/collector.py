@@ -4,9 +4,8 @@ A replay, a rollout, an evaluation and `voltrl collect` differ only in what they
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,49 +15,64 @@ from torch import Tensor
 
 from voltrl.core import Policy, Spec
 from voltrl.core.policy import RandomPolicy
-from voltrl.core.record import host_copy
+from voltrl.core.record import as_stored, on_host, take_rows, to_device
 from voltrl.data.extras import Extras
 from voltrl.envs import BatchedEnv
-from voltrl.envs.protocol import as_arrays, mask_of
+from voltrl.envs.protocol import with_rows
 from voltrl.errors import require
-from voltrl.system.tree import Tree, leaves, map_tree
+from voltrl.system.tree import Tree, map_tree
+
+_USUAL_LENGTH = 1000
 
 
 class Transition(NamedTuple):
-    """One step in each of the environments `indices`, as the NumPy arrays that buffers store.
+    """One step, with a row for each environment. The data are tensors, and the counts and flags are NumPy arrays.
 
     Attributes:
         observation: The one that the action was chosen from.
         step_count: How many steps each episode had taken before this one.
         extras: All else that the policy returned with the action.
-        next_observation: This field and those after it are the environments' `Outcome`.
+        usable: Whether the step is `valid`, and it is known where it led or it led to a termination.
+        next_observation: This field and those after it are from the environments' `Outcome`.
     """
 
-    indices: np.ndarray
     observation: Tree
-    action: np.ndarray
+    action: Any
     step_count: np.ndarray
     extras: dict[str, Tree]
+    usable: np.ndarray
     next_observation: Tree
-    reward: np.ndarray
+    reward: Any
     terminated: np.ndarray
     truncated: np.ndarray
-    success: np.ndarray | None = None
-    skipped_repeats: np.ndarray | None = None
+    valid: np.ndarray
+    success: Any = None
+    skipped_repeats: Any = None
+
+    def rows(self, indices: np.ndarray) -> "Transition":
+        return self._map(partial(take_rows, indices))
+
+    def as_arrays(self) -> "Transition":
+        return self._map(lambda column: on_host(column).numpy() if isinstance(column, Tensor) else column)
+
+    def _map(self, function: Callable[[Any], Any]) -> "Transition":
+        return Transition._make([None if field is None else map_tree(function, field) for field in self])
 
 
 class Collector:
     """Drives a policy in a batch of environments. It holds the latest observation and the policy's state for each.
 
-    `indices` choose environments, and are in ascending order. TorchRL's collectors are not used, because they step all
-    of their environments each time, and so cannot meet a budget to the step or resume in the middle of an episode.
+    TorchRL's collectors are not used, because they step all of their environments each time, and so cannot meet a
+    budget to the step or resume in the middle of an episode.
 
     Args:
         seed_of: Maps an environment's index and an episode's number to a seed. With it, `step` starts new episodes.
             Without it the collector only plays, and the statistics of the environments' wrappers are frozen.
         extras: Picks the policy's further outputs. Without it, a transition has none.
-        keeps_device: A simulator's observations on a GPU go to the policy as they are. With this, a transition also
-            has them as tensors, in place of a copy on the host.
+
+    Attributes:
+        returns: Each environment's return in its latest episode.
+        log: That of the latest `Outcome`.
     """
 
     def __init__(
@@ -69,72 +83,48 @@ class Collector:
         explore: bool,
         seed_of: Callable[[int, int], int] | None = None,
         extras: Extras | None = None,
-        keeps_device: bool = False,
     ) -> None:
-        self.policy, self.envs, self.explore, self._seed_of = policy, envs, explore, seed_of
-        self._extras, self._keeps_device, self._is_on_device = extras, keeps_device, False
-        self.seconds_stepping, self.steps_taken = 0.0, 0
+        self.policy, self.envs, self.explore, self._seed_of, self._extras = policy, envs, explore, seed_of, extras
+        self.seconds_stepping, self.rounds = 0.0, 0
         if seed_of is None and not isinstance(policy, RandomPolicy):
             require_statistics(policy.spec, envs)
         if policy.spec.statistics:
             envs.use_statistics(policy.spec.statistics, frozen=seed_of is None)
-        self.state = policy.initial_state(count := len(envs))
-        self.is_running, self.returns = np.zeros(count, bool), np.zeros(count)
-        self.step_count, self.episode_numbers = np.zeros(count, np.int64), np.full(count, -1)
-        self.ended_rows = np.zeros(0, np.int64)
-        """The rows of the latest transition in which an episode ended."""
-        self._tasks = np.zeros(count, np.int64) if envs.spec.tasks else None
-        self._observation = envs.spec.blank_observations(count)
+        self.state, self.episode_numbers = policy.initial_state(len(envs)), np.full(len(envs), -1)
+        self.returns = torch.zeros(len(envs), dtype=torch.float64, device=envs.device)
+        self.log: Mapping[str, Any] = {}
+        self._has_state, self._device = not self.state.is_empty(), policy.device
+        self._tasks = np.zeros(len(envs), np.int64) if envs.spec.tasks else None
+        self._observation: Tree = None
+        envs.is_running = np.zeros(len(envs), bool)  # any episodes are another collector's
 
-    def reset(self, indices: np.ndarray, seeds: Sequence[int], tasks: Sequence[int] | None = None) -> None:
-        """Start an episode in each of these environments. The `tasks` count only in a task set."""
+    def step(self, mask: np.ndarray | None = None, *, random: bool = False) -> Transition:
+        """Take one step in the chosen environments, with the policy's actions or with uniformly random ones."""
+        envs = self.envs
+        if self._seed_of is not None and np.count_nonzero(envs.is_running) < len(envs):
+            self._restart(self._seed_of, random)
+        observation, step_count = self._observation, envs.step_count
+        if np.count_nonzero(step_count) < len(step_count):
+            self._forget(step_count == 0)
+        action, extras = (self._draw(), {}) if random else self._act(mask)
+        started = time.perf_counter()
+        outcome = envs.step(action, mask)
+        self.seconds_stepping, self.rounds = self.seconds_stepping + time.perf_counter() - started, self.rounds + 1
+        self._observation, self.returns, self.log = outcome.observation, self.returns + outcome.reward, outcome.log
+        terminated, truncated, valid = outcome.terminated.numpy(), outcome.truncated.numpy(), outcome.valid.numpy()
+        usable = valid if outcome.lacks_final is None else valid & (terminated | ~outcome.lacks_final.numpy())
+        results = outcome.observation, outcome.reward, terminated, truncated, valid
+        return Transition(
+            observation, action, step_count, extras, usable, *results, outcome.success, outcome.skipped_repeats
+        )
+
+    def reset(self, mask: np.ndarray, seeds: Iterable[int], tasks: Sequence[int] | None = None) -> None:
+        """Start an episode in each chosen environment. The `tasks` count only in a task set."""
         if self._tasks is not None and tasks is not None:
-            self._tasks[indices] = tasks
+            self._tasks[mask] = tasks
         started = time.perf_counter()
-        first = self.envs.reset(mask_of(indices, len(self.envs)), seeds, None if self._tasks is None else tasks)
+        self._observation = self.envs.reset(mask, seeds, None if self._tasks is None else tasks)
         self.seconds_stepping += time.perf_counter() - started
-        self._keep(indices, as_arrays(first))
-        if not self.state.is_empty():
-            self.state[torch.from_numpy(indices)] = self.policy.initial_state(len(indices))
-        self.is_running[indices], self.step_count[indices], self.returns[indices] = True, 0, 0
-
-    def restart_ended(self, indices: np.ndarray) -> tuple[np.ndarray, Tree] | None:
-        """Start the next episode wherever one has ended. Return those indices and their observations, if any."""
-        if self._seed_of is None or np.count_nonzero(self.is_running[indices]) == len(indices):
-            return None
-        ended = indices[~self.is_running[indices]]
-        if (waiting := self.envs.waiting) is not None and not len(ended := ended[~waiting[ended]]):
-            return None
-        self.episode_numbers[ended] += 1
-        self.reset(ended, [self._seed_of(index, self.episode_numbers[index]) for index in ended])
-        return ended, self._for_buffer(map_tree(itemgetter(ended), self._observation))
-
-    def step(self, indices: np.ndarray, *, random: bool = False) -> Transition:
-        """Take one step in each of these environments, with the policy's actions or with uniformly random ones.
-
-        The transition lacks any environment that is `waiting` for its reset.
-        """
-        self.restart_ended(indices)
-        indices = indices[self.is_running[indices]] if self.envs.may_wait else indices
-        is_everyone = len(indices) == len(self.is_running)
-        rows = slice(None) if is_everyone else indices  # a slice takes a fraction of the time
-        observation = self._observation if is_everyone else map_tree(itemgetter(rows), self._observation)
-        action, extras = (self._draw(len(indices), observation), {}) if random else self._act(rows, observation)
-        started = time.perf_counter()
-        outcome = self.envs.step_arrays(action, None if is_everyone else indices)
-        self.seconds_stepping += time.perf_counter() - started
-        self.steps_taken += len(indices)
-        step = Transition(indices, observation, action, self.step_count[indices], extras, *outcome)
-        self._keep(indices, step.next_observation)
-        self.step_count[rows] = step.step_count + 1
-        self.returns[rows] = self.returns[rows] + step.reward
-        self.ended_rows = (step.terminated | step.truncated).nonzero()[0]
-        if len(self.ended_rows):
-            self.is_running[indices[self.ended_rows]] = False
-        if self._is_on_device:
-            observations = self._for_buffer(step.observation), self._for_buffer(step.next_observation)
-            return step._replace(observation=observations[0], next_observation=observations[1])
-        return step
 
     def play(
         self,
@@ -145,95 +135,91 @@ class Collector:
     ) -> Iterator[tuple[np.ndarray, Transition]]:
         """Play exactly one episode for each seed, so that short episodes are not favoured.
 
-        Each transition comes with the positions of its episodes in `seeds`. An episode is left after `max_length`
-        actions. `before_step` may raise an exception to stop playing.
+        Yield the positions in `seeds` of the episodes that took a step, and their rows as NumPy arrays. An episode is
+        left after `max_length` actions. `before_step` may raise an exception to stop playing.
         """
-        for first in range(0, len(seeds), len(self.envs)):
-            wave = slice(first, first + len(self.envs))
-            running = np.arange(len(seeds[wave]))
-            self.reset(running, seeds[wave], tasks and tasks[wave])
-            while len(running) and self.step_count[running[0]] != max_length:
+        count = len(self.envs)
+        for first in range(0, len(seeds), count):
+            wave, length = slice(first, first + count), 0
+            self.reset(running := np.arange(count) < len(seeds[wave]), seeds[wave], tasks and tasks[wave])
+            while len(rows := running.nonzero()[0]) and length != max_length:
                 if before_step is not None:
                     before_step()
-                yield first + running, self.step(running)
-                running = running[self.is_running[running]]
+                step = self.step() if len(rows) == count else self.step(running).rows(rows)
+                yield first + rows, step.as_arrays()
+                running, length = running & self.envs.is_running, length + 1
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state of the environments, with the collector's own entries added to each saved episode."""
-        state = self.envs.state_dict()
-        for index, episode in enumerate(state["episodes"]):
-            if episode:
-                latest = map_tree(itemgetter([index]), self._observation)
-                episode["observation"] = map_tree(lambda row: torch.as_tensor(row).cpu(), latest)
-                episode |= {"return": float(self.returns[index]), "length": int(self.step_count[index])}
-            episode["number"] = int(self.episode_numbers[index])
-        return {**state, "policy_state": self.state.cpu().to_dict()}
+        return {
+            "envs": self.envs.state_dict(),
+            "is_running": torch.tensor(self.envs.is_running),
+            "episode_numbers": torch.tensor(self.episode_numbers),
+            "returns": self.returns.cpu(),
+            "policy_state": self.state.cpu().to_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         """Go on with the saved episodes. Return False if an environment could not bring one of them back."""
-        episodes = state["episodes"]
-        self.episode_numbers[:] = [episode["number"] for episode in episodes]
-        self.is_running[:] = self.envs.load_state_dict(state).numpy()
-        for index in np.flatnonzero(self.is_running):
-            self.step_count[index], self.returns[index] = episodes[index]["length"], episodes[index]["return"]
-            self._keep(np.array([index]), as_arrays(episodes[index]["observation"]))
-        self.state = TensorDict(state["policy_state"], [len(episodes)]).to(self.policy.device)
-        return self.is_running.tolist() == ["length" in episode for episode in episodes]
+        self._observation = self.envs.load_state_dict(state["envs"])
+        self.episode_numbers, self.returns = state["episode_numbers"].numpy(), state["returns"].to(self.envs.device)
+        self.state = TensorDict(state["policy_state"], [len(self.envs)]).to(self._device)
+        return np.array_equal(self.envs.is_running, state["is_running"])
 
-    def _draw(self, count: int, observation: Tree) -> np.ndarray:
-        mask = self.envs.spec.action_mask(observation)
-        return self.envs.spec.random_actions(count, None if mask is None else torch.as_tensor(mask)).numpy()
+    def _restart(self, seed_of: Callable[[int, int], int], random: bool) -> None:
+        """Start the next episode wherever one has ended.
 
-    def _act(self, rows: slice | np.ndarray, observation: Tree) -> tuple[np.ndarray, dict[str, Tree]]:
-        """Ask the policy, and advance its state. A compiled one is asked about everyone, so its shapes never change."""
-        if isinstance(rows, slice):
-            output, self.state = self._ask(rows, observation, self.state)
-        elif self.policy.has_fixed_shapes(explore=self.explore):
-            output, state = self._ask(slice(None), self._observation, self.state)
-            self.state[rows] = state[rows]
-            action, extras = self._read(output)
-            return action[rows], map_tree(itemgetter(rows), extras)
+        An evaluation in a shared simulator cuts all episodes. The new ones are then played until they are as far, and
+        those steps are not returned. Otherwise frequent evaluations would keep an episode's late steps from training.
+        """
+        envs, ended = self.envs, ~self.envs.is_running
+        self.episode_numbers = self.episode_numbers + ended
+        self.reset(ended, (seed_of(index, self.episode_numbers[index]) for index in ended.nonzero()[0].tolist()))
+        lost, envs.steps_lost = min(envs.steps_lost, envs.spec.episode_length or _USUAL_LENGTH), 0
+        for _ in range(lost):
+            self.step(random=random)
+        if lost and not envs.is_running.all():
+            self._restart(seed_of, random)
+
+    def _forget(self, is_init: np.ndarray) -> None:
+        self.returns = self.returns.masked_fill(to_device(torch.from_numpy(is_init), self.envs.device), 0)
+        if self._has_state:
+            rows = self._send(is_init.nonzero()[0])
+            self.state[rows] = self.policy.initial_state(len(rows))
+
+    def _draw(self) -> Tensor:
+        spec = self.envs.spec
+        return spec.random_actions(len(self.envs), spec.action_mask(self._observation))
+
+    def _act(self, mask: np.ndarray | None) -> tuple[Tensor, dict[str, Tree]]:
+        """Ask the policy about the chosen environments, and advance their states. The others get zeros.
+
+        A compiled policy is asked about everyone, so that its shapes never change.
+        """
+        inputs = {"observation": self._observation, "is_init": self.envs.step_count == 0}
+        inputs |= {} if self._tasks is None else {"task": self._tasks}
+        if mask is None:
+            columns, self.state = self._ask(inputs, self.state)
         else:
-            chosen = torch.from_numpy(rows)
-            output, self.state[chosen] = self._ask(rows, observation, self.state[chosen])
-        return self._read(output)
+            rows = self._send(indices := mask.nonzero()[0])
+            if self.policy.has_fixed_shapes(explore=self.explore):
+                columns, state = self._ask(inputs, self.state.clone())
+                self.state[rows] = state[rows]
+            else:
+                some, self.state[rows] = self._ask(map_tree(partial(take_rows, indices), inputs), self.state[rows])
+                columns = map_tree(lambda new: with_rows(rows, new.new_zeros(len(mask), *new.shape[1:]), new), some)
+        return columns.pop("action"), columns
 
-    def _read(self, output: TensorDict) -> tuple[np.ndarray, dict[str, Tree]]:
-        action = host_copy(output["action"])
-        return action, {} if self._extras is None else self._extras.of(output, len(action))
-
-    def _ask(self, rows: slice | np.ndarray, observation: Tree, state: TensorDict) -> tuple[Any, TensorDict]:
+    def _ask(self, inputs: dict[str, Tree], state: TensorDict) -> tuple[dict[str, Tree], TensorDict]:
         """The policy gets a copy of the observation, which it may change in place."""
-        observation, task = map_tree(_copy, observation), None if self._tasks is None else self._tasks[rows]
-        return self.policy.act_batch(observation, self.step_count[rows] == 0, state, explore=self.explore, task=task)
+        observation = map_tree(lambda column: to_device(column.clone(), self._device), inputs["observation"])
+        is_init, task = self._send(inputs["is_init"]), self._send(inputs["task"]) if "task" in inputs else None
+        output, state = self.policy.act_batch(observation, is_init, state, explore=self.explore, task=task)
+        columns = {} if self._extras is None else self._extras.of(output, len(inputs["is_init"]))
+        columns["action"] = as_stored(output["action"])
+        return columns, state
 
-    def _keep(self, indices: np.ndarray, observation: Tree) -> None:
-        """Make these the latest observations. The earlier arrays stay as they are, because a transition has them."""
-        if len(indices) == len(self.is_running):
-            self._observation = observation
-        else:
-            self._observation = map_tree(partial(_with_rows, indices), self._observation, observation)
-        if self.envs.in_lockstep:  # only such a simulator can be on a GPU
-            self._is_on_device = any(isinstance(part, Tensor) for _, part in leaves(self._observation))
-
-    def _for_buffer(self, observation: Tree) -> Tree:
-        if self._keeps_device or not self._is_on_device:
-            return observation
-        return map_tree(lambda part: part.cpu().numpy() if isinstance(part, Tensor) else part, observation)
-
-
-def _copy(values: Any) -> Any:
-    return values.clone() if isinstance(values, Tensor) else values.copy()
-
-
-def _with_rows(indices: np.ndarray, kept: Any, new: Any) -> Any:
-    """Return a copy of `kept` that has the `new` rows. It is on a GPU if either of them is."""
-    if isinstance(kept, Tensor) or isinstance(new, Tensor):
-        device = (new if isinstance(new, Tensor) else kept).device
-        kept, new = torch.as_tensor(kept, device=device), torch.as_tensor(new, device=device)
-    kept = _copy(kept)
-    kept[indices] = new
-    return kept
+    def _send(self, array: np.ndarray) -> Tensor:
+        return to_device(torch.from_numpy(array), self._device)
 
 
 def require_statistics(spec: Spec, envs: BatchedEnv) -> None:

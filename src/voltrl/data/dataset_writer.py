@@ -132,6 +132,11 @@ def _by_episode(played: _Played, width: int, limit: int, folder: Path) -> Iterat
             spools = [files.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(width)]
             lengths, layout = np.zeros(width, np.int64), None
             for episodes, step in played:
+                require(
+                    step.usable.all(),
+                    "The simulator gives no final observation at a time limit, and a dataset needs it.\nLet it give "
+                    'info["final_obs"]. Or set env.final_obs=previous to store the observation before in its place.',
+                )
                 steps = {name: getattr(step, name) for name in _WRITTEN}
                 columns = dict(leaves(steps))
                 layout = layout or np.dtype([(name, array.dtype, array.shape[1:]) for name, array in columns.items()])

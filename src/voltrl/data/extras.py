@@ -8,7 +8,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from voltrl.core import Policy
-from voltrl.core.record import host_copy
+from voltrl.core.record import as_stored
 from voltrl.system.console import say_once
 from voltrl.system.tree import Tree, map_tree
 
@@ -24,7 +24,7 @@ class Extras:
         self._skipped: set[tuple[str, ...]] = {("action",), *((name,) for name in _INPUTS if name in reserved)}
 
     def of(self, output: Mapping[str, Any], count: int, parents: tuple[str, ...] = ()) -> dict[str, Tree]:
-        """Return the columns, as NumPy arrays, of an output for `count` environments."""
+        """Return the columns of an output for `count` environments."""
         columns: dict[str, Tree] = {}
         for name, part in output.items():
             if (path := (*parents, name)) in self._skipped:
@@ -32,9 +32,9 @@ class Extras:
             if not parents and name in self._reserved:
                 self._skip(path, "the buffer has a column of that name")
             elif isinstance(part, Tensor):
-                shape = (array := host_copy(part)).shape
+                shape = part.shape
                 if shape and shape[0] == count and shape[1:] == self._shapes.setdefault(path, shape[1:]):
-                    columns[name] = array
+                    columns[name] = as_stored(part)
                 else:
                     self._skip(path, "it does not have a row of one fixed shape for each environment")
             elif isinstance(part, TensorDict | dict) and (inner := self.of(part, count, path)):

@@ -2,26 +2,22 @@
 
 import fractions
 import math
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 
-from voltrl.core import Algorithm
 from voltrl.core.env_config import AnyEnv
+from voltrl.core.record import Window
 from voltrl.data.buffers.replay import RESERVED, Replay, Rows, row_bytes
 from voltrl.data.buffers.resharding import reshard
-from voltrl.data.buffers.scratch import check_fits, new_scratch
 from voltrl.data.buffers.segments import SavedReplay
-from voltrl.data.collector import Transition
 from voltrl.data.extras import Extras
-from voltrl.data.lockstep import rows_of
 from voltrl.data.offline import OfflineDataModule, WindowedDataModule
 from voltrl.data.online import OnlineDataModule
 from voltrl.data.replay_options import ReplayOptions, Sampling
@@ -33,7 +29,6 @@ from voltrl.errors import UserError, require
 from voltrl.limits import DatasetSteps, Fraction, Horizon, Limit, NonNegativeInt, NumEnvs, PositiveInt, UpdatesPerStep
 from voltrl.system import distributed
 from voltrl.system.console import format_bytes, say
-from voltrl.system.memory import require_gpu_memory
 
 
 class ReplayDataModule(OnlineDataModule, WindowedDataModule):
@@ -45,12 +40,14 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
         env_steps: Ends the run after exactly this many of the simulator's steps, in whole actions if those repeat. A
             repeat that an episode's end cuts short counts for the steps that it took, here and in the schedule.
         num_envs: The number of environments that are stepped together, summed over devices.
-        warmup_steps: The number of actions before the first update. They are uniformly random.
+        warmup_steps: The number of actions before the first update. They are uniformly random. It is rounded up to
+            whole rounds of all environments, and to enough of those for a window.
         warmup_updates: The number of updates on the warm-up's data alone.
         updates_per_step: The number of updates for each action after the warm-up. It may be a fraction.
         burst: So many updates are made together, with no collection between them.
         capacity: The number of rows in the replay. An episode takes one more row than it has steps.
-        storage: Where the replay lives: in `memory`, in files on `disk` in the run's folder, or on the GPU (`device`).
+        storage: Where the replay lives: in the `memory` of the simulator's device, in the `host`'s RAM, in files on
+            `disk` in the run's folder, or on the learner's `device`.
         random_warmup: If False, the policy plays the warm-up. None leaves that to the class.
         n_step: A target adds up so many rewards before it bootstraps.
         prioritized: Draws steps with large TD errors more often.
@@ -85,7 +82,7 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
         updates_per_step: UpdatesPerStep = 1.0,
         burst: Annotated[PositiveInt, Limit(10**6)] = 1,
         capacity: PositiveInt = 1_000_000,
-        storage: Literal["memory", "disk", "device"] = "memory",
+        storage: Literal["memory", "host", "disk", "device"] = "memory",
         batch_size: int = 256,
         eval_every: int = 1000,
         seed: int = 0,
@@ -110,9 +107,9 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
         rewards: RewardSettings | None = None,
         strict: bool = True,
     ) -> None:
-        super().__init__(env, batch_size=batch_size, eval_every=eval_every, seed=seed)
+        super().__init__(env, num_envs=num_envs, batch_size=batch_size, eval_every=eval_every, seed=seed)
         self.budget = None if env_steps is None else env_steps // self._repeat  # in actions, as all counts here
-        self.num_envs, self.warmup_steps, self.warmup_updates = num_envs, warmup_steps, warmup_updates
+        self.warmup_steps, self.warmup_updates = warmup_steps, warmup_updates
         self.updates_per_step = fractions.Fraction(updates_per_step).limit_denominator(100_000)
         self.burst, self.capacity, self.storage, self.n_step = burst, capacity, storage, n_step
         if random_warmup is not None:
@@ -129,21 +126,15 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
         require(not (self._rewards and her), "data.her computes its own rewards, so data.rewards cannot change them.")
         require(not (weights and self.prefills), "A replay draws every step alike, so leave out data.weights.")
         self.offline = None if dataset is None else OfflineDataModule(dataset, self.env, **reading)
-        require(
-            self.budget is None or (self.budget >= warmup_steps and self._updates_within(self.budget) > 0),
-            f"env_steps={env_steps} ends the run before its first update, as data.warmup_steps={warmup_steps}"
-            f"{f' actions of {self._repeat} steps each' * (self._repeat > 1)}.\n"
-            "Raise env_steps, or lower data.warmup_steps.",
-        )
         self._blank_state: Rows = {}
-        self._actions = 0
+        self._check_budget()
 
     def stored_state(self, state: TensorDict) -> Rows:
         """What the replay keeps, with each observation, of the policy's state after it. By default, nothing."""
         return {}
 
     def after_rows(self, rows: Rows) -> None:
-        """Gets the rows that collection has just added: either first rows of episodes, or one step of each."""
+        """Gets the rows that collection has just added: either first rows, or one step of each environment."""
 
     @property
     def total_updates(self) -> int | None:
@@ -165,20 +156,16 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
         super().setup(stage)
         if self.offline is not None and self.learns_from_rewards and self.trainer.ckpt_path is None:
             self.offline.require_unwrapped_rewards()
-        self._total_envs = self.shard_size("num_envs", self.num_envs) * distributed.world_size()
-        require(
-            self.capacity >= 4 * self._total_envs and (self.budget or math.inf) >= self._total_envs,
-            f"{self._total_envs} environments need at least that many env_steps, and four times the data.capacity.",
-        )
+        self._fit_to_the_environments()
         self._sampling.require_single_steps(self.window() is None)
-        self._directory = new_scratch(self.trainer, self.storage)
-        self._blank_state = self.stored_state(cast(Algorithm, self.trainer.lightning_module).policy().initial_state(1))
+        self._blank_state = self.stored_state(self._model.policy().initial_state(1))
         size = self.capacity * row_bytes(self.spec, self._blank_state)
-        self._device = self.trainer.strategy.root_device if self.storage == "device" else torch.device("cpu")
-        if self._device.type == "cuda":
-            require_gpu_memory(size // distributed.world_size(), self._device, "The full replay", "data.capacity")
-        else:
-            check_fits(size // self.trainer.num_nodes, self._directory, "the full replay", "data.capacity")
+        self._find_room(self.storage, size, "the full replay", "data.capacity")
+        if getattr(self.spec.action, "is_unbounded", False):
+            say(
+                f"{self.env.id} has unbounded actions, and the policy keeps them within ±1. "
+                "env.action_bounds=[LOW,HIGH] gives it another range."
+            )
 
     def train_dataloader(self) -> Any:
         saved, self._saved = self._saved, []
@@ -211,10 +198,7 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
     def collect(self) -> None:
         """Take the steps that are due before the next update."""
         update = self.trainer.global_step + 1
-        bursts = math.ceil(max(0, update - self.warmup_updates) / self.burst)
-        # Whole rounds of all environments, except that the budget is met to the step.
-        due = self.warmup_steps + math.ceil(bursts * self.burst / self.updates_per_step)
-        due = math.ceil(due / self._total_envs) * self._total_envs
+        due = self._due_before(update)
         if self.budget is not None:
             if update >= self._updates_within(self.budget):
                 due, self.trainer.should_stop = self.budget, True
@@ -224,12 +208,10 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
     def state_dict(self) -> dict[str, Any]:
         ours = {"replay": self._files.state_dict(in_files=self._in_files), "collector": self._collector_state()}
         ours |= self._sampling.state_dict()
-        return {"env_steps": self.env_steps, "actions": self._actions, "ranks": distributed.gather(ours)}
+        return {"env_steps": self.env_steps, "ranks": distributed.gather(ours)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.env_steps = state_dict["env_steps"]
-        self._actions = state_dict.get("actions", self.env_steps // self._repeat)
-        self._saved = state_dict["ranks"]
+        self.env_steps, self._saved = state_dict["env_steps"], state_dict["ranks"]
 
     def _close(self) -> None:
         self._sampling.close()
@@ -238,6 +220,26 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
     def _write_files(self, directory: Path) -> list[str]:
         return self._files.save(directory)
 
+    def _check_budget(self) -> None:
+        repeats = f" actions of {self._repeat} steps each" if self._repeat > 1 else ""
+        require(
+            self.budget is None or (self.budget >= self.warmup_steps and self._updates_within(self.budget) > 0),
+            f"env_steps={(self.budget or 0) * self._repeat} ends the run before its first update, as "
+            f"data.warmup_steps={self.warmup_steps}{repeats}.\nRaise env_steps, or lower data.warmup_steps.",
+        )
+
+    def _fit_to_the_environments(self) -> None:
+        """Each environment needs a window's steps before the first update, and room for them in the replay."""
+        count, window = self._total_envs, self.window() or Window()
+        steps, rows = count * window.length, count * max(4, window.steps + 1)
+        needs = [f"data.capacity={rows} or more"] if self.capacity < rows else []
+        needs += [f"env_steps={steps * self._repeat} or more"] if (self.budget or math.inf) < steps else []
+        require(not needs, f"{count:,} environments need {' and '.join(needs)}. Or lower data.num_envs.")
+        if self._due_before(1) <= steps - count > 0 and not (self.offline and self.prefills):
+            say(f"data.warmup_steps is raised from {self.warmup_steps:,} to {steps:,}, so that each copy has a window.")
+            self.warmup_steps = steps
+            self._check_budget()
+
     def _expect_extras(self) -> None:
         """If an update may come before the policy's first step on some rank, ask it now which outputs it has."""
         is_early = self.env_steps < (self.warmup_steps + self._total_envs) * self._repeat
@@ -245,56 +247,45 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
             with self.trainer.precision_plugin.forward_context():
                 self.replay.expect(Extras(self._reserved).example(self._model.policy(), len(self._env_numbers)))
 
+    def _due_before(self, update: int) -> int:
+        bursts = math.ceil(max(0, update - self.warmup_updates) / self.burst)
+        updates, actions = self.updates_per_step.as_integer_ratio()
+        return self.warmup_steps + math.ceil(bursts * self.burst * actions / updates)
+
     def _updates_within(self, actions: int) -> int:
-        return self.warmup_updates + math.floor((actions - self.warmup_steps) * self.updates_per_step)
+        ratio = self.updates_per_step
+        return self.warmup_updates + (actions - self.warmup_steps) * ratio.numerator // ratio.denominator
 
     def _collect_until(self, due: int) -> None:
-        """Until the simulator has taken the steps of `due` whole actions. Environments take turns by number."""
+        """Step all environments until the simulator has taken the steps of `due` actions, within the budget."""
         with self.trainer.precision_plugin.forward_context():
             while (taken := math.ceil(self.env_steps / self._repeat)) < due:
-                random, first = self.random_warmup and taken < self.warmup_steps, self._actions % self._total_envs
-                count = min(self._total_envs - first, (min(due, self.warmup_steps) if random else due) - taken)
-                if self._collector.envs.in_lockstep:  # whole rounds, but for the last ones of the budget
-                    first, count = 0, min(self._total_envs, (self.budget or sys.maxsize) - taken)
-                if len(indices := np.arange(*self._env_numbers.searchsorted((first, first + count)).tolist())):
-                    self._step_and_store(indices, random=random)
-                self._actions += count
+                count = self._total_envs if self.budget is None else min(self._total_envs, self.budget - taken)
+                mask = None if count == self._total_envs else self._env_numbers < count
+                if mask is None or mask.any():
+                    self._step_and_store(mask, random=self.random_warmup and taken < self.warmup_steps)
                 self._count(count)
 
-    def _step_and_store(self, indices: np.ndarray, *, random: bool) -> None:
-        in_lockstep = self._collector.envs.in_lockstep
-        if started := self._collector.restart_ended(np.arange(len(self._env_numbers)) if in_lockstep else indices):
-            self.after_rows(self.replay.add_starts(*started, self.spec))
-        transition, states = self._step(indices, random=random), {}
-        if in_lockstep and not len((transition := self._only(indices, transition)).indices):
-            return
-        if self.replay.blank_state and not random:
-            states = self.stored_state(self._collector.state[torch.from_numpy(transition.indices)])
+    def _step_and_store(self, mask: np.ndarray | None, *, random: bool) -> None:
+        if self._collector.envs.steps_lost:  # the next steps will not follow the stored ones
+            self.replay.last_rows[:] = -1
+        step = self._step(mask, random=random)
         if self._rewards:
-            transition = transition._replace(reward=self._rewards(transition.reward))
-        self.after_rows(self.replay.add(transition, states))
-
-    def _only(self, indices: np.ndarray, transition: Transition) -> Transition:
-        """In lockstep, a copy may have sat the step out, or have taken one beyond the budget. Neither counts."""
-        is_wanted = np.isin(transition.indices, indices)
-        self._skipped_repeats += len(indices) - int(is_wanted.sum())
-        self.replay.last_rows |= dict.fromkeys(transition.indices[~is_wanted].tolist(), -1)  # no window spans the gap
-        return transition if is_wanted.all() else rows_of(transition, np.flatnonzero(is_wanted))
+            step = step._replace(reward=self._rewards(step.reward))
+        states = self.stored_state(self._collector.state) if self.replay.blank_state and not random else {}
+        for rows in self.replay.add(step, states, self.spec):
+            self.after_rows(rows)
 
     def _collector_state(self) -> dict[str, Any]:
-        """Return the collector's state, with each environment's place in the replay."""
-        state = self._episodes_state()
-        for index, episode in enumerate(state["episodes"]):
-            episode["last_row"] = self.replay.last_rows.get(index, -1)
-        return state
+        return {**self._episodes_state(), "last_rows": torch.tensor(self.replay.last_rows)}
 
     def _resume(self, saved: list[dict[str, Any]]) -> None:
         """Make the collector from the states that the ranks saved. A new run has none."""
-        if not saved:
-            self.env_steps = self._actions = 0
-        self._make_collector(self._total_envs, saved, keeps_device=self._device.type != "cpu")
-        episodes = saved[distributed.rank()]["episodes"] if len(saved) == distributed.world_size() else []
-        self.replay.last_rows = {index: episode.get("last_row", -1) for index, episode in enumerate(episodes)}
+        self.env_steps = self.env_steps if saved else 0
+        self._make_collector(saved)
+        self.replay.last_rows = np.full(len(self._env_numbers), -1)
+        if len(saved) == distributed.world_size():
+            self.replay.last_rows[:] = saved[distributed.rank()]["last_rows"]
 
     def _make_replay(self, saved: list[dict[str, Any]]) -> None:
         """This rank's replay: new, as it was saved, or its shard of what another number of ranks saved."""

@@ -1,7 +1,7 @@
 """On-policy methods learn from a `RolloutDataModule`."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from operator import itemgetter
 from pathlib import Path
@@ -14,10 +14,9 @@ from torch import Tensor
 
 from voltrl.core import Policy
 from voltrl.core.env_config import AnyEnv
+from voltrl.core.record import take_rows, to_device
 from voltrl.data.buffers.rollouts import RolloutBuffer, step_bytes
-from voltrl.data.buffers.scratch import check_fits, new_scratch
 from voltrl.data.collector import Transition
-from voltrl.data.lockstep import aligned
 from voltrl.data.minibatches import Schedule
 from voltrl.data.online import OnlineDataModule
 from voltrl.errors import require
@@ -25,10 +24,12 @@ from voltrl.functional.returns import running_sum
 from voltrl.limits import BatchSize, Fraction, NumEnvs, PositiveInt
 from voltrl.system import distributed
 from voltrl.system.arguments import check_arguments
-from voltrl.system.console import format_bytes, say, say_once
-from voltrl.system.tree import Tree, map_tree
+from voltrl.system.console import format_bytes, say
+from voltrl.system.tree import Tree, leaves, map_tree
 
 T = TypeVar("T")
+
+_VALUED_AT_ONCE = 2**21, 2**13  # at most so many numbers, in so many observations
 
 
 class Learner(Protocol):
@@ -62,10 +63,12 @@ class RolloutDataModule(OnlineDataModule):
         aux_batch_size: The number of steps in an auxiliary minibatch. None is `batch_size`.
         aux_length: An auxiliary minibatch consists of runs of this many consecutive steps. None is `length`.
         reward_discount: Rewards are scaled by the spread of their running sum, with this discount.
-        storage: `disk` keeps the rollouts in memory-mapped files under the trainer's root folder.
+        storage: `memory` is that of the simulator's device, and `host` is always RAM. `disk` keeps the rollouts in
+            memory-mapped files under the trainer's root folder.
         eval_rollouts: Evaluation follows this many, rounded up to whole cycles, unless `eval_every` counts updates.
     """
 
+    _reward_sum: Tensor
     _reserved = ("observation", "reward", "reward_sum", "terminated", "truncated", "continues", "next_value", "phase")
 
     def __init__(
@@ -83,7 +86,7 @@ class RolloutDataModule(OnlineDataModule):
         aux_batch_size: BatchSize | None = None,
         aux_length: PositiveInt | None = None,
         reward_discount: Fraction = 0.99,
-        storage: Literal["memory", "disk"] = "memory",
+        storage: Literal["memory", "host", "disk"] = "memory",
         eval_rollouts: PositiveInt = 32,
         eval_every: PositiveInt | None = None,
         seed: int = 0,
@@ -91,10 +94,10 @@ class RolloutDataModule(OnlineDataModule):
         check_arguments(self, "data.")  # the schedule needs them before the base class has checked them
         auxiliary = (aux_every, aux_rollouts, aux_epochs, aux_batch_size, aux_length)
         self.schedule = schedule = Schedule(num_envs, length, epochs, batch_size, *auxiliary)
-        self.num_envs, self.length, self.rollout_size = num_envs, length, num_envs * length
+        self.length, self.rollout_size = length, num_envs * length
         self._eval_rollouts = math.ceil(eval_rollouts / schedule.period) * schedule.period
         eval_every = eval_every or schedule.updates_after(self._eval_rollouts)
-        super().__init__(env, batch_size=batch_size, eval_every=eval_every, seed=seed)
+        super().__init__(env, num_envs=num_envs, batch_size=batch_size, eval_every=eval_every, seed=seed)
         self.budget, self.reward_discount, self.storage = env_steps, reward_discount, storage
         self._rollouts = 0
 
@@ -129,9 +132,8 @@ class RolloutDataModule(OnlineDataModule):
         )
         self._fit_sequences()
         super().setup(stage)
-        self._directory = new_scratch(self.trainer, self.storage)
-        size, fix = self._buffer_bytes // self.trainer.num_nodes, "data.num_envs, data.length or data.aux_rollouts"
-        check_fits(size, self._directory, "the buffer of rollouts", fix)
+        keys = "data.num_envs, data.length or data.aux_rollouts"
+        self._find_room(self.storage, self._buffer_bytes, "the buffer of rollouts", keys)
 
     def train_dataloader(self) -> Any:
         saved, self._saved = self._saved, []
@@ -237,8 +239,7 @@ class RolloutDataModule(OnlineDataModule):
         self._count(self.rollout_size)
         if self.budget is not None and self._rollouts == self._rollouts_in_budget:
             self._use_up(self.budget)
-        rollout = map_tree(lambda column: column.to(self._learner.device), rollout)
-        rollout |= self._learner.prepare(rollout, map_tree(torch.from_numpy, observations))
+        rollout |= self._learner.prepare(rollout, observations)
         kept = {name: rollout[name] for name in (*self._buffer[number], *extras) if name != "observation"}
         self._buffer.write(number, map_tree(lambda column: column.transpose(0, 1), kept))
 
@@ -248,82 +249,101 @@ class RolloutDataModule(OnlineDataModule):
         `next_value` is the value of the observation that a step led to, also at a time limit. The second result names
         the policy's extras.
         """
-        everyone, steps, value_of = np.arange(len(self._env_numbers)), [], self._on_device(self._learner.value)
-        final_values = torch.zeros(self.length, len(everyone))
-        transitions: Iterator[Transition] = (self._step(everyone) for _ in range(self.length))
-        if self._collector.envs.may_wait:
-            say_once(
-                f"A copy of {self.env.id} spends a step on each reset. So a rollout goes on until every copy has "
-                "data.length steps. The further steps of some copies are not trained on, or counted in env_steps."
-            )
-            transitions = aligned(partial(self._step, everyone), len(everyone), self.length)
-        for time, step in enumerate(transitions):
-            is_last = time == self.length - 1
-            memories = [step.extras.pop("next_memory")] if "next_memory" in step.extras else []
-            steps.append((step.extras, step.action, step.reward, step.terminated, step.truncated, step.step_count))
+        steps, cuts, finals = list[Transition](), list[np.ndarray](), list[dict[str, Tree]]()
+        for time in range(self.length):
+            step = self._step()
             map_tree(partial(_set_step, time), observations, step.observation)
-            is_cut = is_last or np.count_nonzero(step.truncated)
-            if is_cut and len(ends := np.flatnonzero((step.truncated | is_last) & ~step.terminated)):
-                arrays = (map_tree(itemgetter(ends), each) for each in (step.next_observation, *memories))
-                final_values[time, ends] = value_of(*arrays).cpu()
-        outputs, *others = zip(*steps, strict=True)
-        action, reward, terminated, truncated, step_count = map(np.array, others)
-        extras = _stack_extras(outputs)
-        columns = {"action": extras.pop("draw", action), "reward_sum": self._sum_rewards(everyone, reward, step_count)}
-        columns |= {"reward": reward, "terminated": terminated, "truncated": truncated, **extras}
-        rollout = map_tree(torch.from_numpy, columns)
-        if "value" not in rollout:  # a critic of its own takes a whole environment's steps at once
-            rollout["value"] = torch.stack([value_of(map_tree(itemgetter(i), observations)) for i in everyone], 1).cpu()
-        rollout["continues"] = ~(rollout["terminated"] | rollout["truncated"])
-        rollout["continues"][-1] = False
-        rollout["next_value"] = rollout["value"].roll(-1, 0).where(rollout["continues"], final_values)
+            memory = {"memory": step.extras.pop("next_memory")} if "next_memory" in step.extras else {}
+            cuts.append(step.truncated if time < self.length - 1 else ~step.terminated)
+            if len(rows := cuts[-1].nonzero()[0]):
+                finals.append(map_tree(partial(take_rows, rows), {"observation": step.next_observation, **memory}))
+            steps.append(step._replace(observation=None, next_observation=None, success=None, skipped_repeats=None))
+        whole = Transition._make(map(_stacked, zip(*steps, strict=True)))
+        extras, cut, is_hole = whole.extras, np.array(cuts), ~whole.usable
+        truncated = whole.truncated | np.append(is_hole[1:], cut[:1] & False, 0)  # what follows a step is unknown
+        continues = ~(whole.terminated | truncated | cut)
+        columns = {"action": extras.pop("draw", whole.action), "reward_sum": self._sum_rewards(whole), **extras}
+        columns |= {"reward": whole.reward, "terminated": whole.terminated, "truncated": truncated}
+        rollout = map_tree(self._send, columns | {"continues": continues})
+        if "value" not in rollout:
+            flat = map_tree(lambda column: column.flatten(0, 1), observations)
+            rollout["value"] = self._values({"observation": flat}).view(-1, self.length).T
+        rollout["next_value"] = rollout["value"].roll(-1, 0)
+        if finals:
+            final_values = self._values(map_tree(lambda *parts: torch.cat(parts), *finals))
+            rollout["next_value"][tuple(map(self._send, cut.nonzero()))] = final_values
+        if is_hole.any():
+            self._fill_holes(rollout, observations, is_hole)
         return rollout, list(extras)
 
-    def _sum_rewards(self, indices: np.ndarray, rewards: np.ndarray, step_counts: np.ndarray) -> np.ndarray:
+    def _fill_holes(self, rollout: dict[str, Tree], observations: Tree, is_hole: np.ndarray) -> None:
+        """Where a copy has no usable step, put a second sample of a random real one, as an episode of its own.
+
+        So every minibatch has its full size, and no loss needs to know of a mask.
+        """
+        require(not is_hole.all(), f"No copy of {self.env.id} took a usable step in a rollout. Raise data.length.")
+        holes, real = np.argwhere(is_hole), np.argwhere(~is_hole)
+        sources = real[torch.randint(len(real), [len(holes)]).numpy()]
+        for _, column in (*leaves(rollout), *leaves(map_tree(lambda each: each.transpose(0, 1), observations))):
+            to, source = (tuple(to_device(torch.from_numpy(cells), column.device).T) for cells in (holes, sources))
+            column[to] = column[source]
+        rollout["truncated"] = rollout["truncated"] | self._send(is_hole)
+        rollout["continues"] = rollout["continues"] & self._send(~is_hole)
+
+    def _values(self, inputs: dict[str, Tree]) -> Tensor:
+        """Value observations and any memories, in pieces whose activations stay small."""
+        columns = [column for _, column in leaves(inputs)]
+        size = min(_VALUED_AT_ONCE[0] // sum(column[0].numel() for column in columns) + 1, _VALUED_AT_ONCE[1])
+        pieces = (map_tree(itemgetter(slice(first, first + size)), inputs) for first in range(0, len(columns[0]), size))
+        return torch.cat([self._on_device(self._learner.value)(*piece.values()) for piece in pieces])
+
+    def _sum_rewards(self, steps: Transition) -> Tensor:
         """Follow each episode's discounted sum of rewards through `[T, N]` steps. Its spread scales the rewards."""
-        columns = rewards.astype(np.float64), self.reward_discount * (step_counts > 0), self._reward_sum[indices]
-        sums = running_sum(*map(torch.from_numpy, columns)).numpy()
-        self._reward_sum[indices] = sums[-1]
+        weights = self._send(np.where(steps.valid, self.reward_discount * (steps.step_count > 0), 1))
+        sums = running_sum(self._send(steps.reward), weights, self._send(self._reward_sum))
+        self._reward_sum = sums[-1].clone()
         return sums
 
     def _use_up(self, budget: int) -> None:
         while count := min(self.num_envs, (budget - self.env_steps) // self._repeat):
-            if len(indices := np.flatnonzero(self._env_numbers < count)):
-                step = self._step(indices)
-                self._sum_rewards(step.indices, step.reward[None], step.step_count[None])
+            if (mask := self._env_numbers < count).any():
+                step = self._step(mask)._replace(observation=None, next_observation=None)
+                self._sum_rewards(Transition._make(_stacked([field]) for field in step))
             self._count(count)
 
+    def _send(self, values: np.ndarray | Tensor) -> Tensor:
+        return to_device(torch.as_tensor(values) if isinstance(values, np.ndarray) else values, self._learner.device)
+
     def _on_device(self, method: Callable[..., T]) -> Callable[..., T]:
-        """Wrap a method of the learner, so that it takes arrays that are on the host."""
-        moved = partial(torch.as_tensor, device=self._learner.device)
-        return lambda *trees: method(*(map_tree(moved, tree) for tree in trees))
+        """Wrap a method of the learner, so that it takes tensors from any device."""
+        return lambda *trees: method(*(map_tree(self._send, tree) for tree in trees))
 
     def _make_buffer(self, saved: list[dict[str, Any]]) -> None:
         shape = (self.num_envs // distributed.world_size(), self.length)
-        self._buffer = RolloutBuffer(self.spec, self.schedule.kept, shape, self._directory)
+        self._buffer = RolloutBuffer(self.spec, self.schedule.kept, shape, self._directory, self._device)
         if saved:
             self._buffer.restore([rank["buffer"] for rank in saved], Path(self.trainer.ckpt_path or "").parent)
 
     def _resume(self, saved: list[dict[str, Any]]) -> None:
         """Make the collector from the states that the ranks saved. A new run has none."""
-        self._make_collector(self.num_envs, saved)
-        self._reward_sum = np.zeros(len(self._env_numbers))
+        self._make_collector(saved)
+        self._reward_sum = torch.zeros(len(self._env_numbers), dtype=torch.float64)
         if len(saved) == distributed.world_size():
-            self._reward_sum[:] = saved[distributed.rank()]["reward_sum"]
+            self._reward_sum = saved[distributed.rank()]["reward_sum"]
 
     def _collector_state(self) -> dict[str, Any]:
-        return {**self._episodes_state(), "reward_sum": self._reward_sum.tolist()}
+        return {**self._episodes_state(), "reward_sum": self._reward_sum.cpu()}
 
 
-def _set_step(time: int, kept: np.ndarray, new: np.ndarray) -> None:
+def _set_step(time: int, kept: Tensor, new: Tensor) -> None:
     kept[:, time] = new
 
 
-def _stack_extras(steps: Sequence[Tree]) -> Tree:
-    """An output that some steps lack is left out."""
-    if not isinstance(steps[0], dict):
-        return np.array(steps)
-    return {name: _stack_extras([step[name] for step in steps]) for name in steps[0] if all(name in s for s in steps)}
+def _stacked(steps: Sequence[Tree]) -> Tree:
+    """An output of the policy that some steps lack is left out."""
+    if isinstance(steps[0], dict):
+        return {name: _stacked([step[name] for step in steps]) for name in steps[0] if all(name in s for s in steps)}
+    return torch.stack(list(steps)) if isinstance(steps[0], Tensor) else None if steps[0] is None else np.array(steps)
 
 
 @cache

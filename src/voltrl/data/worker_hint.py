@@ -31,7 +31,7 @@ class WorkerHint:
             self._judge(self._whole, _SHORTEST_RUN)
 
     def _reading(self) -> tuple[float, float, int]:
-        return time.perf_counter(), self._collector.seconds_stepping, self._collector.steps_taken
+        return time.perf_counter(), self._collector.seconds_stepping, self._collector.rounds * len(self._collector.envs)
 
     def _judge(self, since: tuple[float, float, int], shortest: float) -> None:
         passed, stepping, steps = (now - then for now, then in zip(self._reading(), since, strict=True))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from voltrl.core.composite import Composite
 from voltrl.core.record import to_device
@@ -23,6 +24,8 @@ class Actions:
         self._needs_cast = isinstance(self.space, Box) and not all(
             declared.contains(self.space.decode(np.full((1, self.space.size), end))[0, ...]) for end in (-1, 1)
         )
+        self._options = frozenset(range(self.space.size if isinstance(self.space, Discrete) else 0))
+        self._constants: Tensor | None = None
 
     def batch(self, actions: np.ndarray, device: torch.device | None = None) -> Any:
         """Return the actions as a vector environment takes them: as arrays, or else as tensors on `device`."""
@@ -30,6 +33,18 @@ class Actions:
         if device is None:
             return sent
         return _map(lambda _, array: to_device(torch.from_numpy(array), device), self.declared, sent)
+
+    def on_device(self, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """Convert a box or a choice where it is, with no wait for that device. First return whether all are valid."""
+        dtype = getattr(torch, self.declared.dtype.name)
+        if not isinstance(space := self.space, Box):
+            is_right = ((actions >= 0) & (actions < space.size) & (actions % 1 == 0)).all()
+            return is_right, space.decode(actions.clamp(0, space.size - 1)).to(dtype)
+        if self._constants is None:
+            self._constants = to_device(torch.from_numpy(space.scaling), actions.device)
+        scale, center, low, high = self._constants
+        sent = (actions.nan_to_num(0, 0, 0) * scale + center).clamp(low, high)
+        return actions.isfinite().all(), sent.to(dtype).reshape(-1, *space.shape)
 
     def each(self, actions: np.ndarray) -> Any:
         """Return a sequence with the action of each copy."""
@@ -41,9 +56,8 @@ class Actions:
     def _decoded(self, actions: np.ndarray) -> Any:
         declared, ours = self.declared, self.space
         if isinstance(ours, Discrete):
-            for action in actions.tolist():
-                if not (0 <= action < ours.size and action % 1 == 0):
-                    raise ValueError(f"The policy gave the actions {actions} for a choice of {ours}.")
+            if not self._options.issuperset(actions.tolist()):
+                raise ValueError(f"The policy gave the actions {actions} for a choice of {ours}.")
             return (ours.decode(actions) if ours.start else actions).astype(declared.dtype)
         if not is_finite(actions):  # the environment would pass it on, and get the blame
             raise DivergedError("The policy gave an action that is not finite, so its weights have diverged.")

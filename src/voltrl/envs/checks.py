@@ -3,19 +3,22 @@
 A conversion never loses information, apart from rounding to float32. Axes of length 1 may be added or dropped.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from voltrl.core.composite import Composite
+from voltrl.core.record import on_host, to_device
 from voltrl.core.spaces import Discrete, MultiDiscrete, Space, Text
 from voltrl.core.spec import Spec
 from voltrl.envs.actions import Actions
-from voltrl.envs.arrays import as_array, describe, fits, is_finite
+from voltrl.envs.arrays import as_array, as_flags, describe, fits, is_finite
 from voltrl.envs.spaces import observation_space, parts_of
-from voltrl.errors import UserError
+from voltrl.errors import UserError, require
 from voltrl.system.tree import Tree, map_tree
 
 _Steps = Sequence[int] | np.ndarray
@@ -38,25 +41,65 @@ class Checks:
     """Converts between the Gymnasium spaces of the environment `name` and our `spec`.
 
     `steps` says how many steps each row's episode has taken. It is only for the error message.
+
+    Values on a GPU are checked there. The verdicts come to the host together with the flags of a step.
     """
 
     def __init__(self, name: str, observations: Any, actions: Any) -> None:
         ours = observation_space(observations, name)
         self.name, self.actions = name, Actions(name, actions)
         self.spec, self._parts = Spec(ours, self.actions.space), _parts(observations, ours, "observation")
+        self._pending: list[tuple[Tensor, Callable[[], Any]]] = []  # a verdict, and the same check on the host
 
     def observations(self, observations: Sequence[Any], steps: _Steps) -> Tree:
         """Stack the observations of several copies into new arrays, in our units."""
         return self._stack(self._parts, observations, steps, "observation")
 
     def batch(self, observations: Any, steps: _Steps) -> Tree:
-        """Convert a batched simulator's observations to tensors on its device. They may share memory with its own."""
+        """Convert a batched simulator's observations to new tensors on its device."""
         return self._batch(self._parts, observations, steps, "observation")
 
-    def rewards(self, rewards: Any, steps: _Steps) -> np.ndarray:
+    def rewards(self, rewards: Any, steps: _Steps) -> Tensor:
+        if _is_on_device(rewards, (len(steps),)):
+            rewards = rewards.detach().reshape(-1).to(torch.float64, copy=True)
+            self._pending.append((rewards.float().isfinite().all(), lambda: self.rewards(rewards.cpu(), steps)))
+            return rewards
         array = as_array(self.name, "reward", rewards, (len(steps),)).astype(np.float64)
         self._require_finite("reward", array, steps)
-        return array
+        return torch.from_numpy(array)
+
+    def batch_actions(self, actions: Tensor, device: torch.device | None) -> Any:
+        """Return the actions as a batched simulator takes them: as arrays, or else as tensors on its `device`."""
+        if device is None or actions.is_cpu or isinstance(self.spec.action, Composite):
+            return self.actions.batch(on_host(actions).numpy(), device)
+        is_right, sent = self.actions.on_device(actions)
+        self._pending.append((is_right, lambda: self.actions.batch(on_host(actions).numpy())))
+        return to_device(sent, device)
+
+    def flags(self, terminated: Any, truncated: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the flags of a step as new arrays. This is the one wait for a GPU that a step has."""
+        if _is_on_device(terminated, (count,)) and _is_on_device(truncated, (count,)):
+            terminated, truncated = self.settle(terminated, truncated).chunk(2)
+        elif self._pending:
+            self.settle()
+        shape = (count,)
+        return as_flags(self.name, "terminated", terminated, shape), as_flags(self.name, "truncated", truncated, shape)
+
+    def require(self, condition: Tensor, message: str) -> None:
+        if condition.is_cpu:
+            require(condition, message)
+        else:
+            self._pending.append((condition, partial(require, False, message)))
+
+    def settle(self, *others: Tensor) -> Tensor:
+        """Refuse what a check on the GPU has found. Return the `others` on the host, joined."""
+        pending, self._pending = self._pending, []
+        parts = [part.reshape(-1).float() for part in (*(verdict for verdict, _ in pending), *others)]
+        read = torch.cat(parts).cpu() if parts else torch.empty(0)
+        for is_right, (_, explain) in zip(read[: len(pending)].tolist(), pending, strict=True):
+            if not is_right:
+                explain()
+        return read[len(pending) :]
 
     def _stack(self, part: Tree, values: Sequence[Any], steps: _Steps, path: str) -> Tree:
         if isinstance(part, dict):
@@ -84,15 +127,14 @@ class Checks:
             if not (isinstance(values, tuple | list | np.ndarray) and len(values) == len(steps)):
                 raise self._mismatch(describe(values), f"batch of {path}", f"{len(steps)} strings")
             return torch.from_numpy(self._text(part.space, path, values))
-        shape, device = (len(steps), *part.space.shape), values.device if isinstance(values, Tensor) else None
-        if device is not None and not values.is_cpu and fits(values.shape, shape):
-            tensor = values.detach().reshape(shape)
-            if _is_in_space(part, tensor):
-                if isinstance(part.space, Discrete | MultiDiscrete):
-                    return tensor.long() - torch.as_tensor(part.low, device=device)
-                return tensor.to(getattr(torch, part.space.dtype))
+        if _is_on_device(values, shape := (len(steps), *part.space.shape)):
+            tensor = values.detach().reshape(shape).clone()
+            self._pending.append((_is_in_space(part, tensor), lambda: self._batch(part, tensor.cpu(), steps, path)))
+            if isinstance(part.space, Discrete | MultiDiscrete):
+                return tensor.long() - to_device(torch.as_tensor(part.low), tensor.device)
+            return tensor.to(getattr(torch, part.space.dtype))
         array = self._encode(part, as_array(self.name, f"batch of {path}", values, shape), steps)
-        return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+        return torch.from_numpy(np.array(array, order="C"))
 
     def _encode(self, part: _Part, array: np.ndarray, steps: _Steps) -> np.ndarray:
         self._require_finite(part.path, array, steps)
@@ -154,16 +196,17 @@ def _is_any_byte(part: _Part, is_uint8: bool) -> bool:
     return is_uint8 and isinstance(part.high, int) and (part.low, part.high) == (0, 255)
 
 
-def _is_in_space(part: _Part, tensor: Tensor) -> bool:
-    """Check a tensor on its own device."""
-    if tensor.is_complex():
-        return False
+def _is_on_device(values: Any, shape: tuple[int, ...]) -> bool:
+    return isinstance(values, Tensor) and not values.is_cpu and fits(values.shape, shape) and not values.is_complex()
+
+
+def _is_in_space(part: _Part, tensor: Tensor) -> Tensor:
     if part.low is None:
-        return bool(tensor.float().isfinite().all())
+        return tensor.float().isfinite().all()
     if _is_any_byte(part, tensor.dtype == torch.uint8):
-        return True
-    low, high = (torch.tensor(bound, dtype=torch.int64, device=tensor.device) for bound in (part.low, part.high))
-    return bool(((tensor >= low) & (tensor <= high) & (tensor.long() == tensor)).all())
+        return torch.ones((), dtype=torch.bool, device=tensor.device)
+    low, high = (to_device(torch.as_tensor(bound), tensor.device) for bound in (part.low, part.high))
+    return ((tensor >= low) & (tensor <= high) & (tensor.long() == tensor)).all()
 
 
 def _parts(declared: Any, ours: Tree, path: str) -> Tree:

@@ -1,18 +1,18 @@
 """`make_envs` chooses the implementation of `BatchedEnv` that an environment needs, and settles its spec."""
 
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
 from voltrl.core import EnvConfig, Spec
 from voltrl.core.env_config import AnyEnv
 from voltrl.core.spec import MASK
+from voltrl.envs.batched.base import refuse_settings
 from voltrl.envs.batched.pools import envpool_task
 from voltrl.envs.batched.procgen import procgen_game
-from voltrl.envs.batched.vector import native_batch
-from voltrl.envs.gym import check_settings, explaining_failures, resolve
-from voltrl.envs.probing import may_have_masks, settle_masks
+from voltrl.envs.batched.simulator import Simulator, is_batched
+from voltrl.envs.gym import IsABatchError, check_settings, explaining_failures, resolve
 from voltrl.envs.protocol import BatchedEnv
 from voltrl.envs.sequential import SequentialEnvs
 from voltrl.envs.suites.defaults import suite_of
@@ -33,7 +33,7 @@ def make_envs(
     is_training: bool = False,
     seed: int = 0,
 ) -> BatchedEnv:
-    """Make `count` copies. A batched simulator whose size is fixed may have another number, so ask `len`.
+    """Make `count` copies. A batched simulator that is shared or of fixed size may have another number, so ask `len`.
 
     Args:
         render: Prepares the copies for `draw`. They then stay in this process.
@@ -43,15 +43,12 @@ def make_envs(
     """
     config = with_tasks(EnvConfig.of(env))
     options: dict[str, Any] = {"render": render, "can_resume": can_resume, "is_training": is_training, "seed": seed}
-    with ExitStack() as on_failure:
-        envs = on_failure.enter_context(_build(config, count, **options))
-        envs.made_with = options
-        settle_masks(envs, lambda: _build(replace(config, workers=None), 1, **options | {"render": False}))
-        on_failure.pop_all()
+    envs = _build(config, count, **options)
+    envs.made_with = options
     return envs
 
 
-def _build(config: EnvConfig, count: int, *, render: bool, **options: Any) -> BatchedEnv:
+def _build(config: EnvConfig, count: int, *, render: bool, is_spare: bool = False, **options: Any) -> BatchedEnv:
     check_settings(config)
     for task in tasks_of(config) or [config]:
         _require_trusted(task)
@@ -59,13 +56,27 @@ def _build(config: EnvConfig, count: int, *, render: bool, **options: Any) -> Ba
         return procgen_game(config, count, can_resume=options["can_resume"])
     if is_in_envpool(config):
         return envpool_task(config, count, can_resume=options["can_resume"], is_training=options["is_training"])
-    if (batch := native_batch(config, count, render=render, **options)) is not None:
-        return batch
-    if config.workers and not render:
-        from voltrl.envs.workers import WorkerEnvs
+    if not is_batched(config):
+        with suppress(IsABatchError):
+            if is_spare or render or not config.workers:
+                return SequentialEnvs(config, 1 if is_spare else count, render=render, is_spare=is_spare, **options)
+            from voltrl.envs.workers import WorkerEnvs
 
-        return WorkerEnvs(config, count, env_spec(config), **options)
-    return SequentialEnvs(config, count, render=render, **options)
+            return WorkerEnvs(config, count, env_spec(config), **options)
+    return _in_lockstep(config, count, render=render, **options)
+
+
+def _in_lockstep(config: EnvConfig, count: int, *, render: bool, seed: int, **options: Any) -> BatchedEnv:
+    from voltrl.envs.batched.lockstep import LockstepEnvs
+
+    reason = "is a batched simulator, so voltrl cannot wrap its copies or move them to other processes."
+    refuse_settings(config, reason, action_repeat=1, frame_stack=1, image_size=None, obs="state", workers=0)
+    simulator = Simulator.of(config, count, seed, render=render, is_training=options["is_training"])
+    with ExitStack() as stack:
+        stack.callback(simulator.release)
+        if not (copies := simulator.separate_copies(config, count)):
+            return LockstepEnvs(config, simulator, **options)
+    return SequentialEnvs(config, len(copies), simulators=copies, seed=seed, **options)
 
 
 def _require_trusted(config: EnvConfig) -> None:
@@ -84,20 +95,21 @@ def is_gymnasium(config: EnvConfig) -> bool:
     if is_in_envpool(config) or suite_of(config):
         return not is_in_envpool(config)
     with explaining_failures(config):
-        target = resolve(config)
-    return not isinstance(target, type) and getattr(target, "entry_point", "") is not None
+        return not isinstance(resolve(config), type) and not is_batched(config)
 
 
 def is_in_envpool(config: EnvConfig) -> bool:
     return config.id.startswith("envpool/") or is_procgen(config)
 
 
-def env_spec(env: AnyEnv) -> Spec:
+def env_spec(env: AnyEnv, *, count: int | None = None, seed: int = 0) -> Spec:
+    """With a `count`, a simulator of which only one may exist stays open, for `make_envs` with that count and seed."""
     config = EnvConfig.of(env)
     check_settings(config)
-    config = with_tasks(replace(config, workers=None))
-    with _build(config, 1, render=False, can_resume=False, is_training=False, seed=0) as envs:
-        settle_masks(envs, None)
+    options: dict[str, Any] = {"render": False, "can_resume": False, "is_training": False, "seed": seed}
+    with _build(with_tasks(config), count or 1, is_spare=True, **options) as envs:
+        if count is not None:
+            envs.keep_simulator()
         return envs.spec
 
 
@@ -107,7 +119,7 @@ def env_for_spec(env: AnyEnv, spec: Spec) -> EnvConfig:
     If the spec has no action mask, as in all files from before voltrl read them, the environment's are turned off.
     """
     config = EnvConfig.of(env)
-    if config.action_masks is not None or spec.has_mask or not spec.action.choices or not may_have_masks(config):
+    if config.action_masks is not None or spec.has_mask or not spec.action.choices or is_procgen(config):
         return config
     if not (MASK in spec.parts or env_spec(config).has_mask):
         return config

@@ -1,7 +1,7 @@
 """Many environments draw from `np.random`, `random` or `torch.rand`, and not from a generator of their own.
 
 Such draws would depend on what else runs in the process: on the other copies, on the number of workers, and on the
-learner. So each copy gets its own state of these three global generators, which the seed of its episode decides.
+learner. So each copy gets its own state of these global generators, which the seed of its episode decides.
 """
 
 import random
@@ -14,24 +14,24 @@ import torch
 from voltrl.core.seeding import episode_seed
 
 T = TypeVar("T")
+_States = tuple[tuple[Any, ...], dict[torch.Generator, torch.Tensor]]
 
-WATCHED_STEPS, SPOT_CHECK = 200, 101
+WATCHED_STEPS = 200
 _NUMPY: Any = np.random  # its type stubs lack the two functions that swap a generator
 
 
 class OwnGenerators:
     """Swaps one copy's generators in for the length of a call.
 
-    NumPy's is always swapped. Swapping the other two takes longer than a step of a small simulator. So unless `always`
-    is set, that stops if the copy draws from neither in the first `WATCHED_STEPS` steps of its first episode. From
-    then on, only two calls in `SPOT_CHECK` are watched. If one of them draws, `drew_late` is set and the swaps go on.
+    NumPy's is always swapped. Swapping the others takes longer than a step of a small simulator. So unless `always` is
+    set, that stops if the copy draws from none of them in the first `WATCHED_STEPS` steps of its first episode.
 
     Args:
         is_alone: Nothing else in this process draws, so the generators can stay in place between calls.
     """
 
     def __init__(self, *, always: bool = False, is_alone: bool = False) -> None:
-        self.has_drawn = self.drew_late = False
+        self.has_drawn = False
         self._always, self._is_alone, self._swaps_all = always, is_alone, True
         self._numpy, self._resets, self._calls = np.random.MT19937(0), 0, 0
 
@@ -49,10 +49,8 @@ class OwnGenerators:
         np.random.seed(seed)  # this takes a tenth of the time of making a generator
         _NUMPY.set_bit_generator(outer)
         if self._swaps_all:
-            self._states = self._unused = (
-                random.Random(seed).getstate(),
-                torch.Generator().manual_seed(seed).get_state(),
-            )
+            seeded = {each: torch.Generator(each.device).manual_seed(seed).get_state() for each in _torch_generators()}
+            self._states = self._unused = random.Random(seed).getstate(), seeded
             if self._is_alone:
                 _install(self._states)
 
@@ -68,13 +66,7 @@ class OwnGenerators:
         self._calls += 1
         if self._calls == WATCHED_STEPS and self._resets == 1:
             self._judge()
-        if self._swaps_all or self._calls % SPOT_CHECK > 1:  # two in a row, so that one of them is a step
-            return self.call(function, *arguments)
-        self._swaps_all = True
-        result = self.call(function, *arguments)
-        self._judge()
-        self.drew_late = self.has_drawn
-        return result
+        return self.call(function, *arguments)
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         outer, others = _NUMPY.get_bit_generator(), _states() if self._swaps_all and not self._is_alone else None
@@ -94,14 +86,21 @@ class OwnGenerators:
         self._swaps_all = self.has_drawn or self._always
 
     def _is_used(self) -> bool:
-        python, tensor = _states() if self._is_alone else self._states
-        return python != self._unused[0] or not tensor.equal(self._unused[1])
+        python, tensors = _states() if self._is_alone else self._states
+        return python != self._unused[0] or not all(tensors[key].equal(was) for key, was in self._unused[1].items())
 
 
-def _states() -> tuple[tuple[Any, ...], torch.Tensor]:
-    return random.getstate(), torch.default_generator.get_state()
+def _torch_generators() -> list[torch.Generator]:
+    if not torch.cuda.is_initialized():
+        return [torch.default_generator]
+    return [torch.default_generator, torch.cuda.default_generators[torch.cuda.current_device()]]
 
 
-def _install(states: tuple[tuple[Any, ...], torch.Tensor]) -> None:
+def _states() -> _States:
+    return random.getstate(), {generator: generator.get_state() for generator in _torch_generators()}
+
+
+def _install(states: _States) -> None:
     random.setstate(states[0])
-    torch.default_generator.set_state(states[1])
+    for generator, state in states[1].items():
+        generator.set_state(state)

@@ -9,11 +9,11 @@ from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any
 
-from voltrl.core.env_config import FROM_PYTHON, EnvConfig, EnvFromPython, is_torchrl
+from voltrl.core.env_config import FROM_PYTHON, EnvConfig, EnvFromPython, is_lab_batch, is_torchrl
 from voltrl.core.spec import Spec
 from voltrl.envs.checks import Checks
 from voltrl.envs.masks import has_mask_key
-from voltrl.envs.spaces import action_space
+from voltrl.envs.spaces import action_space, within_bounds
 from voltrl.envs.suites import robotics
 from voltrl.envs.suites.defaults import action_repeat, in_actions, is_atari, registered_time_limit, suite_of
 from voltrl.envs.suites.procgen_levels import is_procgen
@@ -23,6 +23,10 @@ from voltrl.system.extras import install_extra
 from voltrl.system.imports import import_named, load_class
 
 _REGISTER = "Register the environment, and set env.id=my_module:MyEnv-v0."
+
+
+class IsABatchError(UserError):
+    """What was built as one copy has turned out to hold a batch of them."""
 
 
 def check_settings(config: EnvConfig) -> None:
@@ -42,6 +46,7 @@ def make_env(config: EnvConfig, *, render: bool = False, is_training: bool = Fal
     env = _make_simulator(config, render, is_training)
     env = with_user_wrappers(env, config, gymnasium.Wrapper)
     env = with_api_checks(env, config.id)
+    env.action_space = within_bounds(env.action_space, config)
     env = env if is_training else OwnReward(env)
     if is_atari(config):  # it repeats actions and sizes its images itself
         return env if config.frame_stack == 1 else FrameStack(env, config.frame_stack or 4, config.id)
@@ -99,8 +104,16 @@ def resolve(config: EnvConfig) -> Any:
     module, _, attribute = entry_point.rpartition(":")
     if is_torchrl(kind := getattr(sys.modules.get(module), attribute, None)):
         return kind
-    load_class(entry_point, gymnasium.Env, _REGISTER)
+    if not is_batch_class(kind):
+        load_class(entry_point, gymnasium.Env, _REGISTER)
     return EnvSpec(name, entry_point)
+
+
+def is_batch_class(kind: Any) -> bool:
+    """Whether the class is a Gymnasium vector environment, or follows rsl_rl's `VecEnv`."""
+    from gymnasium.vector import VectorEnv
+
+    return isinstance(kind, type) and (issubclass(kind, VectorEnv) or hasattr(kind, "get_observations"))
 
 
 def with_user_wrappers(env: Any, config: EnvConfig, base: type) -> Any:
@@ -151,13 +164,9 @@ def explaining_failures(config: EnvConfig, *, render: bool = False) -> Iterator[
     except TypeError as error:
         if render and "render_mode" in str(error):
             raise UserError(f"{config.id} takes no render_mode, so it gives no pixels and no videos.") from None
-        if "argument 'max_episode_steps'" in str(error):
-            raise UserError(
-                f"{config.id} is a vector environment, so it must keep its time limit itself. Let its "
-                "vector_entry_point take max_episode_steps, or leave that out of its registration and of env."
-            ) from None
         if "inherit from the gymnasium.Env" in str(error) or "gym.Env" in str(error):
-            raise UserError(f"{config.id} must be a subclass of gymnasium.Env. {error}") from None
+            fix = "If it is a batch, give the function that makes it an argument named num_envs."
+            raise UserError(f"{config.id} must be a subclass of gymnasium.Env. {error}\n{fix}") from None
         if not config.kwargs:
             raise
         cause = str(error).partition(" was raised from")[0]  # Gymnasium goes on to list every argument, ours too
@@ -198,7 +207,11 @@ def _make_simulator(config: EnvConfig, render: bool, is_training: bool) -> Any:
         if isinstance(target, type):
             return _from_torchrl(target(**config.kwargs), config, is_training)
         with _without_deprecations(target):
-            return gymnasium.make(target, max_episode_steps=limit, disable_env_checker=True, **kwargs)
+            env = gymnasium.make(target, max_episode_steps=limit, disable_env_checker=True, **kwargs)
+    if is_lab_batch(env):
+        env.close()
+        raise IsABatchError(f"{config.id} is a batch of copies, and only a single environment will do here.")
+    return env
 
 
 def _with_images(env: Any, config: EnvConfig) -> Any:

@@ -26,7 +26,6 @@ class Episode:
     actions: list[np.ndarray] = field(default_factory=list)
     is_open: bool = False
     is_terminated: bool = False
-    length: int = 0
     total_reward: float = 0.0
     info: EpisodeInfo = field(default_factory=EpisodeInfo)
 
@@ -54,11 +53,6 @@ class OneCopy:
             )
 
     def reset(self, seed: int, task: int | None) -> tuple[Any, dict[str, Any]]:
-        if self._generators.drew_late:
-            say_once(
-                f"Warning: {self._name} has begun to draw from Python's or torch's global generator. Its first such "
-                "draws cannot be repeated by a resumed run, or with env.workers. Draw from self.np_random instead."
-            )
         is_saved = self.layers and self._can_resume
         before = self.layers.state_dict(before_any_reset=self.episode.seed is None) if is_saved else {}
         self.episode = Episode(seed, task, before, is_open=True)
@@ -72,19 +66,17 @@ class OneCopy:
         env = self.env.env if isinstance(self.env, Pixels) else self.env
         return self._generators.call(partial(env.reset, seed=0))[1]
 
-    def step(self, action: Any, in_our_units: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any], int]:
-        """Return Gymnasium's five results, and then the length of the episode so far."""
+    def step(self, action: Any, in_our_units: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self._generators.step(self.env.step, action)
         episode, reward = self.episode, float(reward)
         if episode.is_open:  # Gymnasium lets a script step on after the end
-            episode.length += 1
             episode.total_reward += reward
             episode.is_open, episode.is_terminated = not (terminated or truncated), terminated
             if self._can_resume:
                 episode.actions.append(in_our_units)
             if info:
                 episode.info.add(info)
-        return observation, reward, bool(terminated), bool(truncated), info, episode.length
+        return observation, reward, bool(terminated), bool(truncated), info
 
     def state_dict(self) -> dict[str, Any]:
         """Return what lasts beyond an episode. An ended episode is kept if replaying it can show hidden state."""

@@ -76,6 +76,7 @@ class OwnRewards(VectorWrapper):
     def __init__(self, env: VectorEnv, name: str) -> None:
         super().__init__(env)
         self._name, self._simulator = name, layers_of(env)[-1]
+        self._is_bare = all(type(layer).__module__.startswith("voltrl.") for layer in layers_of(env)[:-1])
         _require_true_scores(self._simulator, name)
         if isinstance(self._simulator, SyncVectorEnv):
             require_no_normalizer(self._simulator.envs[0], name)
@@ -84,7 +85,7 @@ class OwnRewards(VectorWrapper):
             _restart_with_own_rewards(self._simulator, name)
 
     def step(self, actions: Any) -> Any:
-        if self.env is self._simulator:
+        if self._is_bare:
             return self.env.step(actions)
         with recording(self._simulator, "step", lambda result: self._column(result[1])) as rewards:
             observation, shaped, terminated, truncated, info = step_result(self._name, self.env.step(actions))

@@ -1,7 +1,7 @@
 """Every simulator sits behind this one interface. No code above it knows which implementation it has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
@@ -13,89 +13,103 @@ from voltrl.core import EnvConfig, Spec
 from voltrl.errors import UserError
 from voltrl.system.tree import Tree
 
+Chosen = Tensor | np.ndarray
+"""A flag for each copy, on the host."""
+
 
 class Outcome(NamedTuple):
-    """The result of a step. It has one row for each environment that took the step.
+    """The result of a step, with a row for each copy. `observation` and `reward` are on the simulator's device.
+
+    The flags are on the host, because they decide what is called next.
 
     Attributes:
         observation: At the end of an episode, this is the true final observation.
         reward: In float64.
-        success: The task's own flag, or NaN where an environment gave none.
-        skipped_repeats: How many action repeats each environment skipped because its episode ended, or because
-            its mask forbade the action.
+        valid: Whether the copy took a step. If it did not, its reward is 0 and its other flags are false.
+        success: The task's own flag, or NaN where a copy gave none.
+        skipped_repeats: How many action repeats each copy skipped because its episode ended, or because its mask
+            forbade the action.
+        lacks_final: Where an episode has ended and the simulator kept its final observation to itself. Such a row has
+            the observation before the step.
+        log: The numbers that a batched simulator reports for all of its copies together.
     """
 
     observation: Tree
     reward: Tensor
     terminated: Tensor
     truncated: Tensor
+    valid: Tensor
     success: Tensor | None = None
     skipped_repeats: Tensor | None = None
+    lacks_final: Tensor | None = None
+    log: Mapping[str, Tensor | float] = MappingProxyType({})
 
 
 class BatchedEnv(ABC):
     """A batch of copies of one environment. Tensors go in and come out, in the units of the `spec`.
 
-    A boolean `mask` chooses the copies that take part in a call, and the other arguments and the results have one row
-    for each chosen copy. Exact budgets need this. A copy never resets by itself, so a reset is never mistaken for a
-    step. An implementation checks what its simulator returns, and does not write to a tensor that it has handed out.
+    Every call has a row for each copy, and a `mask` chooses the copies that take part. Exact budgets need this. A copy
+    never resets by itself, so a reset is never mistaken for a step. An implementation checks what its simulator
+    returns, and does not write to a tensor or an array that it has handed out.
+
+    Attributes:
+        is_running: Whether each copy is within an episode.
+        step_count: The steps that each copy's latest episode has taken.
     """
 
-    config: EnvConfig
     spec: Spec
-    can_resume = False
-    """Whether `state_dict` saves the open episodes. If it does not, a resumed run starts new ones."""
+    device = torch.device("cpu")
     is_restored = True
     """`load_state_dict` clears this if the state holds too little to bring the episodes back."""
     hidden_state: Mapping[str, str] = MappingProxyType({})
     """`load_state_dict` describes here each attribute of the simulator that has not come back, by its name."""
-    normalizers: list[str] = []  # noqa: RUF012 (it is only ever replaced)
+    normalizers: Sequence[str] = ()
     """The names of the stateful wrappers that change observations."""
-    in_lockstep = False
-    """Whether a step ends the episode of each copy that is not chosen, because the simulator can only step them all."""
     made_with: Mapping[str, Any] = MappingProxyType({})
     """The keyword arguments that `make_envs` had."""
-    may_wait = False
-    """Whether a copy in lockstep can be `waiting`."""
+    resets_take_a_step = False
+    """Whether a copy may spend a step on its reset. That step is not `valid`, and gives the first observation."""
+    steps_lost = 0
+    """The length of the longest episode that was cut when another batch took over the simulator."""
 
-    @property
-    def waiting(self) -> np.ndarray | None:
-        """The mask of the copies that cannot be reset until the others have taken a step."""
-        return None
+    def __init__(self, config: EnvConfig, count: int, *, can_resume: bool) -> None:
+        self.config, self.can_resume = config, can_resume
+        self.is_running, self.step_count = np.zeros(count, bool), np.zeros(count, np.int64)
 
-    @abstractmethod
-    def __len__(self) -> int: ...
-
-    @abstractmethod
-    def reset(self, mask: Tensor, seeds: Sequence[int], tasks: Sequence[int] | None = None) -> Tree:
-        """Start an episode in each chosen copy, and return the first observations. Only a task set takes `tasks`."""
+    def __len__(self) -> int:
+        return len(self.is_running)
 
     @abstractmethod
-    def step(self, actions: Tensor, mask: Tensor | None = None) -> Outcome:
+    def reset(self, mask: Chosen, seeds: Iterable[int], tasks: Sequence[int] | None = None) -> Tree:
+        """Start an episode in each chosen copy, and return the latest observations of all.
+
+        Each chosen copy has one of the `seeds`, and in a task set one of the `tasks`.
+        """
+
+    @abstractmethod
+    def step(self, actions: Tensor, mask: Chosen | None = None) -> Outcome:
         """Take one step in each chosen copy. Without a mask, all copies take it."""
+
+    @abstractmethod
+    def episode_infos(self, indices: np.ndarray) -> dict[str, Tensor]:
+        """Sum up the numbers in the infos of each of these copies' latest episode. NaN stands for none."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """Return what brings the open episodes back, as tensors and primitives.
+
+        An entry `copies`, if there is one, has each copy's state that lasts beyond an episode.
+        """
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> Tree:
+        """Bring the saved episodes back, and return the latest observations. `is_running` says which go on."""
 
     @abstractmethod
     def close(self) -> None: ...
 
-    def step_arrays(self, actions: np.ndarray, indices: np.ndarray | None = None) -> list[Any]:
-        """The collector steps through this. Return the fields of the `Outcome`, as arrays unless they are on a GPU.
-
-        An implementation that works in NumPy overrides it, which saves the conversions to tensors and back.
-        """
-        mask = None if indices is None else mask_of(indices, len(self))
-        return [as_arrays(field) for field in self.step(torch.from_numpy(actions.copy()), mask)]
-
-    def episode_infos(self, indices: Sequence[int]) -> list[dict[str, float]]:
-        """Sum up the numbers in the infos of each of these copies' latest episode. The indices are ascending."""
-        return [{} for _ in indices]
-
-    def first_info(self) -> Mapping[str, Any]:
-        """Reset the simulator to see its info. That may leave traces, so the batch must not be used afterwards."""
-        return {}
-
-    def use_info_masks(self) -> None:
-        """Take an action mask from each info, and add it to the `spec`. This must come before the first reset."""
-        raise NotImplementedError
+    def keep_simulator(self) -> None:  # noqa: B027 (most can be built again)
+        """Have `close` leave a simulator open if only one may exist, so that the next batch need not build it."""
 
     def statistics(self) -> list[dict[str, Any]]:
         """Return what the wrappers of each copy have learned, as `state/statistics.py` describes."""
@@ -106,17 +120,6 @@ class BatchedEnv(ABC):
 
     def rewind(self) -> None:  # noqa: B027 (most have no state)
         """Forget what earlier episodes have left behind, so that an evaluation can be repeated."""
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return `episodes`: for each copy, a dict of tensors and primitives that is empty if nothing is saved.
-
-        An entry `copies`, if there is one, has each copy's state that lasts beyond an episode.
-        """
-        return {"episodes": [{} for _ in range(len(self))]}
-
-    def load_state_dict(self, state: dict[str, Any]) -> Tensor:
-        """Bring the saved episodes back, and return the mask of the copies that can go on with theirs."""
-        return torch.zeros(len(self), dtype=torch.bool)
 
     def draw(self, index: int, size: int) -> np.ndarray:
         """Return a picture `[size, size, 3]` of one copy."""
@@ -132,19 +135,24 @@ class BatchedEnv(ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _chosen(self, mask: Chosen | None) -> np.ndarray:
+        return np.ones(len(self.is_running), bool) if mask is None else np.array(np.asarray(mask), bool)
 
-def as_arrays(tensors: Tree) -> Tree:
-    """Return the tensors that are on the host as arrays. Any others stay as they are."""
-    if isinstance(tensors, dict):
-        return {name: as_arrays(part) for name, part in tensors.items()}
-    return tensors.numpy() if tensors is not None and tensors.is_cpu else tensors
+    def _count_reset(self, chosen: np.ndarray) -> None:
+        self.is_running, self.step_count = self.is_running | chosen, self.step_count * ~chosen
+
+    def _count_step(
+        self, valid: np.ndarray, terminated: np.ndarray, truncated: np.ndarray
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the three flags of an `Outcome`."""
+        self.is_running, self.step_count = self.is_running & ~(terminated | truncated), self.step_count + valid
+        return torch.from_numpy(terminated), torch.from_numpy(truncated), torch.from_numpy(valid)
 
 
-def chosen(mask: Tensor | None, count: int) -> np.ndarray:
-    """Return the indices that a mask chooses among `count` copies."""
-    return np.arange(count) if mask is None else mask.numpy().nonzero()[0]
-
-
-def mask_of(indices: np.ndarray | Sequence[int], count: int) -> Tensor:
-    """Return the mask that chooses these indices among `count` copies."""
-    return torch.from_numpy(np.bincount(indices, minlength=count) > 0)
+def with_rows(indices: Any, kept: Any, new: Any) -> Any:
+    """Return a copy of an array or a tensor in which the rows at these ascending indices are `new`."""
+    if len(indices) == len(kept):
+        return new
+    kept = kept.clone() if isinstance(kept, Tensor) else kept.copy()
+    kept[indices] = new
+    return kept

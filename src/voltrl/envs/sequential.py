@@ -1,8 +1,10 @@
 """`SequentialEnvs` steps Gymnasium environments one after another, in this process."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -19,19 +21,22 @@ from voltrl.envs.arrays import LARGEST
 from voltrl.envs.checks import Checks
 from voltrl.envs.generators import OwnGenerators
 from voltrl.envs.gym import env_facts, make_env
-from voltrl.envs.infos import as_number, success_in
+from voltrl.envs.infos import as_columns, as_number, success_in
 from voltrl.envs.masks import Masks, joined, mask_method
 from voltrl.envs.one_copy import OneCopy
-from voltrl.envs.protocol import BatchedEnv, Outcome, chosen
+from voltrl.envs.protocol import BatchedEnv, Chosen, Outcome, with_rows
 from voltrl.envs.rendering import draw
 from voltrl.envs.state.hidden import lost_attributes
 from voltrl.envs.state.layers import layers_of
 from voltrl.envs.state.statistics import Statistics, normalizers_of, statistics_of, use_statistics_in
-from voltrl.envs.suites.defaults import action_repeat
+from voltrl.envs.suites.defaults import action_repeat, suite_of
 from voltrl.envs.task_sets import tasks_of
 from voltrl.system.memory import require_memory
-from voltrl.system.temporary import setting
 from voltrl.system.tree import Tree, leaves, map_tree
+
+_UNCHOSEN = 0.0, False, False, dict[str, Any]()
+_HAS_INFO_MASK: dict[tuple[str, int], tuple[bool, EnvConfig]] = {}
+"""The config is kept with each answer, so that the `id` in its key cannot pass to another object."""
 
 
 class SequentialEnvs(BatchedEnv):
@@ -43,6 +48,8 @@ class SequentialEnvs(BatchedEnv):
     Args:
         first: In a worker, the number of its first copy in the whole batch.
         simulators: A function for each copy, which builds its simulator in place of the config.
+        has_info_mask: Whether the info has an action mask. By default, a spare copy is reset to find that out.
+        is_spare: Nothing will be played in this batch, so its own first copy may be reset for that.
     """
 
     def __init__(
@@ -56,83 +63,76 @@ class SequentialEnvs(BatchedEnv):
         seed: int = 0,
         first: int | None = None,
         simulators: Sequence[Callable[[], Any]] = (),
+        has_info_mask: bool | None = None,
+        is_spare: bool = False,
     ) -> None:
-        self.config, self.can_resume, tasks = config, can_resume, tasks_of(config)
+        super().__init__(config, count, can_resume=can_resume)
+        tasks = tasks_of(config)
 
         def make(index: int) -> Any:
             if simulators:
-                return make_env(EnvFromPython(config.id, make=simulators[index]), is_training=is_training)
+                single = EnvFromPython(config.id, make=simulators[index], action_bounds=config.action_bounds)
+                return make_env(single, is_training=is_training)
             if tasks:
                 from voltrl.envs.task_set_env import TaskSetEnv
 
                 return TaskSetEnv(config.id, tasks, render=render)
             return make_env(config, render=render, is_training=is_training)
 
-        def copy(index: int, is_twin: bool = False) -> OneCopy:
+        def copy(index: int) -> OneCopy:
             own_seed = episode_seed(seed, "construction", (first or 0) + index)
-            generators = OwnGenerators(
-                always=first is not None, is_alone=first is not None and count == 1 and not is_twin
-            )
+            generators = OwnGenerators(always=first is not None, is_alone=first is not None and count == 1)
             return OneCopy(config.id, partial(make, index), own_seed, can_resume=can_resume, generators=generators)
 
-        self._build_copy = copy
-        self._copies = _copies(copy, count, config.id)
+        self._build_copy, self._copies = copy, _copies(copy, count, config.id)
         env = self._copies[0].env
         self.spec = env.task_spec if tasks else env_facts(env, config, is_registered=not simulators)
         self.normalizers = normalizers_of(env, self._copies[0].layers)
         has_method = self._copies[0].action_masks is not None
         self.masks = Masks(config, env.observation_space, env.action_space, has_method=has_method)
+        self.masks.look_in(lambda: self._has_info_mask(is_spare) if has_info_mask is None else has_info_mask)
         self._checks = Checks(config.id, self.masks.other_observations, env.action_space)
-        if self.masks.source is not None:
-            self._begin_masking()
-        self._latest: dict[int, tuple[Tree, int]] = {}  # the latest batch that a copy has a row in, and that row
+        self.spec = replace(self.spec, observation=self._checks.spec.observation)
+        if self.masks.source is not None:  # a mask may cut any repeat short, so each step may be an action
+            length = self.spec.episode_length
+            self.spec = replace(self.spec.with_mask(), episode_length=length and length * action_repeat(config))
+            for each in self._copies:
+                self._limit_repeats(each)
+        self._latest = self.spec.blank_observations(count)
+        if self.spec.has_mask:
+            self._latest[MASK][:] = True
 
-    def __len__(self) -> int:
-        return len(self._copies)
+    def reset(self, mask: Chosen, seeds: Iterable[int], tasks: Sequence[int] | None = None) -> Tree:
+        indices = (chosen := self._chosen(mask)).nonzero()[0].tolist()
+        starts = zip(indices, seeds, [None] * len(indices) if tasks is None else tasks, strict=True)
+        observations, infos = zip(*(self._copies[index].reset(seed, task) for index, seed, task in starts), strict=True)
+        self._count_reset(chosen)
+        return self._observe(indices, observations, [info or {} for info in infos])
 
-    def reset(self, mask: Tensor, seeds: Sequence[int], tasks: Sequence[int] | None = None) -> Tree:
-        indices = chosen(mask, len(self)).tolist()
-        starts = zip(indices, seeds, [None] * len(seeds) if tasks is None else tasks, strict=True)
-        results = [self._copies[index].reset(seed, task) for index, seed, task in starts]
-        observations, infos = [each[0] for each in results], [each[1] or {} for each in results]
-        self.masks.watch(infos)
-        return map_tree(torch.from_numpy, self._observed(indices, observations, infos, [0] * len(indices)))
-
-    def step(self, actions: Tensor, mask: Tensor | None = None) -> Outcome:
-        fields = self.step_arrays(on_host(actions).numpy(), chosen(mask, len(self)))
-        return Outcome(*(map_tree(torch.from_numpy, field) for field in fields))
-
-    def step_arrays(self, actions: np.ndarray, indices: np.ndarray | None = None) -> list[Any]:
-        places = range(len(self._copies)) if indices is None else indices.tolist()
-        observation, columns = self.step_copies(places, actions.copy())
-        return [observation, *map(np.array, columns)]
-
-    def step_copies(self, indices: Sequence[int], rows: np.ndarray) -> tuple[Tree, list[Sequence[Any]]]:
-        """Return the observations as arrays, and the other fields of an `Outcome` as plain sequences."""
-        if len(rows) != len(indices):
-            raise ValueError(f"There are {len(rows)} actions for {len(indices)} copies of {self.config.id}.")
+    def step(self, actions: Tensor, mask: Chosen | None = None) -> Outcome:
+        valid, rows = self._chosen(mask), on_host(actions).numpy().copy()
+        if len(rows) != len(valid):
+            raise ValueError(f"There are {len(rows)} actions for {len(valid)} copies of {self.config.id}.")
+        indices: Any = range(len(valid)) if mask is None else valid.nonzero()[0].tolist()
         sent = self._checks.actions.each(rows)
         if self.masks.source is not None:
-            latest = (self._latest[index] for index in indices)
-            self.masks.check_taken(np.array([arrays[MASK][row] for arrays, row in latest]), rows)
-        results = [self._copies[index].step(sent[row], rows[row]) for row, index in enumerate(indices)]
-        observations, rewards, terminated, truncated, infos, steps = zip(*results, strict=True)
+            self.masks.check_taken(self._latest[MASK][valid], rows[valid])
+        observations, results = [], [_UNCHOSEN] * len(valid)
+        for index in indices:
+            result = self._copies[index].step(sent[index], rows[index])
+            observations.append(result[0])
+            results[index] = result[1:]
+        rewards, terminated, truncated, infos = zip(*results, strict=True)
+        flags = self._count_step(valid, np.array(terminated), np.array(truncated))
         if not sum(map(abs, rewards)) <= LARGEST:  # for a few numbers, Python is quicker than NumPy
-            self._checks.rewards(np.array(rewards), steps)
-        columns = [rewards, terminated, truncated]
-        if any(infos):
-            self.masks.watch(infos)
-            columns += _read_infos(infos)
-        return self._observed(indices, observations, infos, steps), columns
+            self._checks.rewards(np.array(rewards), self.step_count)
+        observation = self._observe(indices, observations, [infos[index] for index in indices])
+        return Outcome(observation, torch.from_numpy(np.array(rewards)), *flags, *_read_infos(infos))
 
-    def first_info(self) -> Mapping[str, Any]:
-        return self._copies[0].first_info()
+    def episode_infos(self, indices: np.ndarray) -> dict[str, Tensor]:
+        return as_columns(self.summaries(indices))
 
-    def use_info_masks(self) -> None:
-        self.masks.source = "info"
-        self._begin_masking()
-
-    def episode_infos(self, indices: Sequence[int]) -> list[dict[str, float]]:
+    def summaries(self, indices: np.ndarray) -> list[dict[str, float]]:
         return [self._copies[index].episode.info.summary() for index in indices]
 
     def statistics(self) -> list[Statistics]:
@@ -146,31 +146,32 @@ class SequentialEnvs(BatchedEnv):
         for index, copy in enumerate(self._copies):
             if copy.episode.seed is not None and not copy.layers.rewind():
                 copy.env.close()
-                self._copies[index] = self._new_copy(index)
+                self._copies[index] = self._build_copy(index)
+                if self.masks.source is not None:
+                    self._limit_repeats(self._copies[index])
 
     def state_dict(self) -> dict[str, Any]:
-        state = super().state_dict()
-        if not self.can_resume:
-            return state
-        for index, copy in enumerate(self._copies):
-            if copy.episode.is_open:
-                observations, row = self._latest[index]
-                observation = map_tree(lambda array, row=row: torch.tensor(array[row : row + 1]), observations)
-                state["episodes"][index] = {**copy.episode.saved(), "observation": observation}
-        return {**state, "copies": [copy.state_dict() for copy in self._copies]}
+        episodes = [
+            {**copy.episode.saved(), "observation": map_tree(torch.from_numpy, self._observation_of(index))}
+            if copy.episode.is_open and self.can_resume
+            else {}
+            for index, copy in enumerate(self._copies)
+        ]
+        return {"episodes": episodes, "copies": [copy.state_dict() if self.can_resume else {} for copy in self._copies]}
 
-    def load_state_dict(self, state: dict[str, Any]) -> Tensor:
-        states, goes_on, hidden = state.get("copies") or [{}] * len(self), [], dict[str, str]()
-        for index, (copy, episode, saved) in enumerate(zip(self._copies, state["episodes"], states, strict=True)):
+    def load_state_dict(self, state: dict[str, Any]) -> Tree:
+        goes_on, hidden = [], dict[str, str]()
+        for index, (copy, episode, saved) in enumerate(
+            zip(self._copies, state["episodes"], state["copies"], strict=True)
+        ):
             copy.prepare_replay(saved)
             played = episode if "actions" in episode else saved.get("ended_episode")
             goes_on.append(played is not None and self._replay(index, played) and played is episode)
             copy.finish_replay(saved, goes_on[-1])
             if played is not None:
-                attributes = {name: value for name, value in saved.get("attributes", {}).items() if name not in hidden}
-                hidden |= lost_attributes(attributes, copy.env, partial(self._replay_anew, index, played, saved))
-        self.hidden_state = hidden
-        return torch.tensor(goes_on)
+                hidden = lost_attributes(saved.get("attributes", {}), copy.env) | hidden
+        self.is_running, self.hidden_state = np.array(goes_on), hidden
+        return map_tree(torch.from_numpy, self._latest)
 
     def draw(self, index: int, size: int) -> np.ndarray:
         return draw(self._copies[index].env, size)
@@ -182,18 +183,21 @@ class SequentialEnvs(BatchedEnv):
         for copy in self._copies:
             copy.env.close()
 
-    def _new_copy(self, index: int, is_twin: bool = False) -> OneCopy:
-        copy = self._build_copy(index, is_twin)
-        if self.masks.source is not None:
-            self._limit_repeats(copy)
-        return copy
+    def _has_info_mask(self, is_spare: bool) -> bool:
+        """Only a reset shows that, and a reset can leave traces. A run's first batch is a spare one, for the spec.
 
-    def _begin_masking(self) -> None:
-        """A mask may cut any repeat short, so an episode can have as many actions as it has steps."""
-        length = self.spec.episode_length
-        self.spec = replace(self.spec.with_mask(), episode_length=length and length * action_repeat(self.config))
-        for copy in self._copies:
-            self._limit_repeats(copy)
+        Offline training may never reset the environment. So a reset that fails is left for the real one to report.
+        """
+        config = self.config
+        key = repr(config.to_dict()), id(getattr(config, "make", None))
+        if (is_spare or key not in _HAS_INFO_MASK) and (suite_of(config) is None or config.wrappers):
+            spare, _HAS_INFO_MASK[key] = self._copies[0] if is_spare else self._build_copy(0), (False, config)
+            with (
+                nullcontext() if is_spare else closing(spare.env),
+                suppress(*[] if config.action_masks else [Exception]),
+            ):
+                _HAS_INFO_MASK[key] = MASK in spare.first_info(), config
+        return key in _HAS_INFO_MASK and _HAS_INFO_MASK[key][0]
 
     def _limit_repeats(self, copy: OneCopy) -> None:
         from voltrl.envs.wrappers import ActionRepeat
@@ -202,49 +206,49 @@ class SequentialEnvs(BatchedEnv):
             if isinstance(layer, ActionRepeat):
                 layer.may_repeat = partial(self.masks.still_allow, mask_method(layer))
 
-    def _observed(
-        self,
-        indices: Sequence[int],
-        observations: Sequence[Any],
-        infos: Sequence[Mapping[str, Any]],
-        steps: Sequence[int],
-    ) -> Tree:
+    def _observe(self, indices: Sequence[int], observations: Sequence[Any], infos: Sequence[Mapping[str, Any]]) -> Tree:
+        """Take the new observations of these copies, and return the latest of all."""
+        is_everyone = len(indices) == len(self._copies)
+        steps = self.step_count if is_everyone else self.step_count[indices]
         arrays = self._checks.observations(observations, steps)
-        if self.masks.source is not None:
+        if self.masks.source is None:
+            self.masks.watch(infos)
+        else:
             copies = [self._copies[index] for index in indices]
             methods = [None if copy.episode.is_terminated else copy.action_masks for copy in copies]  # it may fail then
-            given = list(map(self.masks.given, observations, infos, methods))
-            arrays = joined(arrays, self.masks.values.rows(given, steps, [not copy.episode.is_open for copy in copies]))
-        for row, index in enumerate(indices):
-            self._latest[index] = arrays, row
-        return arrays
+            given = self.masks.parse(list(map(self.masks.given, observations, infos, methods)), len(copies))
+            arrays = joined(arrays, self.masks.checked(*given, steps, [not copy.episode.is_open for copy in copies]))
+        self._latest = arrays if is_everyone else map_tree(partial(with_rows, indices), self._latest, arrays)
+        return map_tree(torch.from_numpy, self._latest)
 
-    def _replay_anew(self, index: int, episode: dict[str, Any], saved: dict[str, Any]) -> Any:
-        """Return a new environment that has replayed the episode. The batch itself stays as it is."""
-        twin = self._new_copy(index, is_twin=True)
-        with setting(self, _copies=[twin], _latest={}):
-            twin.prepare_replay(saved)
-            self._replay(0, episode)
-        return twin.env
+    def _observation_of(self, index: int) -> Tree:
+        return map_tree(itemgetter([index]), self._latest)
 
     def _replay(self, index: int, saved: dict[str, Any]) -> bool:
         """Play the saved actions again, and return whether they led to the same place in an open episode."""
-        mask, copy = torch.arange(len(self)) == index, self._copies[index]
-        observation = self.reset(mask, [saved["seed"]], None if saved.get("task") is None else [saved["task"]])
-        for action in saved["actions"]:
-            observation = self.step(action[None], mask).observation
+        copy, actions = self._copies[index], saved["actions"].numpy()
+        observation, info = copy.reset(saved["seed"], saved.get("task"))
+        for action in actions:
+            observation, *_, info = copy.step(self._checks.actions.each(action[None])[0], action)
             if not copy.episode.is_open:
                 return False
-        return (
-            "observation" in saved
-            and all(same for _, same in leaves(map_tree(torch.equal, observation, saved["observation"])))
-            and copy.episode.total_reward == saved["return"]
+        self.step_count = with_rows([index], self.step_count, np.array([len(actions)]))
+        self._observe([index], [observation], [info or {}])
+        if "observation" not in saved or copy.episode.total_reward != saved["return"]:
+            return False
+        return all(
+            same for _, same in leaves(map_tree(np.array_equal, self._observation_of(index), saved["observation"]))
         )
 
 
-def _read_infos(infos: Sequence[dict[str, Any]]) -> list[list[float]]:
+def _read_infos(infos: Sequence[dict[str, Any]]) -> tuple[Tensor | None, Tensor | None]:
     """Return the `success` and the `skipped_repeats` of an `Outcome`."""
-    return [[as_number(success_in(info)) for info in infos], [info.get("skipped_repeats", 0) for info in infos]]
+    if not any(infos):
+        return None, None
+    successes, skipped = list(map(success_in, infos)), [info.get("skipped_repeats", 0) for info in infos]
+    has_success = any(each is not None for each in successes)
+    success = torch.tensor(list(map(as_number, successes)), dtype=torch.float64) if has_success else None
+    return success, torch.tensor(skipped) if any(skipped) else None
 
 
 def _copies(make: Callable[[int], OneCopy], count: int, name: str) -> list[OneCopy]:

@@ -20,9 +20,8 @@ import rich
 import torch
 
 from voltrl.core import EnvConfig, Spec
-from voltrl.envs.protocol import mask_of
+from voltrl.core.spec import MASK
 from voltrl.envs.sequential import SequentialEnvs
-from voltrl.envs.state.statistics import Statistics
 from voltrl.envs.task_sets import tasks_of
 from voltrl.errors import UserError
 from voltrl.system.processes import STOP_SIGNALS, end_with_children, ignore_submitit_s_signal
@@ -56,7 +55,7 @@ def shipped(config: EnvConfig, options: dict[str, Any]) -> bytes:
 
 
 class Shard(gymnasium.Env):
-    """Its observation has a row for each of up to `width` copies. Its action is a `Request`.
+    """Its observation has a row for each of up to `width` copies. Its action is a `Request`, for it or for its batch.
 
     Args:
         variables: The environment variables of the process that starts the workers.
@@ -64,6 +63,8 @@ class Shard(gymnasium.Env):
 
     def __init__(self, spec: Spec, width: int, variables: dict[str, str]) -> None:
         self._rows = spec.blank_observations(width)
+        if spec.has_mask:
+            self._rows[MASK][:] = True
         self.observation_space, self.action_space = _space_of(self._rows), _Requests()
         self._variables, self._has_mask, self._warnings = variables, spec.has_mask, list[str]()
         self._envs: SequentialEnvs = None  # type: ignore[assignment]
@@ -71,7 +72,7 @@ class Shard(gymnasium.Env):
     def step(self, request: Request) -> tuple[Tree, float, bool, bool, dict[str, Any]]:
         try:
             method, arguments = ("", ()) if request is None else pickle.loads(request)
-            answer = getattr(self, f"_{method}")(*arguments) if method else None
+            answer = (getattr(self, f"_{method}", None) or getattr(self._envs, method))(*arguments) if method else None
         except UserError as error:
             answer = error
         except Exception:
@@ -86,50 +87,36 @@ class Shard(gymnasium.Env):
             if not multiprocessing.parent_process().is_alive():  # type: ignore[union-attr]
                 end_with_children(os.getpid())  # otherwise Gymnasium would print that its pipe is broken
 
-    def _build(self, recipe: bytes, first: int, count: int) -> list[str]:
+    def _build(self, recipe: bytes, first: int, count: int) -> Sequence[str]:
         _become_worker(self._variables)
         config, options, registered, classes = pickle.loads(recipe)
         vars(sys.modules["__main__"]).update(classes)
         gymnasium.registry.update({each.id: each for each in registered})
-        self._envs = SequentialEnvs(config, count, first=first, **options)
+        self._envs = SequentialEnvs(config, count, first=first, has_info_mask=self._has_mask, **options)
         self._envs.masks.warn = self._warnings.append  # the main process has not seen what happens in an episode
-        if self._has_mask and not self._envs.spec.has_mask:
-            self._envs.use_info_masks()
         return self._envs.normalizers
 
-    def _reset(self, places: list[int], seeds: Sequence[int], tasks: Sequence[int] | None = None) -> None:
-        mask = mask_of(places, len(self._envs))
-        self._show(places, map_tree(torch.Tensor.numpy, self._envs.reset(mask, seeds, tasks)))
+    def _reset(self, mask: list[bool], seeds: Sequence[int], tasks: Sequence[int] | None) -> None:
+        self._show(self._envs.reset(np.array(mask), seeds, tasks))
 
-    def _step(self, places: list[int], actions: list[Any], dtype: str) -> list[tuple[Any, ...]]:
-        """Return all of the `Outcome` but its observation, as a row for each copy. Lists pickle faster than arrays."""
-        observation, columns = self._envs.step_copies(places, np.array(actions, dtype))
-        self._show(places, observation)
-        if len(columns) == 3:
-            columns += [[math.nan] * len(places), [0] * len(places)]
-        return list(zip(*columns, strict=True))
+    def _step(self, mask: list[bool], actions: list[Any], dtype: str) -> list[list[Any]]:
+        """Return the `Outcome`'s rewards, ends, successes and skipped repeats. Lists pickle faster than tensors."""
+        outcome = self._envs.step(torch.from_numpy(np.array(actions, dtype)), None if all(mask) else np.array(mask))
+        self._show(outcome.observation)
+        success = [math.nan] * len(mask) if outcome.success is None else outcome.success.tolist()
+        skipped = [0] * len(mask) if outcome.skipped_repeats is None else outcome.skipped_repeats.tolist()
+        return [outcome.reward.tolist(), outcome.terminated.tolist(), outcome.truncated.tolist(), success, skipped]
 
-    def _episode_infos(self, places: list[int]) -> list[dict[str, float]]:
-        return self._envs.episode_infos(places)
-
-    def _statistics(self) -> list[Statistics]:
-        return self._envs.statistics()
-
-    def _use_statistics(self, statistics: Statistics, frozen: bool) -> None:
+    def _use_statistics(self, statistics: dict[str, Any], frozen: bool) -> None:
         self._envs.use_statistics(statistics, frozen=frozen)
 
-    def _rewind(self) -> None:
-        self._envs.rewind()
+    def _load_state_dict(self, state: dict[str, Any]) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
+        self._show(self._envs.load_state_dict(state))
+        return self._envs.is_running, self._envs.step_count, dict(self._envs.hidden_state)
 
-    def _state_dict(self) -> dict[str, Any]:
-        return self._envs.state_dict()
-
-    def _load_state_dict(self, state: dict[str, Any]) -> tuple[torch.Tensor, dict[str, str]]:
-        return self._envs.load_state_dict(state), dict(self._envs.hidden_state)
-
-    def _show(self, places: list[int], observation: Tree) -> None:
+    def _show(self, observation: Tree) -> None:
         """Put the observations in the first rows."""
-        map_tree(lambda rows, new: rows.__setitem__(slice(len(places)), new), self._rows, observation)
+        map_tree(lambda rows, new: np.copyto(rows[: len(new)], new.numpy()), self._rows, observation)
 
 
 class _Requests(gymnasium.Space):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from voltrl.core.composite import Action, Composite
+from voltrl.core.env_config import EnvConfig
 from voltrl.core.spaces import Box, Discrete, MultiDiscrete, Text
 from voltrl.errors import UserError, require
 from voltrl.system.tree import Tree
@@ -41,6 +42,20 @@ def action_space(space: Any, name: str) -> Action:
     return parts if isinstance(parts, Box | Discrete) else Composite(parts)
 
 
+def within_bounds(space: Any, config: EnvConfig) -> Any:
+    """Return Gymnasium's action space, narrowed to `env.action_bounds`."""
+    from gymnasium.spaces import Box
+
+    if config.action_bounds is None:
+        return space
+    low, high = config.action_bounds
+    require(
+        isinstance(space, Box) and space.low.max() <= low < high <= space.high.min(),
+        f"env.action_bounds is [LOW,HIGH] within the actions of {config.id}, which are {space}. It is [{low},{high}].",
+    )
+    return Box(low, high, space.shape, space.dtype.type)
+
+
 def parts_of(space: Any) -> dict[str, Any]:
     """Return the parts of a Gymnasium `Dict` or `Tuple`, sorted by the keys that they have in our observations."""
     inner = space.spaces
@@ -70,8 +85,8 @@ def _action_parts(space: Any, name: str) -> Any:
         count = int(np.prod(space.shape))
         return MultiDiscrete(tuple(map(int, space.shape)), (2,) * count, (0,) * count)
     require(
-        isinstance(space, spaces.Box) and space.is_bounded() and np.issubdtype(space.dtype, np.floating),
-        f"{name} acts in {space}. voltrl takes Discrete, MultiDiscrete, MultiBinary or a float Box with finite bounds, "
+        isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating),
+        f"{name} acts in {space}. voltrl takes Discrete, MultiDiscrete, MultiBinary or a float Box, "
         "also inside a Dict or Tuple.\nRegister the environment wrapped in gymnasium.wrappers.TransformAction.",
     )
     low, high = (tuple(bound.ravel().tolist()) for bound in (space.low, space.high))

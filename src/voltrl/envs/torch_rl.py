@@ -20,6 +20,7 @@ from torchrl import data
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, StepCounter, TransformedEnv
 
 from voltrl.core.env_config import EnvConfig, is_native_batch
+from voltrl.core.record import to_device
 from voltrl.core.spec import MASK
 from voltrl.envs.infos import IS_SHAPED
 from voltrl.envs.masks import mask_method
@@ -91,7 +92,7 @@ class _Adapter:
             self._now = self.simulator.reset()
         else:
             done = self._now[self.simulator.done_keys[0]]
-            marked = self._now.set("_reset", torch.as_tensor(mask, device=done.device).reshape(done.shape))
+            marked = self._now.set("_reset", to_device(torch.from_numpy(mask), done.device).reshape(done.shape))
             self._now = self.simulator.reset(marked).exclude("_reset")
         return self._observation(self._now)
 

@@ -4,6 +4,7 @@ That class has one environment in each process, and steps them all. So here each
 group of our copies, whose "action" says which of them take part. `shard.py` has the workers' side.
 """
 
+import math
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.util
@@ -11,10 +12,10 @@ import os
 import pickle
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from types import ModuleType
 from typing import Any
 
@@ -25,7 +26,8 @@ from torch import Tensor
 
 from voltrl.core import EnvConfig, Spec
 from voltrl.core.record import on_host
-from voltrl.envs.protocol import BatchedEnv, Outcome, chosen
+from voltrl.envs.infos import as_columns
+from voltrl.envs.protocol import BatchedEnv, Chosen, Outcome
 from voltrl.envs.shard import Request, Shard, WorkerError, shipped
 from voltrl.envs.state.statistics import Statistics
 from voltrl.errors import UserError
@@ -43,10 +45,11 @@ class WorkerEnvs(BatchedEnv):
     """
 
     def __init__(self, config: EnvConfig, count: int, spec: Spec, **options: Any) -> None:
-        self.config, self.spec, self.can_resume = config, spec, options["can_resume"]
+        super().__init__(config, count, can_resume=options["can_resume"])
+        self.spec = spec
         groups = np.array_split(np.arange(count), min(config.workers or 1, count))
-        self._firsts = np.array([*(group[0] for group in groups), count])
-        self._worker_of = np.repeat(np.arange(len(groups)), np.diff(self._firsts))
+        self._shares = [slice(*ends) for ends in pairwise([*(int(group[0]) for group in groups), count])]
+        self._places = np.nonzero(np.arange(len(groups[0])) < np.array([[len(group)] for group in groups]))
         recipe, shard = shipped(config, options), partial(Shard, spec, len(groups[0]), dict(os.environ))
         with self._starting():
             self._pool = AsyncVectorEnv([shard] * len(groups), copy=False, context=_start_method(), daemon=False)
@@ -58,21 +61,36 @@ class WorkerEnvs(BatchedEnv):
             self.close()
             raise
 
-    def __len__(self) -> int:
-        return len(self._worker_of)
+    def reset(self, mask: Chosen, seeds: Iterable[int], tasks: Sequence[int] | None = None) -> Tree:
+        chosen, seeds = self._chosen(mask), list(seeds)
+        requests = []
+        for share in self._shares:
+            own = slice(chosen[: share.start].sum(), chosen[: share.stop].sum())
+            arguments = chosen[share].tolist(), seeds[own], None if tasks is None else list(tasks[own])
+            requests.append(arguments if seeds[own] else None)
+        self._ask("reset", requests)
+        self._count_reset(chosen)
+        return self._observation()
 
-    def reset(self, mask: Tensor, seeds: Sequence[int], tasks: Sequence[int] | None = None) -> Tree:
-        return self._advance("reset", mask, list(seeds), *[] if tasks is None else [list(tasks)])[0]
+    def step(self, actions: Tensor, mask: Chosen | None = None) -> Outcome:
+        valid, array = self._chosen(mask), on_host(actions).numpy()
+        requests = [(valid[share].tolist(), array[share].tolist(), array.dtype.str) for share in self._shares]
+        answers = self._ask("step", [request if any(request[0]) else None for request in requests])
+        parts = [
+            answer or [[blank] * len(request[0]) for blank in (0.0, False, False, math.nan, 0)]
+            for request, answer in zip(requests, answers, strict=True)
+        ]
+        reward, terminated, truncated, success, skipped = (
+            np.array(list(chain(*each))) for each in zip(*parts, strict=True)
+        )
+        flags = self._count_step(valid, terminated, truncated)
+        return Outcome(
+            self._observation(), torch.from_numpy(reward), *flags, torch.from_numpy(success), torch.from_numpy(skipped)
+        )
 
-    def step(self, actions: Tensor, mask: Tensor | None = None) -> Outcome:
-        array = on_host(actions).numpy()
-        observation, parts = self._advance("step", mask, array.tolist(), common=(array.dtype.str,))
-        columns = zip(*(row for rows in parts for row in rows), strict=True)
-        return Outcome(observation, *map(torch.from_numpy, map(np.array, columns)))
-
-    def episode_infos(self, indices: Sequence[int]) -> list[dict[str, float]]:
-        shares = [([i - first for i in indices if first <= i < stop],) for first, stop in self._ranges()]
-        return [info for infos in self._ask("episode_infos", shares) for info in infos]
+    def episode_infos(self, indices: np.ndarray) -> dict[str, Tensor]:
+        shares = [(indices[(each.start <= indices) & (indices < each.stop)] - each.start,) for each in self._shares]
+        return as_columns(list(chain(*self._ask("summaries", shares))))
 
     def statistics(self) -> list[Statistics]:
         return [each for part in self._ask_all("statistics") for each in part]
@@ -87,33 +105,18 @@ class WorkerEnvs(BatchedEnv):
         parts = self._ask_all("state_dict")
         return {key: [each for part in parts for each in part[key]] for key in parts[0]}
 
-    def load_state_dict(self, state: dict[str, Any]) -> Tensor:
-        lists = {key: state[key] for key in ("episodes", "copies") if key in state}
-        shares = [({key: each[first:stop] for key, each in lists.items()},) for first, stop in self._ranges()]
-        masks, hidden = zip(*self._ask("load_state_dict", shares), strict=True)
+    def load_state_dict(self, state: dict[str, Any]) -> Tree:
+        shares = [({key: state[key][share] for key in ("episodes", "copies")},) for share in self._shares]
+        is_running, step_counts, hidden = zip(*self._ask("load_state_dict", shares), strict=True)
+        self.is_running, self.step_count = np.concatenate(is_running), np.concatenate(step_counts)
         self.hidden_state = {name: change for changes in hidden for name, change in changes.items()}
-        return torch.cat(masks)
+        return self._observation()
 
     def close(self) -> None:
         self._end()
 
-    def _ranges(self) -> Iterator[tuple[int, int]]:
-        return pairwise(self._firsts.tolist())
-
-    def _advance(
-        self, method: str, mask: Tensor | None, *columns: list[Any], common: tuple[Any, ...] = ()
-    ) -> tuple[Tree, list[Any]]:
-        """Reset or step the chosen copies. Return their observations, and the other results of their workers."""
-        indices = chosen(mask, len(self))
-        workers, ends = self._worker_of[indices], indices.searchsorted(self._firsts)
-        places = (indices - self._firsts[workers]).tolist()
-        shares = [
-            (places[start:stop], *(column[start:stop] for column in columns), *common) if stop > start else None
-            for start, stop in pairwise(ends.tolist())
-        ]
-        results = [result for result in self._ask(method, shares) if result is not None]
-        rows = np.arange(len(indices)) - ends[workers]
-        return map_tree(lambda shared: torch.from_numpy(shared[workers, rows]), self._pool.observations), results
+    def _observation(self) -> Tree:
+        return map_tree(lambda shared: torch.from_numpy(shared[self._places]), self._pool.observations)
 
     def _ask_all(self, method: str, *arguments: Any) -> list[Any]:
         return self._ask(method, [arguments] * self._pool.num_envs)

@@ -14,8 +14,6 @@ from voltrl.envs.suites.defaults import action_repeat
 from voltrl.envs.task_sets import tasks_of
 from voltrl.system.files import replacing
 
-_FIRST = np.array([0])
-
 
 def film(
     policy: Policy,
@@ -33,15 +31,16 @@ def film(
     name = "-" + re.sub(r"[^\w-]+", "-", envs.spec.tasks[task].name) if envs.spec.tasks else ""
     path, collector = stem.with_name(f"{stem.name}{name}.mp4"), Collector(policy, envs, explore=False)
     seed_generators(seed, "video", task)
-    collector.reset(_FIRST, [episode_seed(seed, "evaluation", task)], [task])
+    first = np.arange(len(envs)) == 0
+    collector.reset(first, [episode_seed(seed, "evaluation", task)], [task])
 
     def frames() -> Iterator[np.ndarray]:
         yield envs.draw(0, size)
         for _ in range(max_frames - 1):
             before_step()
-            collector.step(_FIRST)
+            collector.step(first)
             yield envs.draw(0, size)
-            if not collector.is_running[0]:
+            if not envs.is_running[0]:
                 return
 
     repeat = action_repeat((tasks_of(envs.config) or [envs.config])[task])

@@ -1,7 +1,7 @@
 """`evaluate` plays numbered episodes, which are the same each time."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 
 from voltrl.core.policy import Policy
 from voltrl.core.seeding import episode_seed, seed_generators
-from voltrl.data.collector import Collector
+from voltrl.data.collector import Collector, Transition
 from voltrl.envs import BatchedEnv, env_for_spec, make_envs
 from voltrl.envs.infos import IS_SHAPED
 from voltrl.system.tree import Tree, map_tree
@@ -72,34 +72,36 @@ def evaluate(
     numbers = range(episodes * count) if isinstance(episodes, int) else episodes
     seed_generators(seed, "evaluation", numbers.start)
     seeds = [episode_seed(seed, "evaluation", number) for number in numbers]
-    returns, lengths, successes = np.zeros(len(numbers)), np.zeros(len(numbers), int), np.zeros(len(numbers))
-    starts: dict[int, Tree] = {}
-    infos: dict[int, dict[str, float]] = {}
-    rewards: list[list[float]] = [[] for _ in numbers]
-    steps: list[list[Tree]] = [[] for _ in numbers]
-    ended, tasks = np.zeros(len(numbers), bool), [number % count for number in numbers]
+    tasks, results = [number % count for number in numbers], list[EpisodeResult]()
     max_length = max_length or (None if envs.spec.episode_length else MAX_LENGTH)
-    for running, step in Collector(policy, envs, explore=False).play(seeds, tasks, max_length, before_step):
-        for row, (episode, reward) in enumerate(zip(running.tolist(), step.reward.tolist(), strict=True)):
-            if not rewards[episode]:
-                starts[episode] = map_tree(itemgetter(row), step.observation)
-            rewards[episode].append(reward)
-            if keep_steps:
-                steps[episode].append(
-                    map_tree(itemgetter(row), {"observation": step.observation, "action": step.action})
-                )
-        returns[running] += step.reward
-        lengths[running] += 1
-        ended[running] = step.terminated | step.truncated
-        successes[running] = math.nan if step.success is None else step.success
-        if len(rows := np.flatnonzero(ended[running] | (lengths[running] == max_length))):
-            infos.update(zip(running[rows].tolist(), envs.episode_infos(step.indices[rows].tolist()), strict=True))
-    results = [EpisodeResult(*row) for row in zip(numbers, returns.tolist(), lengths.tolist(), strict=True)]
-    for episode, (result, success) in enumerate(zip(results, successes.tolist(), strict=True)):
-        result.success, result.is_cut = success if math.isfinite(success) else None, not ended[episode]
-        result.first_observation, result.rewards = starts[episode], rewards[episode]
-        result.info = {name: value for name, value in infos[episode].items() if not name.startswith(IS_SHAPED)}
-        result.is_shaped = IS_SHAPED in infos[episode]
-        if keep_steps:
-            result.observations, result.actions = map_tree(lambda *rows: np.stack(rows), *steps[episode]).values()
+    collector = Collector(policy, envs, explore=False)
+    for first in range(0, len(numbers), len(envs)):
+        wave = slice(first, first + len(envs))
+        played = collector.play(seeds[wave], tasks[wave], max_length, before_step)
+        results += _results(numbers[wave], played, envs, keep_steps)
     return results
+
+
+def _results(
+    numbers: range, played: Iterator[tuple[np.ndarray, Transition]], envs: BatchedEnv, keep_steps: bool
+) -> Iterator[EpisodeResult]:
+    """Sum up episodes that are played side by side."""
+    steps, starts = list[dict[str, Tree]](), None
+    for episodes, step in played:
+        starts = step.observation if starts is None else starts
+        columns = {"episode": episodes, "reward": step.reward, "has_ended": step.terminated | step.truncated}
+        columns["success"] = np.full(len(episodes), math.nan) if step.success is None else step.success
+        steps.append(columns | ({"observation": step.observation, "action": step.action} if keep_steps else {}))
+    whole = map_tree(lambda *parts: np.concatenate(parts), *steps)
+    by_episode = np.split(whole["episode"].argsort(kind="stable"), np.bincount(whole["episode"]).cumsum()[:-1])
+    infos = {name: column.tolist() for name, column in envs.episode_infos(np.arange(len(numbers))).items()}
+    for episode, (number, rows) in enumerate(zip(numbers, by_episode, strict=True)):
+        own = map_tree(itemgetter(rows), whole)
+        result = EpisodeResult(number, float(own["reward"].cumsum()[-1]), len(rows))
+        result.success = float(own["success"][-1]) if math.isfinite(own["success"][-1]) else None
+        result.first_observation, result.rewards = map_tree(itemgetter(episode), starts), own["reward"].tolist()
+        info = {name: column[episode] for name, column in infos.items() if math.isfinite(column[episode])}
+        result.info = {name: value for name, value in info.items() if not name.startswith(IS_SHAPED)}
+        result.is_cut, result.is_shaped = not own["has_ended"][-1], IS_SHAPED in info
+        result.observations, result.actions = own.get("observation"), own.get("action")
+        yield result

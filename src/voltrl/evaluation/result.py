@@ -20,7 +20,7 @@ def summarize(results: Iterable[EpisodeResult], env: EnvConfig) -> dict[str, Any
     _, returns, lengths = zip(*ordered, strict=True)
     flags = [result.success for result in ordered if result.success is not None]
     mean, success = float(np.mean(returns)), float(np.mean(flags)) if flags else None
-    by_success = env.id.startswith("metaworld/") and env.reference_returns is None and success is not None
+    by_success = env.id.startswith(("metaworld/", "ogbench/")) and env.reference_returns is None and success is not None
     summary: dict[str, Any] = {
         "return_mean": mean,
         "return_median": float(np.median(returns)),

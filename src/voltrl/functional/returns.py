@@ -41,13 +41,15 @@ def rollout_return(reward: Tensor, continuation: Tensor, next_value: Tensor, td_
 def running_sum(terms: Tensor, weights: Tensor, start: Tensor) -> Tensor:
     """x_t = terms_t + weights_t·x_{t−1}, from the `start` `[N]`. The others are `[T, N]`, and all have one type.
 
-    The loop runs in NumPy, whose calls cost a fraction of torch's. So it passes no gradient, and cannot be compiled.
+    On a CPU the loop runs in NumPy, whose calls cost a fraction of torch's. It passes no gradient.
     """
-    sums, factors, starts = (each.detach().squeeze(1).cpu().numpy() for each in (terms.clone(), weights, start[None]))
+    result = terms.detach().clone()
+    columns = (each.detach().squeeze(1) for each in (result, weights, start[None]))
+    sums, factors, starts = (each.numpy() if each.is_cpu else each for each in columns)
     total = starts[0]  # for N = 1 these are scalars, which are quicker again
     for time, factor in enumerate(factors):
         sums[time] = total = sums[time] + factor * total
-    return torch.from_numpy(sums).view_as(terms).to(terms.device)
+    return result
 
 
 def n_step_return(reward: Tensor, terminated: Tensor, mask: Tensor, bootstrap: Tensor, discount: float) -> Tensor:

@@ -4,7 +4,6 @@ from fractions import Fraction
 from typing import Annotated, Any
 
 import numpy as np
-import torch
 from tensordict import TensorDict
 
 from voltrl.algorithms.dreamer.base import Dreamer
@@ -115,7 +114,7 @@ class DreamerDataModule(ReplayDataModule):
             isinstance(model, Dreamer),
             f"Dreamer's replay context does not suit {type(model).__name__}. Set data.replay_context=false.",
         )
-        return {name: part.cpu().numpy() for name, part in model.model.rssm.pack(State(state["h"], state["z"])).items()}
+        return model.model.rssm.pack(State(state["h"], state["z"]))
 
     def train_dataloader(self) -> Any:
         earlier = getattr(self, "replay", None)
@@ -136,12 +135,12 @@ class DreamerDataModule(ReplayDataModule):
         batch = self.replay.read(self._windows)
         batch.batch_size = batch.batch_size[:1]
         if self.replay_context:
-            batch["context"] = {k: torch.from_numpy(v) for k, v in self.replay.states(self._windows[:, 0]).items()}
+            batch["context"] = self.replay.states(self._windows[:, 0])
         return batch
 
     def after_update(self, outputs: Any) -> None:
         if self.replay_context:
-            self.replay.set_states(self._windows[:, 1:], {k: v.cpu().numpy() for k, v in outputs["states"].items()})
+            self.replay.set_states(self._windows[:, 1:], outputs["states"])
 
     def state_dict(self) -> dict[str, Any]:
         fresh = [] if self._fresh is None else distributed.gather(self._fresh.state_dict())

@@ -148,7 +148,7 @@ class Actor(nn.Module):
 
     def clip(self, draw: Tensor) -> Tensor:
         if self.log_std is None or isinstance(self.space, Box):
-            return draw if self.log_std is None else draw.clamp(-1, 1)
+            return draw if self.log_std is None else self.space.as_vector(draw)
         return torch.cat([draw[..., : self.space.continuous].clamp(-1, 1), draw[..., self.space.continuous :]], -1)
 
     def as_vector(self, draw: Tensor) -> Tensor:

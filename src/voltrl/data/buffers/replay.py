@@ -1,7 +1,7 @@
 """The replay buffer of off-policy learning."""
 
 import tempfile
-from functools import reduce
+from functools import partial, reduce
 from operator import getitem
 from pathlib import Path
 from typing import Any
@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict
+from torch import Tensor
 
-from voltrl.core.record import Window, step_record, to_device
+from voltrl.core.record import Window, step_record, take_rows, to_device
 from voltrl.core.spec import Spec
 from voltrl.data.buffers.windows import WindowSampler
 from voltrl.data.collector import Transition
 from voltrl.system.tree import Tree, leaves, map_tree
 
 Rows = dict[str, Any]
-"""NumPy columns with one row per observation, so an episode of T steps has T + 1 rows.
+"""Columns, as arrays or tensors, with one row per observation, so an episode of T steps has T + 1 rows.
 
 `observation`; the `action`, `reward`, `terminated` and `truncated` of the step that led to it, which are zero in an
 episode's first row; `step_count`, the steps taken so far; and `back`, the distance to the episode's previous row, or 0.
@@ -63,7 +64,7 @@ class Replay:
         directory: Keeps the rows in memory-mapped files there, instead of in RAM.
         first_row: The number of the first row that will be appended.
         blank_state: One row of the `state` columns, if there are any. Rows that come without a state get this one.
-        device: Keeps the rows there. Their links and states stay on the host.
+        device: Keeps the rows there. Their links stay on the host, which draws the windows.
     """
 
     def __init__(
@@ -80,12 +81,9 @@ class Replay:
         self.device = torch.device(device)
         self._directory = directory
         self._columns: dict[str, Tree] = {}
-        self.last_rows: dict[int, int] = {}
-        """The number of each environment's latest row."""
-        self._states = {
-            name: _column(capacity, blank, directory and directory / f"state-{name}.npy")
-            for name, blank in self.blank_state.items()
-        }
+        self.last_rows = np.zeros(0, np.int64)
+        """The number of the row that each environment's next step follows, or −1."""
+        self._states = self._new_columns(self.blank_state) if self.blank_state else {}
 
     @property
     def joins_episodes(self) -> bool:
@@ -104,34 +102,37 @@ class Replay:
     def __len__(self) -> int:
         return self.written - self.oldest
 
-    def add_starts(self, indices: np.ndarray, observation: Tree, spec: Spec) -> Rows:
-        """Store the first observations of new episodes in these environments, and return their rows."""
-        rows = {"observation": observation, **blank_rows(spec, len(indices))}
-        return self._follow(indices, rows, is_linked=self.joins_episodes)
+    def add(self, step: Transition, states: Rows, spec: Spec) -> list[Rows]:
+        """Store the usable steps of a transition, each after a first row if it follows none. Return the new rows.
 
-    def add(self, transition: Transition, states: Rows) -> Rows:
-        """Store a transition, and return its rows. `states` are the policy's, after it saw the observation."""
-        indices = transition.indices
+        `states` are the policy's, after it saw the observation.
+        """
+        added, previous = list[Rows](), self.last_rows
+        if len(indices := step.usable.nonzero()[0]) < len(previous):
+            self.last_rows[step.valid & ~step.usable] = -1
+            step, states = step.rows(indices), map_tree(partial(take_rows, indices), states)
+            previous = previous[indices]
+        if not len(indices):
+            return added
+        if len(starts := ((previous < 0) | (step.step_count == 0)).nonzero()[0]):
+            observation, counts = map_tree(partial(take_rows, starts), step.observation), step.step_count[starts]
+            added.append({**blank_rows(spec, len(starts)), "observation": observation, "step_count": counts})
+            previous[starts] = self._follow(
+                added[0], previous[starts] if self.joins_episodes else np.full(len(starts), -1)
+            )
         if states:
-            previous = np.array([self.last_rows[index] for index in indices.tolist()])
-            self.set_states(previous[previous >= 0], {name: column[previous >= 0] for name, column in states.items()})
-        rows = {
-            "observation": transition.next_observation,
-            "action": transition.action,
-            "reward": transition.reward.astype(np.float32),
-            "terminated": transition.terminated,
-            "truncated": transition.truncated,
-            "step_count": transition.step_count + 1,
-            **transition.extras,
-        }
-        if transition.extras:
-            rows["from_policy"] = np.ones(len(indices), bool)
-        return self._follow(indices, rows, is_linked=True)
+            self.set_states(previous, states)
+        rows = {"observation": step.next_observation, "action": step.action, "step_count": step.step_count + 1}
+        rows |= {"reward": step.reward, "terminated": step.terminated, "truncated": step.truncated}
+        if step.extras:
+            rows |= {**step.extras, "from_policy": np.ones(len(indices), bool)}
+        self.last_rows[indices] = self._follow(rows, previous)
+        return [*added, rows]
 
     def expect(self, extras: Rows) -> None:
         """Given one row of a policy's outputs, add their columns before a transition brings any."""
         if extras and "from_policy" not in self._columns:
-            self._allocate(TensorDict({**extras, "from_policy": np.zeros(1, bool)}, [1])[0])
+            self._columns |= self._new_columns({**extras, "from_policy": np.zeros(1, bool)})
 
     def append(self, rows: Rows) -> np.ndarray:
         """Add at most `capacity` rows, overwriting the oldest, and return their numbers."""
@@ -139,11 +140,13 @@ class Replay:
         if count > self.capacity:
             raise ValueError(f"{count} rows do not fit a replay of {self.capacity}")
         if new := {name: rows[name] for name in rows if name not in self._columns and name not in _KEPT_APART}:
-            self._allocate(TensorDict(new, [count])[0])
-        numbers = self._sampler.link(rows["back"], rows["step_count"])
-        self._write(self._columns, rows, self._sampler.slots(numbers))
-        self.set_states(numbers, rows.get("state", self.blank_state))
-        return numbers
+            self._columns |= self._new_columns(new)
+        first = (self.written - self._sampler.first_row) % self.capacity
+        self._write(self._columns, rows, first, count)
+        if self._states:
+            blank = map_tree(lambda row: _as_tensor(row).expand(count, *row.shape[1:]), self.blank_state)
+            self._write(self._states, rows.get("state") or blank, first, count)
+        return self._sampler.link(rows["back"], rows["step_count"])
 
     def append_episodes(self, rows: Rows) -> None:
         """Add episodes that lie back to back. Where windows cross episodes, each is linked to the row before it."""
@@ -159,13 +162,15 @@ class Replay:
     def backs(self, numbers: np.ndarray) -> np.ndarray:
         return self._sampler.back[self._sampler.slots(numbers)]
 
-    def states(self, numbers: np.ndarray) -> Rows:
-        return {name: column[self._sampler.slots(numbers)] for name, column in self._states.items()}
+    def states(self, numbers: np.ndarray) -> dict[str, Tensor]:
+        return self._take(self._sampler.slots(numbers), self._states)
 
     def set_states(self, numbers: np.ndarray, states: Rows) -> None:
         """Of several values for one row, the last counts."""
+        slots, from_the_end = np.unique(self._sampler.slots(numbers).ravel()[::-1], return_index=True)
         for name, column in self._states.items():
-            column[self._sampler.slots(numbers)] = states[name]
+            values = self._send(states[name]).reshape(numbers.size, *column.shape[1:])
+            column[self._send(slots)] = take_rows(numbers.size - 1 - from_the_end, values).to(column.dtype)
 
     def sample(self, batch_size: int) -> TensorDict:
         return self.read(self.draw(batch_size))
@@ -204,45 +209,46 @@ class Replay:
             **steps,
         )
 
-    def _follow(self, indices: np.ndarray, rows: Rows, *, is_linked: bool) -> Rows:
-        """Append one row for each of these environments, and link it to that environment's previous row."""
-        if is_linked:
-            previous = enumerate([self.last_rows.get(index, -1) for index in indices.tolist()], self.written)
-            rows["back"] = np.array([number - last if last >= 0 else 0 for number, last in previous], np.int64)
-        self.last_rows.update(zip(indices.tolist(), self.append(rows).tolist(), strict=True))
-        return rows
+    def _follow(self, rows: Rows, previous: np.ndarray) -> np.ndarray:
+        """Append rows that each follow one of the `previous` rows, or none where that is −1."""
+        rows["back"] = (np.arange(self.written, self.written + len(previous)) - previous) * (previous >= 0)
+        return self.append(rows)
 
-    def _write(self, columns: dict[str, Tree], rows: Rows, slots: np.ndarray) -> None:
-        """A column that the rows lack gets zeros."""
+    def _write(self, columns: dict[str, Tree], rows: Rows, first: int, count: int) -> None:
+        """Write from the slot `first` on, and around the ring's end. A column that the rows lack gets zeros."""
+        beyond = first + count - self.capacity
         for name, kept in columns.items():
             if isinstance(kept, dict):
-                self._write(kept, rows.get(name, {}), slots)
-            elif kept.is_cpu:  # for a few rows, NumPy takes a fraction of the time
-                kept.numpy()[slots] = rows.get(name, 0)
-            elif name in rows:
-                kept.index_copy_(0, self._send(slots), self._send(rows[name]).to(kept.dtype))
+                self._write(kept, rows.get(name, {}), first, count)
+                continue
+            values = self._send(rows[name]) if name in rows else kept.new_zeros(()).expand(count, *kept.shape[1:])
+            if beyond <= 0:
+                kept[first : first + count] = values
             else:
-                kept.index_fill_(0, self._send(slots), 0)
+                kept[first:], kept[:beyond] = values[:-beyond], values[-beyond:]
 
-    def _allocate(self, row: TensorDict) -> None:
-        """Add columns with the shapes and types of this row. They are zero in the rows that are there already."""
+    def _new_columns(self, rows: Rows) -> dict[str, Tree]:
+        """Return columns with the shapes and types of these rows. They are zero in the rows that are there already."""
+        row = TensorDict(map_tree(lambda column: _as_tensor(column[:1]), rows), [1])[0]
+        if "reward" in rows:
+            row["reward"] = row["reward"].float()
         if self._directory is None:
             storage: TensorDict = torch.empty_like(row.to(self.device).expand(self.capacity))
         else:
             storage = row.cpu().expand(self.capacity).memmap_like(tempfile.mkdtemp(dir=self._directory))
         columns = map_tree(lambda column: column.as_subclass(torch.Tensor), storage.to_dict())
         map_tree(lambda column: column[: len(self)].zero_(), columns)
-        self._columns |= columns
+        return columns
 
     def _take(self, slots: np.ndarray, columns: Tree) -> Tree:
         flat = self._send(slots.ravel())
         return map_tree(lambda kept: kept.index_select(0, flat).view(*slots.shape, *kept.shape[1:]), columns)
 
-    def _send(self, array: np.ndarray | torch.Tensor) -> torch.Tensor:
-        """A simulator on a GPU gives its observations as tensors."""
-        return to_device(torch.from_numpy(array) if isinstance(array, np.ndarray) else array, self.device)
+    def _send(self, values: np.ndarray | Tensor) -> Tensor:
+        return to_device(_as_tensor(values), self.device)
 
 
-def _column(capacity: int, blank: np.ndarray, file: Path | None) -> np.ndarray:
-    shape = (capacity, *blank.shape[1:])
-    return np.empty(shape, blank.dtype) if file is None else np.lib.format.open_memmap(file, "w+", blank.dtype, shape)
+def _as_tensor(values: np.ndarray | Tensor) -> Tensor:
+    if isinstance(values, Tensor):
+        return values
+    return torch.from_numpy(values if values.flags.writeable else values.copy())

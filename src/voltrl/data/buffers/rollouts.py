@@ -1,6 +1,7 @@
 """On-policy methods use this rollout buffer. It holds one rank's latest rollouts, and saves them as files."""
 
 import itertools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from voltrl.core.record import on_host
+from voltrl.core.record import to_device
 from voltrl.core.spec import Spec
 from voltrl.data.buffers.segments import read_file, write_new_file
 from voltrl.system import distributed
@@ -36,39 +37,42 @@ class RolloutBuffer:
     Rows are ordered by rollout, then by environment, and then by step.
 
     Args:
+        device: Where they are kept.
         directory: If given, the rollouts are kept in memory-mapped files there instead of in RAM.
     """
 
-    def __init__(self, spec: Spec, size: int, shape: tuple[int, int], directory: Path | None = None) -> None:
+    def __init__(
+        self, spec: Spec, size: int, shape: tuple[int, int], directory: Path | None = None, device: Any = "cpu"
+    ) -> None:
+        self.device = torch.device(device)
         self.size, self.shape, self.rollout_rows = size, shape, shape[0] * shape[1]
         self._directory, self._file_numbers = directory, itertools.count()
-        self._columns = map_tree(self._allocate, blank_step(spec))
+        self._columns = map_tree(lambda blank: self._allocate(torch.tensor(blank)), blank_step(spec))
         self.annotations: dict[str, Tensor] = {}
         """These extra columns cover all rows, and last for one auxiliary phase."""
         self._files: dict[tuple[Path, int], str] = {}
 
     def __getitem__(self, number: int) -> Tree:
         """Return views of the rollout with this number."""
-        return map_tree(lambda c: c.reshape(self.size, *self.shape, *c.shape[1:])[number % self.size], self._columns)
+        return map_tree(lambda c: c.view(self.size, *self.shape, *c.shape[1:])[number % self.size], self._columns)
 
     def write(self, number: int, columns: dict[str, Tree]) -> None:
         """Copy tensors `[environments, steps, ...]` into a rollout. A name that is new becomes a further column."""
-        columns = map_tree(lambda tensor: on_host(tensor).numpy(), columns)
         new = {name: column for name, column in columns.items() if name not in self._columns}
         self._columns |= map_tree(lambda column: self._allocate(column[0, 0]), new)
-        map_tree(lambda column, kept: np.copyto(kept, column), columns, self[number])
+        map_tree(lambda column, kept: kept.copy_(column.detach()), columns, self[number])
 
     def first_row(self, number: int) -> int:
         return number % self.size * self.rollout_rows
 
     def take(self, rows: np.ndarray, batches: int = 1) -> Tree:
         """Return copies of these rows, as tensors. They form so many `batches`, and no step continues into the next."""
-        continues, size = self._columns["continues"][rows], len(rows) // batches
-        continues[:-1] &= rows[1:] == rows[:-1] + 1
-        continues[size - 1 :: size] = False
-        steps = map_tree(lambda column: torch.from_numpy(column.take(rows, 0)), self._columns)
-        steps["continues"] = torch.from_numpy(continues)
-        return steps | {name: column[rows] for name, column in self.annotations.items()}
+        is_next, size = np.append(rows[1:] == rows[:-1] + 1, False), len(rows) // batches
+        is_next[size - 1 :: size] = False
+        indices = to_device(torch.from_numpy(rows), self.device)
+        steps = map_tree(lambda column: column.index_select(0, indices), self._columns | self.annotations)
+        steps["continues"] &= to_device(torch.from_numpy(is_next), self.device)
+        return steps
 
     def annotate(self, function: Callable[[Tree], dict[str, Tensor]], pieces: int) -> None:
         """Make the `annotations` from the observations, a piece at a time."""
@@ -78,7 +82,9 @@ class RolloutBuffer:
             observation = map_tree(lambda column, rows=rows: column[rows], self._columns["observation"])
             for name, part in function(observation).items():
                 if not start:
-                    self.annotations[name] = torch.empty(count * pieces, *part.shape[1:], dtype=part.dtype)
+                    self.annotations[name] = torch.empty(
+                        count * pieces, *part.shape[1:], dtype=part.dtype, device=self.device
+                    )
                 self.annotations[name][rows] = part
 
     def save(self, numbers: range, directory: Path) -> list[str]:
@@ -96,7 +102,9 @@ class RolloutBuffer:
         annotations = self.annotations if numbers else {}
         return {
             "rollouts": {number: files[number] if in_files else self._tensors(number) for number in numbers},
-            "annotations": map_tree(lambda c: c.unflatten(0, (self.size, *self.shape)).transpose(0, 1), annotations),
+            "annotations": map_tree(
+                lambda c: c.cpu().unflatten(0, (self.size, *self.shape)).transpose(0, 1), annotations
+            ),
         }
 
     def restore(self, states: list[dict[str, Any]], directory: Path) -> None:
@@ -109,17 +117,18 @@ class RolloutBuffer:
             if len(states) == distributed.world_size() and isinstance(name := saved[distributed.rank()], str):
                 self._files[directory.resolve(), number] = name
         annotations = _own_shard([state["annotations"] for state in states])
-        self.annotations = map_tree(lambda column: column.transpose(0, 1).flatten(0, 2), annotations)
+        self.annotations = map_tree(lambda column: column.transpose(0, 1).flatten(0, 2).to(self.device), annotations)
 
-    def _allocate(self, blank: np.ndarray) -> np.ndarray:
-        shape = (self.size * self.rollout_rows, *blank.shape)
+    def _allocate(self, like: Tensor) -> Tensor:
+        shape = (self.size * self.rollout_rows, *like.shape)
         if self._directory is None:
-            return np.zeros(shape, blank.dtype)
-        path = self._directory / f"{next(self._file_numbers)}.npy"
-        return np.asarray(np.lib.format.open_memmap(path, "w+", blank.dtype, shape))
+            return torch.empty(shape, dtype=like.dtype, device=self.device)
+        path = self._directory / f"{next(self._file_numbers)}.memmap"
+        return torch.from_file(str(path), True, math.prod(shape), dtype=like.dtype).view(shape)
 
     def _tensors(self, number: int) -> Tree:
-        return map_tree(torch.from_numpy, self[number])
+        """A view would be saved with all of the ring's memory."""
+        return map_tree(lambda column: torch.from_numpy(column.cpu().numpy()), self[number])
 
 
 def _own_shard(saved: list[Any], read: Callable[[Any], Tree] = lambda part: part) -> Tree:

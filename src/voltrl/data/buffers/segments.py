@@ -71,7 +71,7 @@ class SavedReplay:
 
     def _states(self, segment: dict[str, Any]) -> dict[str, Any]:
         numbers = np.arange(max(segment["start"], self._replay.oldest), segment["stop"])
-        return map_tree(torch.from_numpy, self._replay.states(numbers))
+        return map_tree(torch.Tensor.cpu, self._replay.states(numbers))
 
 
 def write_new_file(directory: Path, stem: str, columns: dict[str, Any]) -> str:

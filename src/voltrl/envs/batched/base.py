@@ -1,7 +1,6 @@
 """The batched simulators share this base class, which checks their results and follows their episodes."""
 
-from collections.abc import Mapping, Sequence
-from operator import itemgetter
+import math
 from typing import Any
 
 import numpy as np
@@ -9,91 +8,93 @@ import torch
 from torch import Tensor
 
 from voltrl.core import EnvConfig
+from voltrl.core.record import on_host, to_device
+from voltrl.core.spec import MASK
 from voltrl.envs.checks import Checks
-from voltrl.envs.infos import BatchInfo, columns_of, success_in
-from voltrl.envs.masks import Masks
-from voltrl.envs.protocol import BatchedEnv, Outcome
+from voltrl.envs.infos import BatchInfo, success_in
+from voltrl.envs.masks import Masks, joined
+from voltrl.envs.protocol import BatchedEnv, Chosen, Outcome
 from voltrl.envs.rendering import resized
+from voltrl.envs.spaces import within_bounds
 from voltrl.errors import require
 from voltrl.system.tree import Tree, leaves, map_tree
 
 
 class NativeBatch(BatchedEnv):
-    """A subclass calls `_begin` for each reset and `_record` for each step, with the rows of the copies concerned."""
+    """A subclass keeps the observations of all copies in `_latest`, and ends each step with `_outcome`."""
 
-    def __init__(
-        self, config: EnvConfig, count: int, spaces: tuple[Any, Any], *, can_resume: bool, has_mask_method: bool = False
-    ) -> None:
-        """`spaces` are Gymnasium's observation and action space of one copy."""
-        self.config, self.can_resume, self._masks = (
-            config,
-            can_resume,
-            Masks(config, *spaces, has_method=has_mask_method),
-        )
-        self._checks = Checks(config.id, self._masks.other_observations, spaces[1])
+    def _use_spaces(self, observations: Any, actions: Any, *, has_mask_method: bool, has_info_mask: bool) -> None:
+        """Settle the spec from Gymnasium's spaces of one copy."""
+        self._masks = Masks(self.config, observations, actions, has_method=has_mask_method)
+        self._masks.look_in(lambda: has_info_mask)
+        self._checks = Checks(self.config.id, self._masks.other_observations, within_bounds(actions, self.config))
         self.spec = self._checks.spec if self._masks.source is None else self._checks.spec.with_mask()
-        self._running, self._lengths = np.zeros(count, bool), np.zeros(count, np.int64)
-        self._infos = BatchInfo(count)
+        self._infos, blank = BatchInfo(len(self), self.device), self.spec.blank_observations(len(self))
+        if self.spec.has_mask:
+            blank[MASK][:] = True
+        self._latest = map_tree(self._send, blank)
 
-    def __len__(self) -> int:
-        return len(self._running)
+    def episode_infos(self, indices: np.ndarray) -> dict[str, Tensor]:
+        return self._infos.summary(indices)
 
-    def episode_infos(self, indices: Sequence[int]) -> list[dict[str, float]]:
-        return [self._infos.summary(index) for index in indices]
+    def _send(self, array: np.ndarray) -> Tensor:
+        return to_device(torch.from_numpy(array), self.device)
 
-    def use_info_masks(self) -> None:
-        self._masks.source, self.spec = "info", self.spec.with_mask()
+    def _stepping(self, mask: Chosen | None) -> np.ndarray:
+        chosen = self._chosen(mask)
+        require(not (chosen > self.is_running).any(), f"An episode of {self.config.id} has ended. Reset it first.")
+        return chosen
 
-    def _require_running(self, indices: np.ndarray) -> None:
-        require(self._running[indices].all(), f"An episode of {self.config.id} has ended. Reset it before a step.")
+    def _count_reset(self, chosen: np.ndarray) -> None:
+        super()._count_reset(chosen)
+        self._infos.clear(chosen)
 
-    def _begin(self, indices: np.ndarray) -> None:
-        self._running[indices], self._lengths[indices] = True, 0
-        self._infos.clear(indices)
+    def _check_taken(self, actions: Tensor, valid: np.ndarray) -> None:
+        if self._masks.source is not None:
+            self._masks.check_taken(on_host(self._latest[MASK]).numpy()[valid], on_host(actions).numpy()[valid])
 
-    def _record(
-        self, indices: np.ndarray, observation: Tree, results: Sequence[np.ndarray], numbers: dict[str, np.ndarray]
+    def _with_masks(self, observation: Tree, flags: np.ndarray, is_given: np.ndarray, steps: Any, is_over: Any) -> Tree:
+        return joined(observation, self._send(self._masks.checked(flags, is_given, steps, is_over)))
+
+    def _outcome(
+        self, observation: Tree, reward: Tensor, flags: list[np.ndarray], numbers: dict[str, Tensor], **others: Any
     ) -> Outcome:
-        """`results` are the rewards and the two flags, and `numbers` the columns of the info."""
-        self._running[indices] = ~(results[1] | results[2])
-        self._lengths[indices] += 1
-        self._infos.add(indices, numbers)
-        success = success_in(numbers)
-        return Outcome(observation, *map(torch.from_numpy, [*results, *([] if success is None else [success])]))
-
-    def _episodes_state(self, observation: Tree) -> dict[str, Any]:
-        """`observation` has each copy's latest one, by which a replay is checked."""
-        on_host = map_tree(Tensor.cpu, observation)
-        episodes = [
-            {"observation": map_tree(itemgetter([index]), on_host)} if is_running else {}
-            for index, is_running in enumerate(self._running)
-        ]
-        return {"episodes": episodes, "lengths": torch.tensor(self._lengths), "infos": self._infos.state_dict()}
-
-    def _load_episodes(self, state: dict[str, Any], observation: Tree) -> Tensor:
-        """Go on with each saved episode whose latest observation the replay has reached again."""
-        self._lengths[:], on_host = state["lengths"].numpy(), map_tree(Tensor.cpu, observation)
-        self._infos.load_state_dict(state["infos"])
-        for index, episode in enumerate(state["episodes"]):
-            now = map_tree(itemgetter([index]), on_host)
-            self._running[index] = "observation" in episode and all(
-                same for _, same in leaves(map_tree(torch.equal, now, episode["observation"]))
+        """`flags` are `valid`, `terminated` and `truncated`, and `numbers` the columns of the info."""
+        valid, terminated, truncated = flags
+        if not valid.all():
+            terminated, truncated, kept = terminated & valid, truncated & valid, self._send(valid)
+            reward, numbers = (
+                reward.where(kept, 0),
+                {name: each.where(kept, math.nan) for name, each in numbers.items()},
             )
-        return torch.tensor(self._running)
+        if numbers:
+            self._infos.add(numbers)
+        counted = self._count_step(valid, terminated, truncated)
+        return Outcome(observation, reward, *counted, success=success_in(numbers), **others)
 
-    def _picture(self, observation: Tree, index: int, size: int) -> np.ndarray:
+    def _episodes_state(self) -> dict[str, Any]:
+        """A replay is checked by the latest observations."""
+        self._checks.settle()
+        counts = {"is_running": torch.tensor(self.is_running), "lengths": torch.tensor(self.step_count)}
+        return {**counts, "observation": map_tree(Tensor.cpu, self._latest), "infos": self._infos.state_dict()}
+
+    def _load_episodes(self, state: dict[str, Any]) -> None:
+        """Go on with each saved episode whose latest observation the replay has reached again."""
+        self.is_running, self.step_count = state["is_running"].numpy(), state["lengths"].numpy()
+        self._infos.load_state_dict(state["infos"])
+        if self.is_running.any():
+            for _, same in leaves(map_tree(lambda now, was: now.cpu() == was, self._latest, state["observation"])):
+                self.is_running = self.is_running & same.reshape(len(self), -1).all(1).numpy()
+
+    def _picture(self, index: int, size: int) -> np.ndarray | None:
         """Return the newest frame of the first image that the copy observes."""
-        for (_, space), (_, images) in zip(leaves(self.spec.observation), leaves(observation), strict=True):
+        for (_, space), (_, images) in zip(leaves(self.spec.observation), leaves(self._latest), strict=True):
             if space.image_shape:
                 image = space.pixels(images[index].cpu())
                 image = (255 * image).round().clamp(0, 255).byte() if image.is_floating_point() else image
                 frame = image[-3:] if len(image) % 3 == 0 else image[-1:].expand(3, -1, -1)
                 return resized(frame.permute(1, 2, 0).numpy(), size)
-        return super().draw(index, size)
-
-
-def numbers_in(info: Mapping[str, Any], count: int) -> dict[str, np.ndarray]:
-    return dict(columns_of(info, count)) if info else {}
+        return None
 
 
 def refuse_settings(config: EnvConfig, reason: str, **neutral: Any) -> None:

@@ -1,8 +1,10 @@
 """`PoolEnvs` runs EnvPool (Weng et al., 2022), which steps a whole batch in threads of its own."""
 
+import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,13 +13,12 @@ from torch import Tensor
 
 from voltrl.core import EnvConfig
 from voltrl.core.composite import Composite
-from voltrl.core.record import on_host
 from voltrl.core.spaces import MultiDiscrete
 from voltrl.core.spec import MASK
-from voltrl.envs.batched.base import NativeBatch, numbers_in, refuse_settings
-from voltrl.envs.batched.masks import flags_of, given_by_batch, with_flags
-from voltrl.envs.protocol import Outcome, chosen
-from voltrl.envs.state.history import History
+from voltrl.envs.batched.base import NativeBatch, refuse_settings
+from voltrl.envs.infos import columns_of
+from voltrl.envs.protocol import Chosen, Outcome, with_rows
+from voltrl.envs.state.history import CallLog, saved_calls
 from voltrl.errors import UserError, did_you_mean, require
 from voltrl.system.extras import install_extra
 from voltrl.system.tree import Tree, map_tree
@@ -36,7 +37,7 @@ _NO_LIMIT = 2**31 - 1
 class _Pool:
     simulator: Any
     seeds: list[int]
-    history: History
+    calls: CallLog
     members: np.ndarray  # the mask of the copies whose latest episode began here
 
 
@@ -69,83 +70,79 @@ class PoolEnvs(NativeBatch):
     ) -> None:
         self._name, self._settings, self._logs_info, self._joins_lives = name, settings, logs_info, joins_lives
         facts = import_envpool().make_spec(name, **settings)
+        super().__init__(config, count, can_resume=can_resume)
+        self._mask_key = next((key for key in _MASK_KEYS if f"info:{key}" in facts.state_array_spec), None)
         with warnings.catch_warnings(action="ignore"):  # Gymnasium remarks that EnvPool's bounds are float64
-            super().__init__(config, count, (facts.observation_space, facts.action_space), can_resume=can_resume)
+            spaces = facts.observation_space, facts.action_space
+        self._use_spaces(*spaces, has_mask_method=False, has_info_mask=self._mask_key is not None)
         require(
             not isinstance(self.spec.action, Composite) or isinstance(self.spec.action.parts, MultiDiscrete),
             f"{config.id} acts in {facts.action_space}, and voltrl gives EnvPool only one array of actions.",
         )
-        is_wanted = config.action_masks is not False and self.spec.action.choices and not self.spec.has_mask
-        self._mask_key = next((key for key in _MASK_KEYS if f"info:{key}" in facts.state_array_spec), None)
-        if is_wanted and self._mask_key:
-            self.use_info_masks()
         self._time_limit = config.max_episode_steps or facts.config.max_episode_steps
         length = None if self._time_limit == _NO_LIMIT else self._time_limit
         self.spec = replace(self.spec, episode_length=length, terminates=True)
         self._lifetime = count * int(np.clip(RESEED_STEPS // count, 256, 4096))
         self._pools: list[_Pool] = []  # the oldest first
         self._steps = 0  # since the newest was made
-        self._latest = map_tree(torch.from_numpy, self.spec.blank_observations(count))
 
-    def reset(self, mask: Tensor, seeds: Sequence[int], tasks: Sequence[int] | None = None) -> Tree:
-        indices = chosen(mask, len(self))
-        self._running[indices] = False
-        if not self._running.any() or self._steps >= self._lifetime:
+    def reset(self, mask: Chosen, seeds: Iterable[int], tasks: Sequence[int] | None = None) -> Tree:
+        indices = (chosen := self._chosen(mask)).nonzero()[0]
+        self.is_running = self.is_running & ~chosen
+        if not self.is_running.any() or self._steps >= self._lifetime:
+            seeds = list(seeds)
             every_seed = seeds[0] + np.arange(len(self))  # for copies that join later
             every_seed[indices] = seeds
             self._pools.append(self._new_pool((every_seed % 2**31).tolist()))
             self._steps = 0
         for pool in self._pools[:-1]:
-            pool.members &= self._running
+            pool.members &= self.is_running
             if not pool.members.any():
                 pool.simulator.close()
                 self._pools.remove(pool)
         self._pools[-1].members[indices] = True
-        self._begin(indices)
-        return self._call(self._pools[-1], indices, None)[0]
+        self._count_reset(chosen)
+        self._call(self._pools[-1], indices, None)
+        return self._latest
 
-    def step(self, actions: Tensor, mask: Tensor | None = None) -> Outcome:
-        indices = chosen(mask, len(self))
-        self._require_running(indices)
-        sent = self._checks.actions.batch(on_host(actions).numpy())
-        if self._masks.source is not None:
-            self._masks.check_taken(flags_of(self._latest)[indices], on_host(actions).numpy())
-        shares = [(pool, rows) for pool in self._pools if len(rows := np.flatnonzero(pool.members[indices]))]
-        results = [self._call(pool, indices[rows], sent[rows]) for pool, rows in shares]
-        if len(results) > 1:
-            order = np.concatenate([rows for _, rows in shares]).argsort()
-            results = [[map_tree(lambda *parts: _joined(parts)[order], *each) for each in zip(*results, strict=True)]]
-        observation, reward, terminated, truncated, numbers = results[0]
-        steps = self._lengths[indices] + 1
-        self._steps += len(indices)
-        flags = terminated, truncated | (steps >= self._time_limit)
-        return self._record(indices, observation, [self._checks.rewards(reward, steps), *flags], numbers)
+    def step(self, actions: Tensor, mask: Chosen | None = None) -> Outcome:
+        valid, sent = self._stepping(mask), self._checks.batch_actions(actions, None)
+        self._check_taken(actions, valid)
+        (terminated, truncated), reward, numbers = np.zeros((2, len(self)), bool), np.zeros(len(self)), dict[str, Any]()
+        for pool in self._pools:
+            if len(rows := (pool.members & valid).nonzero()[0]):
+                reward[rows], terminated[rows], truncated[rows], info = self._call(pool, rows, sent[rows])
+                for name, column in columns_of(info, len(rows), self.device):
+                    earlier = numbers[name] if name in numbers else column.new_full([len(self)], math.nan)
+                    numbers[name] = with_rows(rows, earlier, column)
+                self._steps += len(rows)
+        steps = self.step_count + 1
+        flags = [valid, terminated, truncated | (steps >= self._time_limit)]
+        return self._outcome(self._latest, self._checks.rewards(reward, steps), flags, numbers)
 
     def state_dict(self) -> dict[str, Any]:
-        if not self.can_resume:
-            return super().state_dict()
         pools = [
-            {"seeds": pool.seeds, "members": torch.tensor(pool.members), **pool.history.state_dict()}
+            {"seeds": torch.tensor(pool.seeds), "members": torch.tensor(pool.members), **pool.calls.state_dict()}
             for pool in self._pools
         ]
-        return {**self._episodes_state(self._latest), "pools": pools, "steps": self._steps}
+        return {**self._episodes_state(), "pools": pools if self.can_resume else [], "steps": self._steps}
 
-    def load_state_dict(self, state: dict[str, Any]) -> Tensor:
+    def load_state_dict(self, state: dict[str, Any]) -> Tree:
         self.close()
-        if "pools" not in state:
-            self.is_restored = False
-            return torch.tensor(self._running)
         for saved in state["pools"]:
-            self._pools.append(pool := self._new_pool(saved["seeds"]))
+            self._pools.append(pool := self._new_pool(saved["seeds"].tolist()))
             pool.members = saved["members"].numpy().copy()
-            for indices, actions in History.from_state(saved):
+            for indices, actions in saved_calls(saved):
                 if (rows := pool.members[indices]).any():  # the copies of a pool do not affect each other
-                    self._call(pool, indices[rows], None if actions is None else actions[rows])
-        self._steps = state["steps"]
-        return self._load_episodes(state, self._latest)
+                    self._call(pool, indices[rows], None if actions is None else actions.numpy()[rows])
+        self._steps, self.is_restored = state["steps"], bool(state["pools"])
+        if self.is_restored:
+            self._load_episodes(state)
+        return self._latest
 
     def draw(self, index: int, size: int) -> np.ndarray:
-        return self._picture(self._latest, index, size)
+        picture = self._picture(index, size)
+        return super().draw(index, size) if picture is None else picture
 
     def frames_per_second(self, index: int) -> float:
         return 15
@@ -153,7 +150,7 @@ class PoolEnvs(NativeBatch):
     def close(self) -> None:
         while self._pools:
             self._pools.pop().simulator.close()
-        self._running[:] = False
+        self.is_running = np.zeros(len(self), bool)
 
     def _new_pool(self, seeds: list[int]) -> _Pool:
         threads = min(len(self), self.config.workers or torch.get_num_threads())  # by default, this rank's cores
@@ -161,26 +158,25 @@ class PoolEnvs(NativeBatch):
         simulator = import_envpool().make(self._name, **options, **self._settings)
         with warnings.catch_warnings(action="ignore"):
             _ = simulator.observation_space  # EnvPool would build it in its first reset, with Gymnasium's remark
-        return _Pool(simulator, seeds, History(len(self)), np.zeros(len(self), bool))
+        return _Pool(simulator, seeds, CallLog(len(self)), np.zeros(len(self), bool))
 
     def _call(self, pool: _Pool, indices: np.ndarray, actions: np.ndarray | None) -> list[Any]:
-        """Step some copies of one pool, or reset them if there are no actions."""
+        """Step some copies of one pool, or reset them if there are no actions. Return a step's results."""
         if self.can_resume:
-            pool.history.add(indices, actions)
+            pool.calls.add(indices, None if actions is None else torch.from_numpy(actions))
         ids = indices.astype(np.int32)
         given, *results, info = pool.simulator.reset(ids) if actions is None else pool.simulator.step(actions, ids)
         if self._joins_lives and results and (lost := results[1] & (info["terminated"] == 0)).any():
             # EnvPool's own reset step starts the next life. It presses FIRE, which the agent has never had to do.
             given[lost] = pool.simulator.step(np.zeros(lost.sum(), np.int32), ids[lost])[0]
             results[1] = results[1] & ~lost
-        observation = self._checks.batch(given, steps := self._lengths[indices] + (actions is not None))
+        observation = self._checks.batch(given, steps := self.step_count[indices] + (actions is not None))
         if self._masks.source is not None:
             is_over = results[1] | results[2] | (steps >= self._time_limit) if results else np.zeros(len(ids), bool)
-            masks = given_by_batch(self._masks, len(ids), given, {MASK: info.get(self._mask_key)})
-            observation = with_flags(observation, self._masks.values.rows(masks, steps, is_over))
-        map_tree(lambda kept, new: kept.numpy().__setitem__(indices, new.numpy()), self._latest, observation)
-        logged = {key: value for key, value in info.items() if self._logs_info and key not in _BOOKKEEPING}
-        return [observation, *results, numbers_in(logged, len(indices))]
+            masks = self._masks.parse(self._masks.given(given, {MASK: info.get(self._mask_key)}, None), len(ids))
+            observation = self._with_masks(observation, *masks, steps, is_over)
+        self._latest = map_tree(partial(with_rows, indices), self._latest, observation)
+        return [*results, {key: value for key, value in info.items() if self._logs_info and key not in _BOOKKEEPING}]
 
 
 def envpool_task(config: EnvConfig, count: int, *, can_resume: bool, is_training: bool) -> PoolEnvs:
@@ -225,7 +221,3 @@ def import_envpool() -> Any:
     except ImportError as error:
         raise UserError(f"Cannot load EnvPool: {error}\nTo install it, run: {install_extra('envpool')}") from None
     return envpool
-
-
-def _joined(parts: Sequence[Any]) -> Any:
-    return torch.cat(list(parts)) if isinstance(parts[0], Tensor) else np.concatenate(parts)

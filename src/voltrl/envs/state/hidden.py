@@ -9,8 +9,7 @@ import random
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -32,19 +31,11 @@ def attributes_of(env: Any) -> dict[str, str]:
     return found
 
 
-def lost_attributes(saved: Mapping[str, str], env: Any, replay_anew: Callable[[], Any]) -> dict[str, str]:
-    """Describe each attribute that the replay in `env` has not brought back.
-
-    A clock reading or unseeded noise differs too, although it is not from an earlier episode. Such a value also differs
-    between two replays, so `replay_anew` must return a second new environment that has replayed the same episode.
-    """
+def lost_attributes(saved: Mapping[str, str], env: Any) -> dict[str, str]:
+    """Describe each attribute that the replay in `env` has not brought back."""
     now = attributes_of(env)
-    if not (changed := [name for name, value in saved.items() if now.get(name, value) != value]):
-        return {}
-    with closing(replay_anew()) as twin:
-        again = attributes_of(twin)
     return {
-        name: f"{name} was {saved[name]} and is now {now[name]}" for name in changed if again.get(name) == now[name]
+        name: f"{name} was {was} and is now {now[name]}" for name, was in saved.items() if now.get(name, was) != was
     }
 
 

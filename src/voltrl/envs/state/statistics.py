@@ -83,28 +83,40 @@ def require_no_normalizer(env: Any, name: str) -> None:
     )
 
 
-def freeze(env: Any, statistics: Mapping[str, Any]) -> None:
+def freeze(env: Any, statistics: Mapping[str, Any]) -> list[Any]:
     """Give the wrappers of a Gymnasium environment their state from training, and keep their statistics fixed.
 
-    `statistics` is `policy.spec.statistics`.
+    `statistics` is `policy.spec.statistics`. Return the wrappers that had been learning until now.
     """
-    layers, saved = StatefulLayers(env), statistics.get("wrappers", {})
+    layers, saved, frozen = StatefulLayers(env), statistics.get("wrappers", {}), []
     for name, layer in layers.items():
         if name not in saved:
             continue
         layers.load_state_dict({name: saved[name]})
         if hasattr(layer, "update_running_mean"):
+            frozen += [layer] if layer.update_running_mean else []
             layer.update_running_mean = False
         elif _changes_observations(layer) and not hasattr(layer, "normalizes"):
             state = deepcopy(state_of(layer))
             vars(layer).update({method: partial(_from_state, layer, method, state) for method in ("reset", "step")})
+            frozen.append(layer)
+    return frozen
 
 
-def use_statistics_in(env: Any, layers: StatefulLayers, statistics: Statistics, *, frozen: bool) -> None:
+def thaw(frozen: list[Any]) -> None:
+    """Let the wrappers that `freeze` returned learn again, and empty the list."""
+    while frozen:
+        if hasattr(layer := frozen.pop(), "update_running_mean"):
+            layer.update_running_mean = True
+        for method in ("reset", "step"):
+            vars(layer).pop(method, None)
+
+
+def use_statistics_in(env: Any, layers: StatefulLayers, statistics: Statistics, *, frozen: bool) -> list[Any]:
     if frozen:
-        freeze(env, statistics)
-    else:
-        layers.load_state_dict(statistics.get("wrappers", {}))
+        return freeze(env, statistics)
+    layers.load_state_dict(statistics.get("wrappers", {}))
+    return []
 
 
 def _from_state(layer: Any, method: str, state: Any, *arguments: Any, **options: Any) -> Any:
