@@ -14,7 +14,16 @@ from voltrl.datasets.containers import open_arrays
 from voltrl.datasets.d4rl_names import D4RL_FILES, adroit_env, d4rl_env, d4rl_hashes
 from voltrl.datasets.download import download, download_minari
 from voltrl.datasets.folders import d4rl_folder, data_folder, minari_folder, ogbench_folder
-from voltrl.datasets.formats import header, lerobot_meta, minari, ogbench, robomimic, tdmpc2
+from voltrl.datasets.formats import (
+    diffusion_policy,
+    header,
+    lerobot_meta,
+    maniskill,
+    minari,
+    ogbench,
+    robomimic,
+    tdmpc2,
+)
 from voltrl.datasets.formats.minari import is_minari_id
 from voltrl.datasets.formats.recognition import files_of
 from voltrl.envs.task_sets import tasks_of
@@ -135,6 +144,8 @@ def _env(dataset: str, default: EnvConfig | None) -> EnvConfig | None:
         with open_arrays(first) as arrays:
             if tdmpc2.recognizes(arrays) and "task" in arrays:
                 return _UNKNOWN if default and tasks_of(default) else None
+            if diffusion_policy.recognizes(arrays) or maniskill.recognizes(arrays):
+                return None
             if robomimic.recognizes(arrays) and robomimic.env_name(arrays, first):
                 return None
             if "voltrl" in getattr(arrays, "attrs", {}) and (env := header.load(arrays.attrs["voltrl"], first)[1]):

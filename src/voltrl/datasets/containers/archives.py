@@ -13,6 +13,7 @@ import numpy as np
 
 from voltrl.datasets.containers.damage import DamagedFileError, reporting_damage
 from voltrl.datasets.containers.pickles import unpickle
+from voltrl.datasets.containers.zarr_stores import ROOT_FILES, open_zarr
 from voltrl.errors import require
 from voltrl.limits import MAX_NESTING, too_deep
 from voltrl.system.memory import require_memory
@@ -23,7 +24,11 @@ def open_archive(path: Path) -> Iterator[Any]:
     with reporting_damage(path, zipfile.BadZipFile, zlib.error, EOFError, OSError), zipfile.ZipFile(path) as archive:
         names = archive.namelist()
         index = next((name for name in names if name.endswith("/data.pkl")), None)
-        yield _npz(archive, path) if index is None else _torch(archive, path, index)
+        if set(names).isdisjoint(ROOT_FILES):
+            yield _npz(archive, path) if index is None else _torch(archive, path, index)
+        else:
+            with open_zarr(path) as arrays:
+                yield arrays
 
 
 def _npz(archive: zipfile.ZipFile, path: Path) -> dict[str, Any]:

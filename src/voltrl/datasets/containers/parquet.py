@@ -14,13 +14,19 @@ from voltrl.errors import UserError, require
 from voltrl.system.extras import install_extra
 
 
-@contextmanager
-def open_parquet(path: Path, columns: Sequence[str] = ()) -> Iterator[Any]:
-    """Open a file that must have these columns."""
+def import_pyarrow(path: Path) -> Any:
     try:
+        import pyarrow.csv  # type: ignore[import-untyped, import-not-found, unused-ignore]
         import pyarrow.parquet  # type: ignore[import-untyped, import-not-found, unused-ignore]
     except ImportError:
         raise UserError(f"Reading {path} needs pyarrow. To install it, run: {install_extra('arrow')}") from None
+    return pyarrow
+
+
+@contextmanager
+def open_parquet(path: Path, columns: Sequence[str] = ()) -> Iterator[Any]:
+    """Open a file that must have these columns."""
+    pyarrow = import_pyarrow(path)
     require_data_file(path)
     with (
         reporting_damage(path, pyarrow.ArrowException, OSError, ValueError),

@@ -10,19 +10,23 @@ from typing import Any
 import numpy as np
 
 from voltrl.core.spec import Spec
-from voltrl.datasets.containers import open_arrays
+from voltrl.datasets.containers import open_arrays, tables
+from voltrl.datasets.containers.zarr_stores import is_zarr_folder
 from voltrl.datasets.formats import (
     d3rlpy,
     d4rl,
+    diffusion_policy,
     dreamer,
     flat,
     imitation,
     lerobot,
     lerobot_meta,
+    maniskill,
     minari,
     ogbench,
     pytorch_sac,
     robomimic,
+    table,
     tdmpc2,
     time_steps,
     trajectories,
@@ -34,6 +38,9 @@ from voltrl.datasets.settings import Reading
 from voltrl.errors import UserError, require
 
 _READERS: tuple[Any, ...] = (
+    table,
+    diffusion_policy,
+    maniskill,
     ogbench,
     time_steps,
     d3rlpy,
@@ -45,7 +52,7 @@ _READERS: tuple[Any, ...] = (
     dreamer,
     trajectories,
 )
-_SUFFIXES = (".hdf5", ".h5", ".npz", ".pt", ".pkl", ".pickle")
+_SUFFIXES = (".hdf5", ".h5", ".npz", ".pt", ".pkl", ".pickle", ".zarr")
 
 
 def files_of(path: Path) -> list[Path]:
@@ -54,16 +61,18 @@ def files_of(path: Path) -> list[Path]:
         return sorted(file for file in folder.rglob("*") if file.is_file())
     if folder := lerobot_meta.root_folder(path):
         return [folder / lerobot_meta.INFO]  # its reader finds the others
-    if not path.is_dir():
+    if not path.is_dir() or is_zarr_folder(path):
         return [path]
     try:
-        files = [file for file in path.iterdir() if file.suffix in _SUFFIXES and not file.name.startswith(".")]
+        shown = [file for file in path.iterdir() if not file.name.startswith(".")]
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+    files = [file for file in shown if file.suffix in _SUFFIXES]
+    files = files or [file for file in shown if file.suffix in tables.SUFFIXES]  # beside arrays, they are logs
     require(
         files,
         f"{path} is a folder without a dataset in it.\n"
-        f"A folder is a Minari or LeRobot dataset, or holds files that end in {', '.join(_SUFFIXES)}.",
+        f"A folder is a Minari or LeRobot dataset, or has files that end in {', '.join(_SUFFIXES + tables.SUFFIXES)}.",
     )
     tdmpc2.require_every_chunk(path, files)
     files = list({*files} - {*map(ogbench.validation_file, files)})
@@ -126,6 +135,8 @@ def _read_file(path: Path, reading: Reading) -> Source:
     with open_arrays(path) as content:
         source = read_content(content, path, reading)
     source = replace(source, blocks=lambda: blocks(lambda each: each))
+    if path.is_dir():  # a zarr store
+        source = replace(source, linked=tuple(file for file in path.rglob("*") if file.is_file()))
     if source.validation is not None:
         return replace(source, validation=replace(source.validation, blocks=lambda: blocks(lambda s: s.validation)))
     if reading.validation and (held_out := ogbench.validation_file(path)).exists():

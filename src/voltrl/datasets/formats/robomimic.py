@@ -24,7 +24,7 @@ from voltrl.system.tree import Tree, leaves
 if TYPE_CHECKING:
     import h5py
 
-_ROLES = ("observations", "next_observations", "actions", "rewards", *flags.ROLES)
+ROLES = ("observations", "next_observations", "actions", "rewards", *flags.ROLES)
 
 
 def recognizes(arrays: Any) -> bool:
@@ -59,16 +59,16 @@ def read(arrays: h5py.File, file: object, reading: Reading) -> Source:
 
 def _read(arrays: h5py.File, file: object, reading: Reading, key: str | list[str] | None) -> Source:
     recorded_in = _from_json(arrays["data"], "env_args", "env_name", file)
-    notes = list(unused_role_notes(reading.columns, *_ROLES, "episode_ids"))
+    notes = list(unused_role_notes(reading.columns, *ROLES, "episode_ids"))
     data, names = arrays["data"], _episode_names(arrays, file, key, notes)
     first, where = data[names[0]], f"{file}: data/{names[0]}"
-    choice = choose(first, where, _given_keys(first, reading.columns))
+    choice = choose(first, where, given_keys(first, reading.columns))
     flags.read_masks(first, where, choice)
     observations = _open(first, where, choice)["observations"].empty
     instructions = _instructions(data, names, file, observations, reading.columns, notes)
 
     def episodes() -> Iterator[episodic.Episode]:
-        return (_episode(data[name], f"{file}: data/{name}", choice, instructions.get(name)) for name in names)
+        return (episode_in(data[name], f"{file}: data/{name}", choice, instructions.get(name)) for name in names)
 
     stops_early = reading.terminals == "terminate"
     if recorded_in:
@@ -112,14 +112,14 @@ def _episode_names(arrays: h5py.File, file: object, key: str | list[str] | None,
     return sorted(names, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(32), name), name))
 
 
-def _given_keys(episode: h5py.Group, columns: Columns) -> Columns:
+def given_keys(episode: h5py.Group, columns: Columns) -> Columns:
     """The user may name an observation as robomimic's configs do, without `obs/`."""
 
     def full(key: str) -> str:
         return f"obs/{key}" if find(episode, f"obs/{key}") is not None else key
 
-    given: Columns = {role: columns.get(role) for role in SPELLINGS if role in columns or role not in _ROLES}
-    given |= dict.fromkeys(given.keys() - set(_ROLES)) | {"ignore": columns.get("ignore")}
+    given: Columns = {role: columns.get(role) for role in SPELLINGS if role in columns or role not in ROLES}
+    given |= dict.fromkeys(given.keys() - set(ROLES)) | {"ignore": columns.get("ignore")}
     if isinstance(keys := given.get("observations"), list):
         given["observations"] = [full(key) for key in keys if full(key) != INSTRUCTION]
         require(given["observations"], "data.columns.observations must name at least one of an episode's arrays.")
@@ -135,7 +135,7 @@ def _open(episode: h5py.Group, where: str, choice: Choice) -> dict[str, Column]:
     return choice.open(episode, where)
 
 
-def _episode(group: h5py.Group, where: str, choice: Choice, instruction: str | None) -> episodic.Episode:
+def episode_in(group: h5py.Group, where: str, choice: Choice, instruction: str | None = None) -> episodic.Episode:
     columns = _open(group, where, choice)
     seen, following = (columns.get(role) for role in ("observations", "next_observations"))
     if instruction is not None:

@@ -166,7 +166,8 @@ class Column:
 
     def _tree(self, node: Any, name: str) -> Tree:
         if isinstance(node, Mapping):
-            return {key: self._tree(child, f"{name}/{key}") for key, child in node.items()}
+            parts = {key: self._tree(child, f"{name}/{key}") for key, child in node.items()}
+            return {key: part for key, part in parts.items() if not isinstance(part, dict) or part}
         require(node is not UNREAD_TENSOR, f"{self.file}: {name} is a tensor in a plain pickle. Save with torch.save.")
         array = as_array(node)
         if TABLE in getattr(array, "attrs", ()):
