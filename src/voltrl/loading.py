@@ -70,7 +70,7 @@ def policy_of(checkpoint: Checkpoint) -> Policy:
 
 def load_weights(model: Algorithm, path: PathLike) -> None:
     """Give `model` the weights, targets and normalisers of a checkpoint, and nothing else of its run."""
-    content = read_content(path)
+    content, model.is_pretrained = read_content(path), True
     if initialize := getattr(importer_for(content), "initialize", None):
         return initialize(model, content, path)
     checkpoint = _as_weights(content, path, lambda: model.spec, {})

@@ -30,6 +30,7 @@ from voltrl.training.loop import data_of, log_metrics
 
 class Evaluation(pl.Callback):
     """Evaluates in the DataModule's environment after each epoch, and so also after the last update.
+    Weights from another run are evaluated before the first update too.
 
     It has environments of its own, and plays the same episodes each time, shared out over the ranks, in float32.
     Only `trainer.test` plays other episodes, because these have chosen `best.ckpt`.
@@ -106,6 +107,12 @@ class Evaluation(pl.Callback):
                 f"{self.max_length or MAX_LENGTH:,} actions. callbacks.evaluation.max_length changes that, and "
                 "env.max_episode_steps sets a time limit."
             )
+
+    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: Any) -> None:
+        is_new = trainer.global_step == 0 and trainer.ckpt_path is None
+        if self._splits and is_new and pl_module.is_pretrained:
+            log_metrics(trainer, self._metrics(pl_module.policy()))
+            say(f"Before the first update, the return is {self.latest['return_mean']:.1f}.")
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: Any) -> None:
         if self._splits:

@@ -45,6 +45,8 @@ class Algorithm(pl.LightningModule):
     """With no environment, the least `val/NAME` chooses `best.ckpt`. A world model names one of its losses."""
     optimizer_settings: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
     """These change what `optimizations` returns, as the config's `optimizers` does: `{"actor": {"lr": 1e-4}}`."""
+    is_pretrained = False
+    """Whether `load_weights` has given it weights. A run then evaluates those before its first update."""
     compilation: Compilation | None = None
     stepper: Stepper
 

@@ -1,7 +1,7 @@
 """Which methods can be compared on which tasks, and in what units."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -45,6 +45,13 @@ class Comparison:
 
 
 def compare(groups: list[Group], weights: str) -> tuple[list[Comparison], list[str]]:
+    """Fine-tuned methods are compared only with each other."""
+    tuned = [replace(group, title=f"{group.title}, fine-tuned") for group in groups if group.is_fine_tuning]
+    kinds = [_compare(kind, weights) for kind in ([g for g in groups if not g.is_fine_tuning], tuned) if kind]
+    return [each for comparisons, _ in kinds for each in comparisons], [note for _, notes in kinds for note in notes]
+
+
+def _compare(groups: list[Group], weights: str) -> tuple[list[Comparison], list[str]]:
     """One comparison over the tasks that every method has finished, and one for each other task."""
     cells, metric = {(group.method, group.title): group for group in groups if group.counted}, groups[0].runs[0].metric
     methods, tasks = methods_of(list(cells.values())), list(dict.fromkeys(task for _, task in cells))

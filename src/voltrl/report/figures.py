@@ -65,9 +65,8 @@ def learning_curves(groups: list[Group], published: Curves, looks: Looks, *, aga
     figure = Figure((max(6.4, 3.4 * columns), (3.4 if columns == 1 else 2.7) * rows), layout="constrained")
     for index, task in enumerate(tasks):
         axes, ours = figure.add_subplot(rows, columns, index + 1), [group for group in groups if group.task == task]
-        online = [
-            run.evaluations["steps"].all() for group in ours for run in group.runs if len(run.evaluations["steps"])
-        ]
+        evaluated = [run for group in ours for run in group.runs if len(run.evaluations["steps"])]
+        online = [not run.is_offline and run.evaluations["steps"].any() for run in evaluated]
         x = "minutes" if against_time else "steps" if all(online) else "updates"
         for group in ours:
             legend |= _draw_group(axes, group, x, looks[group.method])
@@ -112,7 +111,11 @@ def profiles(comparison: Comparison, looks: Looks) -> Figure:
 
 def _draw_group(axes: Any, group: Group, x: str, look: dict[str, Any]) -> dict[str, Any]:
     evaluated = [run for run in group.runs if len(run.evaluations["returns"])]
-    curves = {run.name: (run.evaluations[x], run.evaluations["returns"]) for run in evaluated}
+    starts = [run.start.get(x, 0) for run in evaluated if run.start]
+    start = float(np.mean(starts)) if starts else 0  # fine-tuning is drawn on from where its weights were saved
+    curves = {run.name: (start + run.evaluations[x], run.evaluations["returns"]) for run in evaluated}
+    if start:
+        axes.axvline(start, color=look["color"], linewidth=0.8, alpha=0.5)
     legend = {}
     if finished := [curves[run.name] for run in evaluated if run.counts]:
         grid, mean = mean_curve(finished)

@@ -36,6 +36,11 @@ class Group:
         return [run for run in self.runs if run.counts]
 
     @property
+    def is_fine_tuning(self) -> bool:
+        """Whether it goes on from offline runs of the report. It is then no rival to the other methods."""
+        return any(run.start for run in self.runs)
+
+    @property
     def final(self) -> float:
         return fmean(run.outcome("final") for run in self.counted)
 

@@ -1,9 +1,10 @@
 """This file finds and reads run folders, for the one logged column that a report plots and ranks."""
 
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +71,7 @@ class Run:
         is_timed: Whether those minutes were measured, or spread evenly over the run.
         code: Its commit, and its changes if it had any. This is only for a run that has no `identity`.
         debug: The `debug=` preset that it was started with.
+        start: For an online run from the weights of an offline run in the report: their `updates` and `minutes`.
     """
 
     name: str
@@ -81,6 +83,7 @@ class Run:
     metric: Metric
     debug: str | None = None
     identity: Identity | None = None
+    start: dict[str, float] | None = None
 
     @property
     def final(self) -> float | None:
@@ -139,7 +142,25 @@ def read_runs(
             )
     missing = f"There is no run under {', '.join(map(str, folders))}."
     require(runs, "\n".join([missing, "A run has a config.yaml, or a script's Checkpoints callback saved it.", *notes]))
-    return runs, notes
+    return [replace(run, start=_start(run, runs)) for run in runs], notes
+
+
+def _start(run: Run, runs: list[Run]) -> dict[str, float] | None:
+    """The offline run is known by the end of `init_from`'s path, because folders may have moved together."""
+    folder, _, file = str(run.settings.get("init_from")).rpartition("/checkpoints/")
+    earlier = [other for other in runs if other.is_offline and f"/{folder}".endswith(f"/{other.name}")]
+    if run.is_offline or not earlier:
+        return None
+    origin = max(earlier, key=lambda other: len(other.name))
+    updates, returns, minutes = (origin.evaluations[key] for key in ("updates", "returns", "minutes"))
+    if not len(updates):
+        return None
+    at = updates[-1]
+    if kept := re.fullmatch(r"weights/update-(\d+)\.ckpt", file):
+        at = int(kept[1])
+    elif file == "best.ckpt":
+        at = updates[np.nan_to_num(origin.metric.sign * returns, nan=-np.inf).argmax()]
+    return {"updates": float(at), "minutes": float(np.interp(at, updates, minutes))}
 
 
 def _columns(folders: Iterable[Path]) -> set[str]:

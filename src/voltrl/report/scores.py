@@ -48,9 +48,12 @@ def scores_table(groups: list[Group], weights: str, published: PublishedScores) 
     )
     has_data = any(run.is_offline for group in groups for run in group.runs)
     online = _without_the_dataset(groups)
-    columns = ["Dataset" if has_data else "Task", *(method + " (online)" * (method in online) for method in methods)]
+    tuned = {group.method for group in groups if group.is_fine_tuning}
+    kinds = dict.fromkeys(online, " (online)") | dict.fromkeys(tuned, " (fine-tuned)")
+    columns = ["Dataset" if has_data else "Task", *(method + kinds.get(method, "") for method in methods)]
+    rivals = [method not in tuned for method in methods] + [True] * len(published)
     columns += [f"{name} (published)" for name in published]
-    cells: list[list[Cell]] = [[name, *_with_best(row, metric.sign)] for name, row in named]
+    cells: list[list[Cell]] = [[name, *_with_best(row, rivals, metric.sign)] for name, row in named]
     return Table(caption, columns, cells, has_summary_row=True), notes
 
 
@@ -80,12 +83,15 @@ def _score(values: list[float] | None) -> Score | None:
     return Score(fmean(values), float(np.std(values, ddof=1)) if len(values) > 1 else None)
 
 
-def _with_best(row: list[Score | None], sign: int) -> list[Score | None]:
-    """All cells of a row get the same decimals. Those that then show the best mean are all bold."""
+def _with_best(row: list[Score | None], rivals: list[bool], sign: int) -> list[Score | None]:
+    """All cells of a row get the same decimals. The `rivals` that then show the best mean are all bold."""
     means = [cell.mean for cell in row if cell is not None]
     largest = max(map(abs, means), default=0)
     decimals = 1 if largest >= 10 else 4 if 0 < largest < 0.1 else 2
-    best = max((round(sign * mean, decimals) for mean in means), default=None)
+    shown = [
+        round(sign * cell.mean, decimals) if cell and rival else None for cell, rival in zip(row, rivals, strict=True)
+    ]
+    best = max((mean for mean in shown if mean is not None), default=np.nan)
     return [
-        cell and cell._replace(decimals=decimals, is_best=round(sign * cell.mean, decimals) == best) for cell in row
+        cell and cell._replace(decimals=decimals, is_best=mean == best) for cell, mean in zip(row, shown, strict=True)
     ]
