@@ -70,6 +70,7 @@ nav:
       - environments.md
       - simulators.md
       - atari.md
+      - ogbench.md
       - datasets.md
       - observations.md
       - replay.md

@@ -60,6 +60,7 @@ FAMILIES = {
 }
 OTHERS = {
     **dict.fromkeys(["bc", "iql", "fql"], (1, "data.dataset=pendulum-random-local")),
+    **dict.fromkeys(["qc", "qtransformer_ogbench"], (1, "data.dataset=crossing-scripted-local", "model.chunk=2")),
     "td3bc": (2, "data.dataset=pendulum-random-local"),
     "td3": (2, TOY, f"--config-dir={ROOT / 'examples'}"),
     "tdmpc2_multitask": (1, "env.max_episode_steps=20"),

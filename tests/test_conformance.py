@@ -60,13 +60,24 @@ for name in ("sac", "qtransformer", "qtransformer_finetune"):  # or evaluation t
 CASES["dqn_her"] += ["data.n_step=3", "data.prioritized=true", "data.capacity=100"]  # it is overwritten on the way
 CASES["sac_sampling"] = ["experiment=sac", "data.n_step=3", "data.prioritized=true"]
 CASES["on_procgen"] = ["experiment=ddcpg"]
+for name in ("qc", "qtransformer_ogbench"):  # tests/data/test_ogbench.py has their own task
+    CASES[name] += ["data.dataset=crossing-scripted-local", "model.chunk=3", "callbacks.evaluation.max_length=10"]
+CASES["bc_flow"] = ["experiment=bc", "model.flow=true", "model.chunk=3", "data.dataset=crossing-scripted-local"]
+for name in ("fql", "qtransformer"):
+    CASES[f"{name}_chunks_online"] = [
+        f"experiment={name}_finetune",
+        "model.chunk=3",
+        "data.dataset=crossing-scripted-local",
+    ]
 OTHER_TASKS = [name for name in LAPTOP if name.endswith(("_hopper", "_pendulum", "_pixels", "_atari", "_atari100k"))]
 VARIANTS = [*OTHER_TASKS, "daac", "dcpg", "ppg", "ppo", "on_procgen", "dreamer_v1", "qtransformer_bc"]
 VARIANTS += ["tdmpc2_multitask"]
 VARIANTS += ["qtransformer_language", "qtransformer_stitching", "sac_sampling", "td3", "examples_iql"]
 VARIANTS += ["bc", "iql", "td3bc", "fql", "dqn", "iql_finetune", "td3bc_finetune", "fql_finetune"]
+VARIANTS += ["qc", "qtransformer_ogbench", "bc_flow", "fql_chunks_online", "qtransformer_chunks_online"]
 """Another case with a new task or loss. CI gives each one short test, and their other tests count as slow."""
 SLOW = ["dreamer_atari100k", "dreamer_v1_pixels", "qtransformer_pendulum", "qtransformer_stitching", "fql_finetune"]
+SLOW += ["qtransformer_ogbench", "bc_flow", "fql_chunks_online"]
 """Variants whose parts all occur in other cases. CI only builds these."""
 ON_CAMERA = ["sac", "ppo", "ddcpg", "qtransformer", "tdmpc2", "dreamer", "gac"]
 """Each family's test on a camera and joints runs in CI, and those of its other methods count as slow."""

@@ -8,10 +8,13 @@ from tensordict import TensorDict
 from voltrl.algorithms.bc import BC
 from voltrl.algorithms.fql import FQL
 from voltrl.algorithms.qtransformer import QTransformer, QTransformerBC
+from voltrl.cli.main import run
 from voltrl.core import Box, ChunkPolicy, Discrete, Spec
 from voltrl.core.record import step_record
 from voltrl.errors import UserError
 from voltrl.export.standalone import Standalone
+
+from support import result
 
 SPEC = Spec(Box((1,)), Box.unit(1))
 SMALL = {"width": 8, "heads": 1, "layers": 1, "dropout": 0}
@@ -52,6 +55,17 @@ def test_an_exported_policy_plays_the_same_chunks(kind, settings, action, monkey
     for time, observation in enumerate(observations):
         found, *state = standalone(observation, torch.full((4,), time == 0), *state)
         np.testing.assert_allclose(found.detach(), expected[time], atol=1e-5)
+
+
+def test_a_compiled_policy_plays_the_same_chunks(capsys):
+    model, observations = QTransformerBC(SPEC, **SMALL, chunk=2), np.float32([[0], [1], [2], [3], [4]])
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, generator=torch.Generator().manual_seed(0))
+    eager, compiled = model.policy(), model.policy()
+    compiled.compile("eager")
+    assert [compiled.act(each) for each in observations] == [eager.act(each) for each in observations]
+    assert len(compiled._graphs.history.digests) == 1
+    assert "eagerly" not in capsys.readouterr().out
 
 
 def test_a_chunk_cannot_know_later_action_masks():
@@ -121,3 +135,31 @@ def test_what_fills_a_chunk_is_learned_only_after_a_termination(terminated):
         return torch.stack([*found, FQL(SPEC, width=8, chunk=2).critic_loss(batch["observation"], batch)])
 
     assert (losses(-0.9) != losses(0.5)).tolist() == [terminated] * 4
+
+
+CROSSING = ["data.dataset=crossing-scripted-local", "model.chunk=3", "model.lr=3e-3", "trainer.max_steps=1500"]
+QC = ["experiment=qc", *CROSSING, "model.width=64", "model.target_rate=0.05", "data.batch_size=128"]
+TOKENS = [*CROSSING, "model.bins=9", "model.width=32", "model.step_embeddings=1"]
+SLALOM = [
+    "experiment=bc",
+    "data.dataset=slalom-scripted-local",
+    "model.width=64",
+    "model.lr=3e-3",
+    "trainer.max_steps=4000",
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("method", "control", "least"),
+    [
+        (QC, [*QC, "model.candidates=1"], 0.8),
+        (["experiment=qtransformer_stitching", *TOKENS], ["experiment=qtransformer_bc", *TOKENS], 0.8),
+        ([*SLALOM, "model.flow=true"], SLALOM, 0.5),
+    ],
+)
+def test_it_learns_and_its_control_does_not(method, control, least):
+    for name, words in {"method": method, "control": control}.items():
+        run(["train", *words, f"run_dir={name}", "seed=101", "compile=false", "callbacks.evaluation.episodes=200"])
+    assert result("method")["success"] >= least
+    assert result("control")["success"] <= 0.2

@@ -96,6 +96,10 @@ class Policy(nn.Module):
         self._graphs = GraphedFunction(self._act_eagerly, name, self, backend, **options)
         self._only_to_explore = only_to_explore
 
+    def compile(self, backend: str = "inductor") -> None:  # type: ignore[override]
+        """Have `act` run as a compiled graph. Its first call takes up to a minute, unless the cache has the graph."""
+        self.use_graphs(backend, History(), only_to_explore=False)
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy has weights of its own, which the graphs do not know."""
         return {name: value for name, value in super().__getstate__().items() if name != "_graphs"}
