@@ -35,10 +35,11 @@ class Sheet(NamedTuple):
 def read_sheet(path: Path, keys: Collection[str]) -> Sheet:
     """Read a CSV file from the first line that has one of the `keys` as a column. A title may be above that."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines(keepends=True)
+        with path.open(encoding="utf-8-sig") as file:
+            lines = file.readlines()
         start, delimiter = _find_header(path, lines, keys)
         reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-        (_, header), *body = [(start + reader.line_num, [" ".join(cell.split()) for cell in line]) for line in reader]
+        (_, header), *body = [(start + reader.line_num, [cell.strip() for cell in line]) for line in reader]
     except UnicodeDecodeError:
         raise UnreadableTableError(f"{path} is not in UTF-8. Save it with that encoding.") from None
     except (csv.Error, OSError) as error:
