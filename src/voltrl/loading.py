@@ -1,13 +1,15 @@
 """Turning a checkpoint back into a policy or a model's weights."""
 
+import importlib
+import pkgutil
 from collections.abc import Callable, Iterable
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 from voltrl.checkpoint.format import Checkpoint, PathLike, as_checkpoint, read_content
 from voltrl.checkpoint.networks import building_for
-from voltrl.checkpoint.references import importer_for
 from voltrl.core.algorithm import Algorithm
 from voltrl.core.policy import Policy
 from voltrl.core.spec import Spec
@@ -100,6 +102,21 @@ def load_weights(model: Algorithm, path: PathLike) -> None:
     for key, value in trained_with.items():
         if model.hparams.get(key, value) != value:
             say(f"They were trained with model.{key}={value}, which is now {model.hparams[key]}.")
+
+
+def importer_for(content: Any) -> Any:
+    """Return the module that reads this content of a reference implementation's checkpoint, or None.
+
+    That is an algorithm's `released.py`. It has `ALGORITHM`, `recognizes(content)`, `arguments(content, path)` and
+    `convert(content, path, spec)`. For a file with only a part of a model it also has `initialize(model, content,
+    path)`, and for one that names its task, `environment(content)`.
+    """
+    if isinstance(content, dict) and "voltrl" in content:
+        return None
+    packages = pkgutil.iter_modules(importlib.import_module("voltrl.algorithms").__path__, "voltrl.algorithms.")
+    names = [f"{package.name}.released" for package in packages if package.ispkg]
+    modules = [importlib.import_module(name) for name in names if find_spec(name)]
+    return next((module for module in modules if module.recognizes(content)), None)
 
 
 def _new_model(header: dict[str, Any]) -> Algorithm:

@@ -11,7 +11,7 @@ from rich.table import Column
 
 from voltrl.callbacks.evaluation import Evaluation
 from voltrl.core import Algorithm
-from voltrl.system.console import can_draw_bars, format_duration, say
+from voltrl.system.console import can_draw_bars, format_duration, plural, say
 from voltrl.training.loop import data_of
 
 _SECONDS_BETWEEN_LINES = 60
@@ -91,9 +91,10 @@ def _clock(trainer: pl.Trainer) -> float:
 def _summary(trainer: pl.Trainer, model: Any) -> list[tuple[str, str]]:
     data, device = data_of(trainer), trainer.strategy.root_device
     parameters = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    threads = torch.get_num_threads()
-    kind = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    kind += f" with {threads} thread{'s' * (threads > 1)}" * (device.type == "cpu")
+    if device.type == "cuda":
+        kind = torch.cuda.get_device_name(device)
+    else:
+        kind = f"{device.type} with {plural(torch.get_num_threads(), 'thread')}"
     parts = model.describe_observation() if isinstance(model, Algorithm) else {}
     task = data.env.id if data.env else "no environment, so no evaluation"
     if data.env and data.env.max_episode_steps:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import PurePath
@@ -72,41 +72,50 @@ def group_runs(runs: list[Run], ignore: Sequence[str] = ()) -> tuple[list[Group]
     incidental = [key for key in keys if key == "init_from" or not (decides_the_result(key) or _among([key], acting))]
     (task, titles), groups, notes = _tasks(runs, keys), [], []
     essential = [key for key in keys if key not in incidental and not _among([key], _TASK)]
-    for experiment, ours in _split(runs, lambda run: _experiment(run, runs, essential)).items():
-        by_task = _split(ours, lambda run: task[run.name]).values()
-        counted, own = [run for run in ours if run.counts], [key for key in essential if not _is_the_seed(ours, key)]
+    for (experiment,), ours in _split(runs, {run.name: _experiment(run, runs, essential) for run in runs}).items():
+        by_task = _split(ours, task).values()
+        own = [key for key in essential if not _is_the_seed(ours, key)]
         naming = [key for key in own if any(_differ(same_task, key) for same_task in by_task)]
         if others := [key for key in own if key not in naming and key != "data.dataset" and _differ(ours, key)]:
             notes.append(f"The runs of {experiment} differ between tasks in {', '.join(others)}.")
-        labels = {run.name: [experiment, *_short_settings(run, naming, ours)] for run in ours}
-        if len({bool(run.settings.get("init_from")) for run in ours}) > 1:
-            labels |= {run.name: [*labels[run.name], "warm-started"] for run in ours if run.settings.get("init_from")}
-        if "code" not in ignore:
-            versions = code_versions(ours)
-            if len(set(versions.values())) > 1:
-                notes.append(f"The runs of {experiment} {difference_of(ours)}. To pool them, add 'ignore=[code]'.")
-            for alike in _split(ours, lambda run, labels=labels: tuple(labels[run.name])).values():
-                if len({versions[run.name] for run in alike}) > 1:
-                    labels |= {run.name: [*labels[run.name], f"code={versions[run.name]}"] for run in alike}
-        describers: list[Callable[[Run], str]] = [
-            *(lambda run, key=key: _settings(run, [key])[0] for key in incidental),
-            lambda run: f"code={run.code}",
-            lambda run: f"in {PurePath(run.name).parent}/",
-        ]
-        for describe in describers:
-            repeats = _split(
-                counted, lambda run, labels=labels: (task[run.name], run.settings["seed"], *labels[run.name])
-            )
-            if any(len(set(map(describe, same))) > 1 for same in repeats.values()):
-                labels = {run.name: [*labels[run.name], describe(run)] for run in ours}
-        cells = _split(ours, lambda run, labels=labels: (" ".join(labels[run.name]), task[run.name]))
-        groups += [Group(method, name, members, titles[name]) for (method, name), members in cells.items()]
+        versions = dict.fromkeys(task, "") if "code" in ignore else _code_versions(ours)
+        if len(set(versions.values())) > 1:
+            notes.append(f"The runs of {experiment} {_difference_of(ours)}. To pool them, add 'ignore=[code]'.")
+        labels = _labels(ours, experiment, naming, versions)
+        _tell_repeats_apart(ours, labels, task, incidental)
+        for (method, name), members in _split(ours, labels, task).items():
+            groups.append(Group(method, name, members, titles[name]))
     for group in groups:
         if len({run.settings["seed"] for run in group.counted}) < len(group.counted):
             notes.append(f"{group.method} has a seed more than once on {group.task}, so its intervals are too narrow.")
         if len(codes := {run.code for run in group.runs if run.code}) > 1:
             notes.append(f"{group.method} on {group.task} ran on different code: {', '.join(sorted(codes))}.")
     return sorted(groups, key=lambda group: (group.task, group.method)), notes
+
+
+def _labels(runs: list[Run], experiment: str, keys: list[str], versions: dict[str, str]) -> dict[str, str]:
+    """Label each run of one experiment with these settings, and with its code if that is all that sets it apart."""
+    labels = {run.name: " ".join([experiment, *_short_settings(run, keys, runs)]) for run in runs}
+    warm = [run for run in runs if run.settings.get("init_from")]
+    if len(warm) < len(runs):
+        labels |= {run.name: f"{labels[run.name]} warm-started" for run in warm}
+    for alike in _split(runs, labels).values():
+        if len({versions[run.name] for run in alike}) > 1:
+            labels |= {run.name: f"{labels[run.name]} code={versions[run.name]}" for run in alike}
+    return labels
+
+
+def _tell_repeats_apart(runs: list[Run], labels: dict[str, str], task: dict[str, str], incidental: list[str]) -> None:
+    """Where a seed occurs twice, add to the `labels` what differs: one of these settings, the commit or the folder."""
+    seeds = {run.name: run.settings["seed"] for run in runs}
+    for detail in (
+        *({run.name: _settings(run, [key])[0] for run in runs} for key in incidental),
+        {run.name: f"code={run.code}" for run in runs},
+        {run.name: f"in {PurePath(run.name).parent}/" for run in runs},
+    ):
+        repeats = _split([run for run in runs if run.counts], task, seeds, labels).values()
+        if any(len({detail[run.name] for run in same}) > 1 for same in repeats):
+            labels |= {name: f"{label} {detail[name]}" for name, label in labels.items()}
 
 
 def _experiment(run: Run, runs: list[Run], keys: list[str]) -> str:
@@ -142,12 +151,12 @@ def _tasks(runs: list[Run], keys: list[str]) -> tuple[dict[str, str], dict[str, 
     task, and gives it its title. An online run that has the same dataset shares that task.
     """
     names, titles = {}, {}
-    for env, same_env in _split(runs, lambda run: run.settings.get("env.id")).items():
+    for (env,), same_env in _split(runs, {run.name: run.settings.get("env.id") for run in runs}).items():
         naming = [key for key in _among(keys, _TASK) if _differ(same_env, key)]
         datasets = [_dataset(run) for run in same_env if run.is_offline and "data.dataset" in keys]
         for run in same_env:
             has_data = _dataset(run) in datasets
-            dataset = ["data.dataset"] * (has_data and len(set(datasets)) > 1)
+            dataset = ["data.dataset"] if has_data and len(set(datasets)) > 1 else []
             names[run.name] = name = " ".join([env or "no environment", *_settings(run, naming + dataset)])
             if has_data or name not in titles:
                 titles[name] = " ".join([_dataset(run), *_settings(run, naming)]) if has_data else name
@@ -195,14 +204,15 @@ def _among(keys: Iterable[str], patterns: Sequence[str]) -> list[str]:
     return [key for key in keys if any(fnmatchcase(key, pattern) for pattern in patterns)]
 
 
-def _split(runs: list[Run], key: Callable[..., Hashable]) -> dict[Any, list[Run]]:
+def _split(runs: list[Run], *facts: Mapping[str, Hashable]) -> dict[Any, list[Run]]:
+    """Return the runs that agree in all the `facts`, which are by the runs' names."""
     parts = defaultdict(list)
     for run in runs:
-        parts[key(run)].append(run)
+        parts[tuple(fact[run.name] for fact in facts)].append(run)
     return parts
 
 
-def code_versions(runs: list[Run]) -> dict[str, str]:
+def _code_versions(runs: list[Run]) -> dict[str, str]:
     """Name each run's version. Runs share one if no file differs between them, although each task may add its own."""
     versions: dict[str, Identity] = {}
     names = {}
@@ -216,7 +226,7 @@ def code_versions(runs: list[Run]) -> dict[str, str]:
     return names
 
 
-def difference_of(runs: list[Run]) -> str:
+def _difference_of(runs: list[Run]) -> str:
     """Return the rest of a sentence about runs of several versions."""
     known = list({run.identity.version: run.identity for run in runs if run.identity}.values())
     if files := sorted({name for first in known for second in known for name in _edited(first, second)}):

@@ -6,7 +6,7 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache
 from pathlib import Path
 
@@ -72,7 +72,7 @@ def _sheets(path: Path, tasks: Mapping[str, str]) -> Iterator[Sheet]:
         yield _read(path)
     for file in sorted(path.rglob("*")):
         if file.is_file() and file.name.lower().endswith(_SUFFIXES):
-            with suppress(*[] if _title(file.stem, tasks) else [UserError]):
+            with nullcontext() if _title(file.stem, tasks) else suppress(UserError):
                 yield _read(file)
 
 
@@ -81,7 +81,7 @@ def _read(path: Path) -> Sheet:
     sheet = _dreamer_sheet(path) if path.name.endswith(".json.gz") else read_sheet(path, (*_STEP, *_TASK))
     for row in sheet.rows.values():
         for name in sheet.columns:
-            cell = row.get(name, "").replace("−", "-")
+            cell = " ".join(row.get(name, "").split()).replace("−", "-")
             row[name] = "" if cell.lower() in _NO_FIGURE else cell
     return sheet
 

@@ -7,7 +7,8 @@ import numpy as np
 from voltrl.report.comparisons import reference_returns
 from voltrl.report.groups import Group, methods_of
 from voltrl.report.published import RAW, PublishedScores
-from voltrl.report.tables import Cell, Score, Table
+from voltrl.report.tables import Cell, Score, Table, decimals_for
+from voltrl.system.console import plural
 
 
 def scores_table(groups: list[Group], weights: str, published: PublishedScores) -> tuple[Table, list[str]]:
@@ -36,16 +37,19 @@ def scores_table(groups: list[Group], weights: str, published: PublishedScores) 
             f"On {', '.join(unscaled)}, the table has the {metric.name} and no normalised score. Check that the "
             "published figures there are in the same unit."
         )
-    mark = RAW * metric.is_return
-    named = [(title + mark * (title in raw), row) for title, row in rows.items()]
-    named.append(("Average of the scores" if is_mixed else "Average" + mark * bool(raw), average))
-    seeds = " to ".join(map(str, sorted({min(counts, default=0), max(counts, default=0)})))
+    mark = RAW if metric.is_return and raw else ""
+    named = [(title + mark if title in raw else title, row) for title, row in rows.items()]
+    named.append(("Average of the scores" if is_mixed else f"Average{mark}", average))
+    fewest, most = min(counts, default=0), max(counts, default=0)
+    seeds = plural(most, "seed") if fewest == most else f"{fewest} to {most} seeds"
     caption = (
         f"The {'normalised score' if len(raw) < len(rows) else metric.name} of the {weights} weights: the mean and the "
-        f"sample standard deviation over {seeds} seed{'s' * (seeds != '1')}. The best mean of a row is bold."
-        + " A row without reference returns has raw returns, and is left out of the average." * is_mixed
-        + " Published figures come from other authors' runs." * bool(published)
+        f"sample standard deviation over {seeds}. The best mean of a row is bold."
     )
+    if is_mixed:
+        caption += " A row without reference returns has raw returns, and is left out of the average."
+    if published:
+        caption += " Published figures come from other authors' runs."
     has_data = any(run.is_offline for group in groups for run in group.runs)
     online = _without_the_dataset(groups)
     tuned = {group.method for group in groups if group.is_fine_tuning}
@@ -86,8 +90,7 @@ def _score(values: list[float] | None) -> Score | None:
 def _with_best(row: list[Score | None], rivals: list[bool], sign: int) -> list[Score | None]:
     """All cells of a row get the same decimals. The `rivals` that then show the best mean are all bold."""
     means = [cell.mean for cell in row if cell is not None]
-    largest = max(map(abs, means), default=0)
-    decimals = 1 if largest >= 10 else 4 if 0 < largest < 0.1 else 2
+    decimals = decimals_for(max(map(abs, means), default=0))
     shown = [
         round(sign * cell.mean, decimals) if cell and rival else None for cell, rival in zip(row, rivals, strict=True)
     ]

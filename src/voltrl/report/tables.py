@@ -67,21 +67,15 @@ class Table:
         """A `tabular` with booktabs' rules."""
         texts = self._texts(lambda text: text.translate(str.maketrans(_LATEX)), r"\mathbf{{{}}}", "$")
         header, *rows = (" & ".join(row) + r" \\" for row in texts)
-        rows[-1:-1] = [r"\midrule"] * self.has_summary_row
+        if self.has_summary_row:
+            rows.insert(-1, r"\midrule")
         alignment = "".join("r" if is_number else "l" for is_number in self._are_numbers())
-        lines = [
-            f"\\begin{{tabular}}{{{alignment}}}",
-            r"\toprule",
-            header,
-            r"\midrule",
-            *rows,
-            r"\bottomrule",
-            r"\end{tabular}",
-        ]
-        return "\n".join([f"% {one_line(self.caption)}", *lines, ""])
+        body = [r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
+        begin, end = rf"\begin{{tabular}}{{{alignment}}}", r"\end{tabular}"
+        return "\n".join([f"% {one_line(self.caption)}", begin, *body, end, ""])
 
     def html(self) -> str:
-        classes = [' class="number"' * is_number for is_number in self._are_numbers()]
+        classes = [' class="number"' if is_number else "" for is_number in self._are_numbers()]
         rows = [
             "".join(f"<{tag}{kind}>{text}</{tag}>" for kind, text in zip(classes, row, strict=True))
             for index, row in enumerate(self._texts(html.escape, "<b>{}</b>"))
@@ -119,7 +113,8 @@ class Table:
                 return f"{around_numbers}{bold.format(text) if cell.is_best else text}{around_numbers}"
             text = _number(cell.value if isinstance(cell, Estimate) else cell)
             if isinstance(cell, Estimate) and cell.low is not None:
-                text += f"{chr(92) * bool(around_numbers)} ({_number(cell.low)}, {_number(cell.high)})"
+                space = r"\ " if around_numbers else " "
+                text += f"{space}({_number(cell.low)}, {_number(cell.high)})"
             return f"{around_numbers}{text}{around_numbers}"
 
         return [[*map(show, self.columns)], *([*map(show, row)] for row in self.rows)]
@@ -139,8 +134,11 @@ def _inert(cell: Any) -> Any:
 
 
 def _number(value: Any) -> str:
-    decimals = 0 if isinstance(value, int) else 1 if abs(value) >= 10 else 4 if 0 < abs(value) < 0.1 else 2
-    return f"{float(value):.{decimals}f}"
+    return str(value) if isinstance(value, int) else f"{float(value):.{decimals_for(abs(value))}f}"
+
+
+def decimals_for(size: float) -> int:
+    return 1 if size >= 10 else 4 if 0 < size < 0.1 else 2
 
 
 def results_table(groups: list[Group]) -> Table:

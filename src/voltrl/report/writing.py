@@ -5,7 +5,7 @@ import io
 import json
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,7 @@ from voltrl.report.published import Curves, PublishedScores, read_published
 from voltrl.report.runs import RETURN, Run, read_runs
 from voltrl.report.scores import scores_table
 from voltrl.report.tables import Table
+from voltrl.system.console import plural
 from voltrl.system.files import write_file
 
 FORMAT_VERSION = 2
@@ -92,11 +93,12 @@ def write_report(
     for name, table in tables.items():
         texts = {"md": table.markdown(with_caption=True), "tex": table.latex(), "csv": table.csv()}
         files |= {f"tables/{name}.{suffix}": text.encode() for suffix, text in texts.items()}
+    methods, tasks = {group.method for group in groups}, {group.task for group in groups}
     summary = (
-        f"{len(found)} runs of {len({g.method for g in groups})} methods on {len({g.task for g in groups})} tasks. "
+        f"{plural(len(found), 'run')} of {plural(len(methods), 'method')} on {plural(len(tasks), 'task')}. "
+        f"The statistics are of the {weights} weights, and follow Agarwal et al., 2021."
     )
-    summary += f"The statistics are of the {weights} weights, and follow Agarwal et al., 2021."
-    files["index.html"] = page(re.sub(r"\b(1 \w+)s\b", r"\1", summary), notes, _sections(tables, files)).encode()
+    files["index.html"] = page(summary, notes, tables, files).encode()
     _replace(out, files)
     return Report(tables, figures, notes)
 
@@ -114,31 +116,26 @@ def _published(
     return read_published(paths, titles, envs, groups[0].runs[0].metric)
 
 
-def _cautions(runs: list[Run], groups: list[Group], weights: str) -> list[str]:
-    left_out = {
-        status: [run.name for run in runs if run.status == status]
-        for status in ("unfinished", "not finite", "not evaluated")
-    }
-    fewest = min((len(group.counted) for group in groups if group.counted), default=_FEW_SEEDS)
+def _cautions(runs: list[Run], groups: list[Group], weights: str) -> Iterator[str]:
     beaten = [
         f"{group.method} on {group.task}"
         for group in groups
         if any(group.final <= value for name, value in group.anchors.items() if name != "data")
     ]
-    cautions = {
-        f"No better than random or constant actions: {'; '.join(beaten)}.": beaten,
-        **{
-            f"{why.capitalize()}, and left out of the statistics: {', '.join(names)}.": names
-            for why, names in left_out.items()
-        },
-        "Each run's best evaluation was picked after the fact, so it overstates the method.": weights == "best",
-        f"A method has only {fewest} finished seed{'s' * (fewest > 1)} on a task. With so few, a bootstrap interval is "
-        "too narrow, and one seed has none.": fewest < _FEW_SEEDS,
-        "Some runs have no times.csv, so their time is spread evenly over their updates.": not all(
-            r.is_timed for r in runs
-        ),
-    }
-    return [text for text, applies in cautions.items() if applies]
+    if beaten:
+        yield f"No better than random or constant actions: {'; '.join(beaten)}."
+    for status in ("unfinished", "not finite", "not evaluated"):
+        if names := [run.name for run in runs if run.status == status]:
+            yield f"{status.capitalize()}, and left out of the statistics: {', '.join(names)}."
+    if weights == "best":
+        yield "Each run's best evaluation was picked after the fact, so it overstates the method."
+    if (fewest := min((len(group.counted) for group in groups if group.counted), default=_FEW_SEEDS)) < _FEW_SEEDS:
+        yield (
+            f"A method has only {plural(fewest, 'finished seed')} on a task. With so few, a bootstrap interval is too "
+            "narrow, and one seed has none."
+        )
+    if not all(run.is_timed for run in runs):
+        yield "Some runs have no times.csv, so their time is spread evenly over their updates."
 
 
 def _draw(
@@ -148,10 +145,10 @@ def _draw(
     import matplotlib
 
     from voltrl.report import figures as drawing
-    from voltrl.report.figures import fonts_for
 
     looks = drawing.looks_for([*methods_of(groups), *sorted({name for task in curves.values() for name in task})])
-    fonts, notes = fonts_for("".join([*looks, *(group.title for group in groups), groups[0].runs[0].metric.name]))
+    names = [*looks, *(group.title for group in groups), groups[0].runs[0].metric.name]
+    fonts, notes = drawing.fonts_for("".join(names))
     kinds = {"iqm": drawing.interquartile_means, "profile": drawing.profiles, "improvement": drawing.improvements}
     with matplotlib.rc_context(drawing.STYLE | {"font.family": fonts}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the note on fonts says which
@@ -160,7 +157,7 @@ def _draw(
             "curves_time": drawing.learning_curves(groups, curves, looks, against_time=True),
         }
         for index, comparison in enumerate(comparisons, 1):
-            suffix = f"_{index}_{re.sub(r'[^A-Za-z0-9]+', '-', comparison.title)[:40]}" * (len(comparisons) > 1)
+            suffix = f"_{index}_{re.sub(r'[^A-Za-z0-9]+', '-', comparison.title)[:40]}" if comparisons[1:] else ""
             figures |= {f"{kind}{suffix}": draw(comparison, looks) for kind, draw in kinds.items()}
         drawn, files = {name: figure for name, figure in figures.items() if figure is not None}, {}
         for name, figure in drawn.items():
@@ -170,25 +167,6 @@ def _draw(
                 figure.savefig(content := io.BytesIO(), format=kind)
                 files[f"figures/{name}.{kind}"] = content.getvalue()
     return drawn, files, notes
-
-
-def _sections(tables: dict[str, Table], files: dict[str, bytes]) -> dict[str, list[str | Table | bytes]]:
-    def images(kind: str) -> list[bytes]:
-        return [content for name, content in files.items() if re.fullmatch(f"figures/{kind}.*png", name)]
-
-    band = "The mean over seeds, with its 95% bootstrap interval. Evaluations are joined by lines, and not smoothed."
-    sections: dict[str, list[str | Table | bytes]] = {
-        "Scores": [tables["scores"]],
-        "Results": [tables["results"], *[tables["baselines"]] * bool(tables["baselines"].rows)],
-        "Learning curves": [band, *images("curves")],
-        "Interquartile mean": [tables["aggregates"], *images("iqm")],
-        "Performance profiles": ["The share of runs above each threshold, with its 95% interval.", *images("profile")],
-        "Probability of improvement": [tables["improvement"], *images("improvement")],
-        "Runs": [tables["runs"]],
-    }
-    return {
-        title: parts for title, parts in sections.items() if len(parts) > 1 or title in ("Scores", "Results", "Runs")
-    }
 
 
 def _replace(out: Path, files: dict[str, bytes]) -> None:

@@ -52,6 +52,10 @@ def task_bar(*, hidden: bool = False) -> Progress:
     return Progress(*columns, transient=True, disable=hidden or not can_draw_bars())
 
 
+def plural(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def format_bytes(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
 

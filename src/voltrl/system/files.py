@@ -77,7 +77,7 @@ def write_file(path: Path, content: bytes | memoryview) -> None:
 
 def set_aside(path: Path, why: str = "damaged") -> Path:
     """Rename a file that cannot be used, so that it is neither in the way nor lost."""
-    names = (f"{path.name}.{why}{f'-{number}' * (number > 1)}" for number in itertools.count(1))
+    names = itertools.chain([f"{path.name}.{why}"], (f"{path.name}.{why}-{number}" for number in itertools.count(2)))
     kept = next(path.with_name(name) for name in names if not path.with_name(name).exists())
     try:
         return path.rename(kept)

@@ -52,7 +52,7 @@ def import_named(name: str) -> ModuleType:
         )
         if not is_library(path):
             file = trust.file_naming(name)
-            is_installed = file is not None and _is_on_the_user_s_path(module, path, Path(str(file)))
+            is_installed = file is not None and _is_on_python_path(module, path, Path(str(file)))
             trust.require_trusted(str(path.resolve()), None if is_installed else file, f"the code in {path}")
             open_project()
         say(f"Importing {module} from {path}")
@@ -103,7 +103,7 @@ def remember_imported() -> None:
             trust.remember(str(Path(file).resolve()))
 
 
-def _is_on_the_user_s_path(module: str, path: Path, file: Path) -> bool:
+def _is_on_python_path(module: str, path: Path, file: Path) -> bool:
     """Whether PYTHONPATH or an editable install gives the module, from a folder that `file` is not in."""
     root = path.parents[module.count(".") + (path.stem == "__init__")].resolve()
     working = {Path(folder).resolve() for folder in ("", sys.path[0], *project_folders)}

@@ -14,6 +14,7 @@ from typing import Any, cast
 import hydra
 import yaml
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -21,7 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 from voltrl.cli.config import resolvers  # noqa: F401  it registers them
 from voltrl.cli.config.overrides import split_arguments, typed_values
 from voltrl.cli.config.secrets import references_in
-from voltrl.cli.config.source import CONFIGS, config_dirs, read_text
+from voltrl.cli.config.source import CONFIGS, UserFoldersFirst, YamlFolders, config_dirs, read_text
 from voltrl.errors import UserError, did_you_mean, did_you_mean_setting, require
 from voltrl.system import trust, variables
 from voltrl.system.arguments import convert
@@ -115,6 +116,8 @@ def run_with_config(
         except Exception as error:
             raise _JobError(error) from None
 
+    for plugin in (YamlFolders, UserFoldersFirst):
+        Plugins.instance().register(plugin)
     argv = setting(sys, argv=[f"voltrl {command}", *flags, *overrides])
     try:
         with argv, _any_help_text(), environment(HYDRA_FULL_ERROR="1"):  # or Hydra itself exits

@@ -58,7 +58,8 @@ def settings_of(command: str, config: Config) -> dict[str, list[Setting]]:
             if isinstance(value, dict) and name not in meanings:
                 add(prefix + name, value)
             elif not is_off and name not in _FILLED_IN.get(section.partition(".")[0], ()):
-                rows.append(Setting("+" * (name in further) + prefix + name, _as_typed(value), meanings.get(name, "")))
+                key = f"+{prefix}{name}" if name in further else f"{prefix}{name}"
+                rows.append(Setting(key, _as_typed(value), meanings.get(name, "")))
         rows.sort(key=lambda row: section == "model" and row.key.removeprefix("model.") in encoding)
 
     encoding = yaml.safe_load(read_text(CONFIGS / "model/encoding.yaml"))  # every model has these, so they come last

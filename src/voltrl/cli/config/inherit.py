@@ -5,12 +5,12 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from voltrl.checkpoint.format import as_checkpoint, read_content
-from voltrl.checkpoint.references import importer_for
 from voltrl.cli.config.build import require_data, target_of
 from voltrl.cli.config.compose import Config, Job
 from voltrl.cli.config.rules import is_same
 from voltrl.core import Algorithm, DataModule
 from voltrl.errors import require
+from voltrl.loading import importer_for
 from voltrl.paths import user_path
 from voltrl.system.arguments import convert, parameters_of
 from voltrl.system.imports import load_class
@@ -85,9 +85,9 @@ def _class_to_train(section: str, base: type, saved: str | None, config: Config,
     theirs = load_class(saved, base, f"{config['init_from']} names it as its {section}.")
     if section == "model" and issubclass(theirs, ours):
         return theirs
-    is_the_user_s = not theirs.__module__.startswith("voltrl.")
+    is_custom = not theirs.__module__.startswith("voltrl.")
     require(
-        not is_the_user_s or issubclass(ours, theirs) or not ours.__module__.startswith("voltrl."),
+        not is_custom or issubclass(ours, theirs) or not ours.__module__.startswith("voltrl."),
         f"{config['init_from']} was trained with {key}={saved}, and this recipe has {ours.__name__}.\n"
         f"Say which class goes on, with {key}=…",
     )

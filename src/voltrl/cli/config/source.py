@@ -18,7 +18,6 @@ from typing import Any
 import yaml
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.object_type import ObjectType
-from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSource
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import OmegaConf
@@ -134,7 +133,3 @@ def _with_text(value: Any, node: yaml.Node | None, key: str) -> Any:
     if isinstance(node, yaml.SequenceNode) and is_text_key(key):
         return [_with_text(part, child, key) for part, child in zip(value, node.value, strict=True)]
     return node.value if isinstance(node, yaml.ScalarNode) and is_text_key(key) and value is not None else value
-
-
-Plugins.instance().register(YamlFolders)
-Plugins.instance().register(UserFoldersFirst)

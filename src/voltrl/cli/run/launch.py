@@ -42,10 +42,10 @@ def started_ranks() -> int | None:
     if "LOCAL_RANK" in os.environ:
         return int(os.environ.get("WORLD_SIZE", 1))
     tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
-    return tasks if tasks > 1 and not _is_typed_in_srun_s_shell() else None
+    return tasks if tasks > 1 and not _is_in_srun_shell() else None
 
 
-def _is_typed_in_srun_s_shell() -> bool:
+def _is_in_srun_shell() -> bool:
     """`srun -n 4 --pty bash` counts four tasks, but only one has the shell, and so only one runs this command."""
     is_the_task = os.environ.get("SLURM_TASK_PID") == str(os.getpid())
     return "SLURM_PTY_PORT" in os.environ and not is_the_task and any(map(os.isatty, range(3)))

@@ -52,7 +52,7 @@ def show_result(result: dict[str, Any]) -> None:
     if "tasks" in result:
         show_tasks(result["tasks"])
     text = f"return {result['return_mean']:.1f} ± {result['return_std']:.1f} over {result['episodes']} episodes"
-    text += f" of {result['env']}{' on unseen levels' * ('training_levels' in result)}"
+    text += f" of {result['env']} on unseen levels" if "training_levels" in result else f" of {result['env']}"
     if "success" in result and "tasks" not in result:
         text += f", success {result['success']:.0%}"
     if result["score"] is not None:

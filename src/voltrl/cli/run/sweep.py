@@ -26,7 +26,7 @@ from voltrl.cli.tuning.objective import Failure, objective_column, objective_of
 from voltrl.errors import UserError, require
 from voltrl.paths import user_path
 from voltrl.system.arguments import call
-from voltrl.system.console import say
+from voltrl.system.console import plural, say
 
 
 def run_sweep(arguments: Sequence[str], train: Callable[[Config, Job], None]) -> None:
@@ -49,8 +49,7 @@ def run_sweep(arguments: Sequence[str], train: Callable[[Config, Job], None]) ->
         failures, finished = sweep.notes("failure"), sweep.notes("finished")
     finally:
         shutil.rmtree(sweep.scratch, ignore_errors=True)
-    count = "1 job" if len(failures) == 1 else f"{len(failures)} jobs"
-    headline = f"{count} failed, and any others finished. The same command tries again."
+    headline = f"{plural(len(failures), 'job')} failed, and any others finished. The same command tries again."
     require(not failures, "\n".join([headline, *failures]))
     if finished:
         say(_summary(finished))
