@@ -97,3 +97,16 @@ def test_unclear_curves_are_refused(text, message):
     Path("paper.csv").write_text(text)
     with pytest.raises(UserError, match=message):
         read("paper.csv", "Ant-v4", "Ant-v5")
+
+
+def test_ogbench_shows_success_beside_the_published_curves():
+    data = {"dataset": "puzzle-3x3-play-singletask-task4-local"}
+    write_run("qc", [-90], env="ogbench/puzzle-3x3-singletask-task4-v0", data=data)
+    Path("runs/qc/metrics.csv").write_text("step,eval/return_mean,eval/success\n10,-90,0.75\n")
+    Path("qc.csv").write_text("task,method,step,success\npuzzle-3x3-play-task4,QC,0,0\npuzzle-3x3-play-task4,QC,9,1\n")
+    report = write_report("runs", "out", published="qc.csv")
+    curves = [list(line.get_ydata()) for line in report.figures["curves_steps"].axes[0].lines]
+    assert [0.75] in curves
+    assert [0, 1] in curves
+    assert report.tables["scores"].rows[0][1].mean == 0.75
+    assert any("generated here" in note for note in report.notes)

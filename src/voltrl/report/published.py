@@ -178,6 +178,7 @@ def _title(name: str, titles: Mapping[str, str]) -> str | None:
 @cache
 def _parts(name: str) -> tuple[str, str | None]:
     """Return a task's name without its suite and its punctuation, and its version."""
-    version = re.search(r"-v\d+$", name := name.lower())
+    name = re.sub(r"(?<=task\d)-local$", "", name.lower())  # OGBench's task is the same, whoever generated its data
+    version = re.search(r"-v\d+$", name)
     stem = re.sub(r"^(dmc|metaworld|mw|procgen|atari|ale|ogbench)[/_-]|ball.in.(?=cup)|singletask|-v\d+$", "", name)
     return re.sub(r"[\W_]", "", stem), version[0] if version else None

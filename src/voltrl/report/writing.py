@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from voltrl.checkpoint.migrations import files_of_report
-from voltrl.errors import require
+from voltrl.errors import UserError, require
 from voltrl.paths import user_path
 from voltrl.report import tables as tabulating
 from voltrl.report.comparisons import Comparison, compare
@@ -48,7 +48,7 @@ def write_report(
     weights: Literal["final", "best"] = "final",
     published: Path | str | list[Path | str] | None = None,
     ignore: Sequence[str] = (),
-    metric: str = RETURN,
+    metric: str | None = None,
     lower_is_better: bool = False,
     labels: dict[str, str] | None = None,
     order: Sequence[str] = (),
@@ -61,7 +61,8 @@ def write_report(
         weights: Whether the statistics take each run's final evaluation, or its best.
         published: Files of curves to overlay or of scores to add to that table, or folders of such files.
         ignore: Settings, such as `env_steps` or `data.*`, whose differences do not make another method.
-        metric: The column of `metrics.csv` to plot and rank, such as `eval/success`.
+        metric: The column of `metrics.csv` to plot and rank, such as `eval/success`. By default it is the return, but
+            success if all runs are on OGBench.
         lower_is_better: Whether that column is a cost.
         labels: New names for methods, experiments and tasks.
         order: Methods and tasks, in the order in which they are shown. The others follow.
@@ -73,13 +74,18 @@ def write_report(
         figsize is None or all(1 <= side <= _MOST_INCHES for side in figsize),
         f"figsize is a width and a height of 1 to {_MOST_INCHES} inches, such as [6.5,3], not {figsize}.",
     )
-    found, notes = read_runs(_paths(runs), metric, lower_is_better)
+    found, notes = read_runs(_paths(runs), metric or RETURN, lower_is_better)
+    if metric is None and all(str(run.settings.get("env.id")).startswith("ogbench/") for run in found):
+        with suppress(UserError):  # no run has been evaluated yet
+            found, notes = read_runs(_paths(runs), "eval/success", lower_is_better)
     unnamed, on_groups = group_runs(found, ignore)
     groups = named_and_ordered(unnamed, labels or {}, order)
     comparisons, on_comparisons = compare(groups, weights)
     curves, theirs, on_published = _published(_paths(published), unnamed, groups)
     scores, on_scores = scores_table(groups, weights, theirs)
     notes += [*_cautions(found, groups, weights), *on_groups, *on_comparisons, *on_published, *on_scores]
+    if published and any(str(run.settings.get("data.dataset")).endswith("-local") for run in found):
+        notes.append("A -local dataset was generated here, and is not the data that the published figures come from.")
     tables = {
         "scores": scores,
         "results": tabulating.results_table(groups),
