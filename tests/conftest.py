@@ -8,7 +8,7 @@ import torch
 from hypothesis import settings
 
 from voltrl.cli.config.build import quieten_libraries
-from voltrl.cli.run import fit, launch, outputs
+from voltrl.cli.run import launch
 from voltrl.cli.run.allocator import lasting_imports
 from voltrl.system import trust
 
@@ -16,7 +16,7 @@ import shortcuts
 
 FOLDERS = (
     *("VOLTRL_DATA_DIR", "VOLTRL_CACHE_DIR", "D4RL_DATASET_DIR", "MINARI_DATASETS_PATH", "XDG_STATE_HOME"),
-    *("TORCHINDUCTOR_CACHE_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"),
+    *("TORCHINDUCTOR_CACHE_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "VOLTRL_OGBENCH_DIR"),
 )
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -53,7 +53,7 @@ def sealed_environment(tmp_path_factory):
             patch.delenv(name)
         for name in FOLDERS:
             patch.setenv(name, str(home / name))
-        for name in ("VOLTRL_D4RL_URL", "VOLTRL_TDMPC2_URL"):
+        for name in ("VOLTRL_D4RL_URL", "VOLTRL_TDMPC2_URL", "VOLTRL_OGBENCH_URL"):
             patch.setenv(name, (home / "no-mirror").as_uri())
         patch.setenv("MINARI_REMOTE", "none://none")
         patch.setenv("HF_HUB_OFFLINE", "1")
@@ -76,8 +76,9 @@ def quick_runs():
 
 
 @pytest.fixture
-def figures(monkeypatch):
-    monkeypatch.setattr(fit, "draw_curve", outputs.draw_curve)
+def figures():
+    with shortcuts.figures():
+        yield
 
 
 @pytest.fixture(autouse=True)

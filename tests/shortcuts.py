@@ -7,8 +7,10 @@ import copy
 import functools
 import os
 import pickle
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib import metadata
+from unittest import mock
 
 import torch
 from hydra._internal import config_loader_impl
@@ -18,24 +20,26 @@ from hydra._internal.hydra import Hydra
 from hydra.core.override_parser import overrides_parser
 from hydra.utils import instantiate
 from lightning_fabric.utilities import registry
+from matplotlib.figure import Figure
 from omegaconf.base import Metadata
 
 from voltrl import identity
 from voltrl.cli.config import build, compose
-from voltrl.cli.run import fit, job_server, provenance
+from voltrl.cli.run import fit, job_server, outputs, provenance
 from voltrl.system import imports, source
 
 UNCHANGING = ("voltrl.", "support.", "toy_envs")
 """Tests write and edit a user's modules, but never these."""
 
 merge, parse = ConfigLoaderImpl._compose_config_from_defaults_list, overrides_parser.OverridesParser.parse_rule
+draw = Figure.draw
 defaults_lists, merged_configs, parsed, targets = {}, {}, {}, {}
 
 
 def take(patch):
-    """The `figures` fixture brings the learning curve back."""
     patch.setattr(os, "fsync", lambda _: None)
     patch.setattr(fit, "draw_curve", lambda *_: None)
+    patch.setattr(Figure, "draw", lambda *_: None)
     patch.setattr(job_server, "CAN_FORK", False)  # the jobs of a sweep then start from `warm_start` too
     patch.setattr(provenance, "_git", functools.cache(provenance._git))
     patch.setattr(source, "files_on_the_way", files_on_the_way)
@@ -54,6 +58,13 @@ def take(patch):
     patch.setattr(Metadata, "__deepcopy__", copy_metadata, raising=False)
     if not torch.cuda.is_available():  # each step of an optimiser looks for the driver again
         patch.setattr(torch.cuda, "_device_count_nvml", int)  # a function in Python would count as a part of the step
+
+
+@contextmanager
+def figures():
+    """Bring back the learning curve, and the content of every other figure, which is otherwise blank."""
+    with mock.patch.object(fit, "draw_curve", outputs.draw_curve), mock.patch.object(Figure, "draw", draw):
+        yield
 
 
 @functools.cache

@@ -7,7 +7,6 @@ import math
 import os
 from contextlib import nullcontext
 from pathlib import Path
-from unittest.mock import patch
 
 import gymnasium
 import numpy as np
@@ -19,7 +18,6 @@ from voltrl.checkpoint.format import read_checkpoint
 from voltrl.cli.config.compose import CONFIGS, run_with_config
 from voltrl.cli.config.rules import settle_budget
 from voltrl.cli.main import run
-from voltrl.cli.run import fit, outputs
 from voltrl.cli.run.fit import build_experiment
 from voltrl.cli.run.plan import settle_env, with_types
 from voltrl.core import Text
@@ -27,6 +25,7 @@ from voltrl.export import export_policy
 from voltrl.system.tree import map_tree
 from voltrl.training.metrics import Means
 
+from shortcuts import figures
 from support import (
     ROOT,
     assert_same_run,
@@ -57,6 +56,7 @@ CASES = {name: [*ALL[name], *["env.id=CartPole-v1"] * (name in PROCGEN)] for nam
 CASES["gac"].append("env.max_episode_steps=40")  # its callbacks play and measure three kinds of episodes
 for name in ("sac", "qtransformer", "qtransformer_finetune"):  # or evaluation takes most of their time
     CASES[name].append("callbacks.evaluation.max_length=15")
+CASES["tdmpc2_multitask"].append("model.iterations=1")  # exporting unrolls the planner
 CASES["dqn_her"] += ["data.n_step=3", "data.prioritized=true", "data.capacity=100"]  # it is overwritten on the way
 CASES["sac_sampling"] = ["experiment=sac", "data.n_step=3", "data.prioritized=true"]
 CASES["on_procgen"] = ["experiment=ddcpg"]
@@ -99,7 +99,7 @@ def experiment(request):
 @pytest.fixture(scope="module")
 def straight(experiment, tmp_path_factory):
     """The uninterrupted run that the others are held to."""
-    with patch.object(fit, "draw_curve", outputs.draw_curve):
+    with figures():
         return train(tmp_path_factory.mktemp("straight"), *experiment, *callback("Probe"))
 
 

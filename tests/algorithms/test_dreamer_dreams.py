@@ -88,6 +88,7 @@ def test_pictures_line_the_versions_up_and_round_and_clip_their_pixels():
     assert picture[32, 80 + 32 :: 66, 0].tolist() == list(range(0, 256, 2))
 
 
+@pytest.mark.usefixtures("figures")
 def test_a_run_writes_the_pictures_and_logs_the_errors():
     dreams = ("callbacks.dreams.context=3", "callbacks.dreams.horizon=4", "logger=tensorboard")
     folder = train("run", "experiment=dreamer_v1", "env.id=toy_envs:Lamp-v0", "trainer.max_steps=2", *dreams)

@@ -18,6 +18,7 @@ from voltrl.core import Box, Policy, Spec
 from voltrl.core.record import step_record
 from voltrl.errors import UserError
 
+import shortcuts
 from support import (
     callback,
     differences,
@@ -75,9 +76,9 @@ def point():
 
 @pytest.fixture(scope="module")
 def pendulum(tmp_path_factory):
-    return train(
-        tmp_path_factory.mktemp("gac"), "experiment=gac", "trainer.max_steps=20", "video=true", "callbacks.video=null"
-    )
+    settings = ("experiment=gac", "trainer.max_steps=20", "video=true", "callbacks.video=null")
+    with shortcuts.figures():
+        return train(tmp_path_factory.mktemp("gac"), *settings)
 
 
 @pytest.mark.parametrize(

@@ -160,7 +160,8 @@ def test_a_setting_without_effect_gets_a_warning(capsys):
     [(MultiDiscrete((2,), (2, 5), (0, 0)), [2, 5]), (Box((2,), limits=((0,), (2,)), read_as="category"), [3, 3])],
 )
 def test_dreamer_predicts_a_class_for_each_element_of_an_array_of_categories(space, classes):
-    decoder = next(each for each in DreamerV3(Spec(space, Discrete(2))).modules() if isinstance(each, Decoder))
+    model = DreamerV3(Spec(space, Discrete(2)), size="1m")
+    decoder = next(each for each in model.modules() if isinstance(each, Decoder))
     decoder.vector, arrays = nn.Identity(), decoder.inputs(torch.tensor([[1, 2]]))
     assert arrays[""].sum() == 2
     assert decoder.loss(torch.zeros(1, sum(classes)), arrays).item() == pytest.approx(math.log(math.prod(classes)))
