@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import re
 import resource
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from voltrl.cli.main import run
 from voltrl.errors import UserError
 from voltrl.system import memory
 
-from support import POINT, command, last_checkpoint, read, shell, tiny, train, write_hdf5
+from support import POINT, last_checkpoint, read, train, write_hdf5
 
 RANDOM = "collect policy=random env.id=Pendulum-v1 out=a.hdf5"
 
@@ -110,16 +109,15 @@ def test_a_checkpoint_cannot_ask_for_more_than_fits(monkeypatch):
         voltrl.load_policy("large.ckpt")
 
 
-@pytest.mark.parametrize(
-    ("storage", "message"),
-    [("memory", "of RAM is free"), pytest.param("disk", "`ulimit -v` leaves", marks=pytest.mark.slow)],
-)
+@pytest.mark.parametrize(("storage", "message"), [("memory", "MB of RAM is free"), ("disk", "`ulimit -v` leaves")])
 def test_ulimit_counts(storage, message):
-    limit = psutil.Process().memory_info().vms + 2 * 10**9
-    words = tiny(*POINT, f"data.capacity={limit // 25}", f"data.storage={storage}")
-    done = shell(command(*words), preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (limit, limit)))
-    assert done.returncode == 2
-    assert re.search(f"the full replay needs .*{message}", done.stderr)
+    earlier = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 9 * 10**8, earlier[1]))
+    try:
+        with pytest.raises(UserError, match=f"the full replay needs .*{message}"):
+            train("run", *POINT, "data.capacity=6e7", f"data.storage={storage}")
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, earlier)
 
 
 def test_memory_that_runs_out_all_the_same_is_explained(monkeypatch):

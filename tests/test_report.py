@@ -181,6 +181,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.usefixtures("figures")
 def test_a_whole_report_with_names_that_are_not_plain():
     for seed, returns in enumerate([[0, 9, 1], [0, 1, 2], [0, 1, 6]]):
         write_run(f"{HOSTILE}{seed}", returns, seed, experiment=HOSTILE)

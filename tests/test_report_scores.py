@@ -12,6 +12,7 @@ from voltrl.errors import UserError
 from voltrl.report import figures, write_report, writing
 from voltrl.report.figures import looks_for
 
+import shortcuts
 from support import HOSTILE, report_table, write_run
 
 
@@ -175,7 +176,8 @@ def test_labels_order_and_size_reach_the_tables_and_the_figures():
     labels = "labels={td3bc: TD3+BC (ours, é), 'sac lr=0.1':'Fast: 1', sac:SAC}"
     assert report(labels, "order=[td3bc,Fast: 1]")[0] == "| Task | TD3+BC (ours, é) | Fast: 1 | SAC lr=0.00123 |"
     assert report("labels.sac=1.10")[0].startswith("| Task | 1.10 lr=0.00123 |")
-    drawn = write_report("runs", "out", labels={"td3bc": "Ours"}, order=["Ours"], figsize=(3.25, 2.5)).figures
+    with shortcuts.figures():
+        drawn = write_report("runs", "out", labels={"td3bc": "Ours"}, order=["Ours"], figsize=(3.25, 2.5)).figures
     assert {tuple(figure.get_size_inches()) for figure in drawn.values()} == {(3.25, 2.5)}
     assert drawn["curves_steps"].legends[0].get_texts()[0].get_text() == " Ours"
 
@@ -195,6 +197,7 @@ def test_wrong_names_and_sizes_are_refused(paper, setting, message):
         report(setting)
 
 
+@pytest.mark.usefixtures("figures")
 def test_another_script_is_drawn_or_its_font_is_named(monkeypatch):
     write_run("a", [1])
     monkeypatch.setattr(figures, "_WIDE_FONTS", ())

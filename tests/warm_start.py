@@ -3,6 +3,7 @@
 import gc
 import importlib
 import pkgutil
+from importlib.util import find_spec
 
 from voltrl.cli.run.allocator import lasting_imports
 
@@ -17,7 +18,9 @@ with lasting_imports():
     import shortcuts
 
     ALGORITHMS = [module.name for module in pkgutil.iter_modules(voltrl.algorithms.__path__, "voltrl.algorithms.")]
-    for name in (*SHARED_MODULES, *ALGORITHMS, "torch._dynamo", "torchrl.data", "voltrl.envs.shard", "support"):
+    LIBRARIES = ("torch._dynamo", "torchrl.data", "pydantic.type_adapter", "gymnasium.envs.classic_control")
+    for name in (*SHARED_MODULES, *ALGORITHMS, *LIBRARIES, "voltrl.envs.shard", "support"):
+        assert find_spec(name), name  # the server would pass over an ImportError, and start each process cold
         importlib.import_module(name)
     shortcuts.take(pytest.MonkeyPatch())
     source_of([*ALGORITHMS, "voltrl.callbacks", "voltrl.data", "voltrl.envs.tasks"])

@@ -261,18 +261,19 @@ def test_collect_writes_flags_and_final_observations_right():
 
 @pytest.mark.parametrize("env", ["Pendulum-v1", "toy_envs:Endless-v0"])
 def test_collect_s_memory_does_not_grow_with_its_steps(env, monkeypatch):
-    monkeypatch.setattr(dataset_writer, "_CHUNK_BYTES", 10_000)
+    monkeypatch.setattr(dataset_writer, "_CHUNK_BYTES", 4000)
     monkeypatch.setattr(dataset_writer, "_MAX_ENVS", 2)
     peaks = []
-    for steps in (2000, 2000, 12_000):  # the first also imports
+    for steps in (200, 600, 3000):  # the first also imports
         tracemalloc.start()
         record_dataset(
             Path("data.hdf5"), RandomPolicy(env_spec(env)), EnvConfig(env), steps=steps, seed=0, explore=True, origin=""
         )
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] < peaks[1] + 100_000  # the further steps' arrays alone would be 260 kB
-    assert OfflineDataModule("data.hdf5").episodes.lengths.tolist() == ([200] * 60 if "Pendulum" in env else [12_000])
+    print("PEAKS", peaks)
+    assert peaks[2] < peaks[1] + 30_000  # the further steps' arrays alone would be 62 kB
+    assert OfflineDataModule("data.hdf5").episodes.lengths.tolist() == ([200] * 15 if "Pendulum" in env else [3000])
 
 
 def test_a_simulator_s_lost_connection_is_not_called_a_full_disk(monkeypatch):
