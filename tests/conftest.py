@@ -25,7 +25,6 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    gc.set_threshold(100_000)  # each tiny run would set off hundreds of collections
     with lasting_imports():
         return (yield)
 
@@ -33,11 +32,16 @@ def pytest_collection():
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol():
     """What outlives a test is mostly imports and caches, which no later collection needs to go through."""
+    gc.set_threshold(100_000)  # each tiny run would set off hundreds of collections
     try:
         return (yield)
     finally:
         gc.collect()
         gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton lists its objects as leaks
 
 
 def pytest_collection_modifyitems(items):

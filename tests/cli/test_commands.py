@@ -1,3 +1,4 @@
+import gc
 import os
 import pty
 import re
@@ -263,16 +264,17 @@ def test_collect_writes_flags_and_final_observations_right():
 def test_collect_s_memory_does_not_grow_with_its_steps(env, monkeypatch):
     monkeypatch.setattr(dataset_writer, "_CHUNK_BYTES", 4000)
     monkeypatch.setattr(dataset_writer, "_MAX_ENVS", 2)
+    gc.set_threshold(700)  # as in a command
     peaks = []
-    for steps in (200, 600, 3000):  # the first also imports
+    for steps in (50, 1100, 3000):  # the first also imports, and the others use both environments
+        gc.collect()
         tracemalloc.start()
         record_dataset(
             Path("data.hdf5"), RandomPolicy(env_spec(env)), EnvConfig(env), steps=steps, seed=0, explore=True, origin=""
         )
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    print("PEAKS", peaks)
-    assert peaks[2] < peaks[1] + 30_000  # the further steps' arrays alone would be 62 kB
+    assert peaks[2] < peaks[1] + 30_000  # the further steps' arrays alone would be 49 kB
     assert OfflineDataModule("data.hdf5").episodes.lengths.tolist() == ([200] * 15 if "Pendulum" in env else [3000])
 
 
