@@ -16,7 +16,7 @@ across_episodes: true  # null is true unless every episode is known to hold a wi
 fresh_first: true
 replay_context: true
 capacity: 5000000
-storage: memory  # or disk, or device
+storage: memory  # of the simulator's device; or host, disk or device
 dataset: null  # episodes that the replay starts with
 rewards: null  # changes the rewards that are learned from, as in {scale: 0.1, shift: -1} or {sparse_at: 0.5}
 strict: true  # false trains on a dataset that seems to be misread, with a note

@@ -6,6 +6,6 @@ epochs: 3
 batch_size: 2048
 aux_every: null  # rollouts in a cycle, for a method with an auxiliary phase
 reward_discount: 0.99
-storage: memory  # or disk
+storage: memory  # of the simulator's device; or host or disk
 eval_rollouts: 32  # rounded up to whole cycles
 eval_every: null  # updates; replaces eval_rollouts
