@@ -13,15 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.claim_probes import pole_error, value_error_gap
-from benchmarks.claim_trials import Figures, Trial, quoted
 from voltrl import load_policy
 from voltrl.data import OfflineDataModule
 from voltrl.data.generated import generating_policy
 from voltrl.envs import make_envs
 from voltrl.evaluation.playing import evaluate
 
+from claim_probes import pole_error, value_error_gap
+from trials import Trial, quoted
+
 EPISODES = "episodes=100"
+Figures = dict[str, float]
+"""A seed's `method` and `control`, and any other figure that the claim needs."""
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,15 @@
 """Test each paper's claim: train the method, and a control that lacks the one thing that the paper says matters.
 
-    python benchmarks/claims.py [--seeds 0,1,2] [--json FILE] [--runs DIR] [--jobs N] [NAME ...]
-
-Finished runs are kept and stopped ones resume, so the command can be repeated. After a change to the code, give a new
---runs folder. The exit status is 1 if a claim does not hold. `claim_rows.py` has the tasks and the thresholds.
+The exit status is 1 if a claim does not hold. `claim_rows.py` has the tasks and the thresholds.
 """
 
-import argparse
 import json
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
-from benchmarks.claim_rows import CLAIMS
-from benchmarks.claim_trials import Figures, Trial, TrialError
+from claim_rows import CLAIMS, Figures
+from trials import command_line, listed, measure_rows, parse, print_header, print_row
 
 
 def judged(name: str, seeds: list[int], figures: list[Figures]) -> dict[str, Any]:
@@ -34,55 +27,20 @@ def judged(name: str, seeds: list[int], figures: list[Figures]) -> dict[str, Any
     }
 
 
-def table_row(row: dict[str, Any]) -> str:
-    def shown(values: list[float]) -> str:
-        return ", ".join(f"{value:.{0 if abs(value) >= 10 else 2}f}" for value in values)
-
-    details = "; ".join(f"{key} {shown(values)}" for key, values in row["details"].items())
-    cells = [f"`{row['name']}`", row["unit"], shown(row["method"]), shown(row["control"])]
-    return f"| {' | '.join(cells)} | {'yes' if row['holds'] else 'no'} | {details} |"
-
-
-def seed_list(text: str) -> list[int]:
-    seeds = [int(word) for word in text.split(",")]
-    if len(set(seeds)) < len(seeds):
-        raise argparse.ArgumentTypeError(f"{text} repeats a seed")
-    return seeds
-
-
-def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(CLAIMS)}; by default all")
-    parser.add_argument("--seeds", type=seed_list, default=[0, 1, 2], help="such as 0,1,2")
+def main(words: list[str] | None = None) -> int:
+    parser = command_line(__doc__, "claims")
     parser.add_argument("--json", type=Path, help="is written again after each row")
-    parser.add_argument("--runs", type=Path, default=Path("runs/claims"))
-    parser.add_argument("--jobs", type=int, default=2, help="runs side by side, with one thread each")
-    options = parser.parse_args(arguments)
-    if unknown := [name for name in options.names if name not in CLAIMS]:
-        parser.error(f"there is no claim {', '.join(unknown)}. Choose from {', '.join(CLAIMS)}.")
-    if options.jobs < 1:
-        parser.error("--jobs must be at least 1.")
-    rows, failed, pool = [], [], ThreadPoolExecutor(options.jobs)
-    try:
-        trials = {
-            name: [pool.submit(CLAIMS[name].measure, Trial(options.runs / name, seed)) for seed in options.seeds]
-            for name in dict.fromkeys(options.names or CLAIMS)
-        }
-        print("| Claim | Unit | Method | Control | Holds | Details |\n|---|---|---|---|---|---|", flush=True)
-        for name, jobs in trials.items():
-            try:
-                rows.append(judged(name, options.seeds, [job.result() for job in jobs]))
-            except TrialError as error:
-                failed.append(name)
-                print(f"{name} was not measured. {error}", file=sys.stderr, flush=True)
-                continue
-            print(table_row(rows[-1]), flush=True)
-            if options.json:
-                options.json.parent.mkdir(parents=True, exist_ok=True)
-                options.json.write_text(f"{json.dumps(rows, indent=2)}\n")
-    finally:
-        pool.shutdown(cancel_futures=True)  # after Ctrl-C, no further run starts
-    return 2 if failed else int(not all(row["holds"] for row in rows))
+    options, rows = parse(parser, CLAIMS, words), []
+    print_header("Claim", "Unit", "Method", "Control", "Holds", "Details")
+    for name, figures in measure_rows(options, lambda name, trial: CLAIMS[name].measure(trial)):
+        rows.append(row := judged(name, options.seeds, figures))
+        details = "; ".join(f"{key} {listed(values)}" for key, values in row["details"].items())
+        verdict = "yes" if row["holds"] else "no"
+        print_row(f"`{name}`", row["unit"], listed(row["method"]), listed(row["control"]), verdict, details)
+        if options.json:
+            options.json.parent.mkdir(parents=True, exist_ok=True)
+            options.json.write_text(f"{json.dumps(rows, indent=2)}\n")
+    return int(not all(row["holds"] for row in rows))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from run import Worker
-
 from speed.rows import ROWS
 
 RUNS = {  # a row of run.py, and the setting that compiles it
@@ -62,7 +61,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(RUNS)}")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--threads", type=int, default=min(2, os.cpu_count() or 1))
-    options = parser.parse_args()
+    options = parser.parse_args(namespace=argparse.Namespace(cpu_time=False))
     if unknown := [name for name in options.names if name not in RUNS]:
         parser.error(f"there is no row {unknown[0]}. The rows are {', '.join(RUNS)}.")
     print("| Run | Eager, for each update | Speed-up (range) | Cost, cold / cached | Pays from update, cold / cached |")

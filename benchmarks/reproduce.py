@@ -1,161 +1,108 @@
-"""Train at the settings of a published result, and draw our curves beside it.
+"""Train on the tasks of published results, and compare our returns with theirs.
 
-    python benchmarks/reproduce.py [--seeds 0,1,2] [--runs DIR] [--jobs N] [--figure FILE] [--steps N] [NAME ...]
-
-Finished runs are kept and stopped ones resume, so the command can be repeated, also with a larger --steps.
+A report then draws the curves against steps and against time. The published curves do not come with voltrl: download
+them, and give their files or folders to --published.
 """
 
-import argparse
-import sys
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+import json
 from pathlib import Path
+from statistics import fmean, pstdev
+from typing import NamedTuple
 
-import matplotlib
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+from trials import Trial, command_line, listed, measure_rows, parse, print_header, print_row, quoted, rounded, voltrl
 
-from benchmarks.claim_trials import Trial
-from benchmarks.claims import seed_list
-from voltrl.report.figures import STYLE
-from voltrl.system.metrics_file import read_metrics
-
-Curve = tuple[np.ndarray, np.ndarray]
-"""Environment steps, and the return at each."""
+EVALUATION, TRAINING = "eval/return_mean", "collect/return_mean"
 
 
-def logged(folder: Path, *columns: str) -> list[np.ndarray]:
-    rows = [row for row in read_metrics(folder / "metrics.csv") if columns[-1] in row]
-    return [np.array([float(row[column]) for row in rows]) for column in columns]
+class Row(NamedTuple):
+    """`published` is the mean over seeds that `source` has after so many environment `steps`."""
 
-
-def evaluation_return(folder: Path) -> Curve:
-    steps, returns = logged(folder, "env_steps", "eval/return_mean")
-    return steps, returns
-
-
-def training_return(folder: Path, points: int = 20) -> Curve:
-    """Return the mean return of the training episodes in each twentieth of the run, which is what CleanRL reports.
-
-    A logged row is the mean over one rollout. A rollout of short episodes has more of them, so it gets more weight.
-    """
-    steps, lengths, returns = logged(folder, "env_steps", "collect/length_mean", "collect/return_mean")
-    parts = (steps.astype(int) - 1) * points // int(steps[-1])
-    ends = np.linspace(0, steps[-1], points + 1)[1:]
-    return ends, np.bincount(parts, returns / lengths) / np.bincount(parts, 1 / lengths)
-
-
-@dataclass(frozen=True)
-class Reproduction:
-    title: str
-    settings: tuple[str, ...]
+    settings: str
+    task: str
     steps: int
-    curve: Callable[[Path], Curve]
+    published: float
     source: str
-    published: dict[int, tuple[float, float]]
-    """The mean and the deviation over seeds, by environment step."""
-
-    def run(self, trial: Trial, name: str) -> Curve:
-        trial.train(name, *self.settings, f"env_steps={self.steps}")
-        return self.curve(trial.folder(name))
+    metric: str = EVALUATION
 
 
-def cleanrl_ppo(task: str, mean: float, deviation: float) -> Reproduction:
-    """The figures are from docs/benchmark/ppo_continuous_action.md in vwxyzjn/cleanrl."""
-    settings = ("experiment=ppo_hopper", f"env.id={task}", "data.num_envs=1", "data.length=2048", "data.batch_size=64")
-    settings += ("model.value_weight=0.5", "model.value_clip=0.2", "model.greedy=false")
-    settings += ("optimizers.all.schedule=linear", "data.eval_rollouts=122")
-    return Reproduction(f"PPO on {task}", settings, 10**6, training_return, "CleanRL", {10**6: (mean, deviation)})
+CLEANRL_PPO = (
+    "experiment=ppo_hopper data.num_envs=1 data.length=2048 data.batch_size=64 model.value_weight=0.5 "
+    "model.value_clip=0.2 model.greedy=false optimizers.all.schedule=linear data.eval_rollouts=122"
+)
+TIANSHOU_SAC = (  # Its temperature is fixed. Its networks are 256 wide, and ours 128.
+    "experiment=sac_hopper data.warmup_steps=10000 data.eval_every=10000 model.initial_temperature=0.2 "
+    "optimizers.temperature.lr=1e-12"
+)
+TDMPC2_PAPER = "experiment=tdmpc2_paper data.eval_every=1250 callbacks.evaluation.episodes=1"
+TDMPC2 = "experiment=tdmpc2"
+DREAMER = "experiment=dreamer env.action_repeat=2 data.train_ratio=48 model.entropy_weight=3e-4 model.lr=1e-3"
+DCPG = "experiment=dcpg env.num_levels=200"
 
-
-REPRODUCTIONS = {
-    "ppo_hopper": cleanrl_ppo("Hopper-v4", 2383, 272),
-    "ppo_walker": cleanrl_ppo("Walker2d-v4", 2288, 572),
-    "ppo_cheetah": cleanrl_ppo("HalfCheetah-v4", 1443, 46),
-    # Ten seeds on Hopper-v3, from examples/mujoco/benchmark/Hopper-v3/result.json in thu-ml/tianshou. Its temperature
-    # is fixed, and its steps are counted from the end of the warm-up. Its networks are 256 wide, and ours 128.
-    "sac_hopper": Reproduction(
-        "SAC on Hopper-v4",
-        (
-            *("experiment=sac_hopper", "data.warmup_steps=10000", "data.eval_every=10000"),
-            *("model.initial_temperature=0.2", "optimizers.temperature.lr=1e-12"),
-        ),
-        310_000,
-        evaluation_return,
-        "Tianshou",
-        {
-            **{60_000: (851, 373), 110_000: (2613, 991), 160_000: (2783, 828)},
-            **{210_000: (3234, 314), 260_000: (3223, 281), 310_000: (3388, 115)},
-        },
-    ),
-    # Three seeds, from results/tdmpc2/cartpole-swingup.csv in nicklashansen/tdmpc2.
-    "tdmpc2_cartpole": Reproduction(
-        "TD-MPC2 on cartpole-swingup",
-        (
-            *("experiment=tdmpc2_paper", "env.id=dmc/cartpole-swingup"),
-            *("data.eval_every=1250", "callbacks.evaluation.episodes=1"),
-        ),
-        100_000,
-        evaluation_return,
-        "Hansen et al.",
-        {0: (3, 1), 100_000: (839, 35)},
-    ),
+ROWS = {
+    # docs/benchmark/ppo_continuous_action.md in vwxyzjn/cleanrl
+    "ppo_hopper": Row(CLEANRL_PPO, "Hopper-v4", 10**6, 2383, "CleanRL", TRAINING),
+    "ppo_walker": Row(CLEANRL_PPO, "Walker2d-v4", 10**6, 2288, "CleanRL", TRAINING),
+    "ppo_cheetah": Row(CLEANRL_PPO, "HalfCheetah-v4", 10**6, 1443, "CleanRL", TRAINING),
+    # examples/mujoco/benchmark/Hopper-v3/result.json in thu-ml/tianshou, which counts from the end of the warm-up
+    "sac_hopper": Row(TIANSHOU_SAC, "Hopper-v4", 310_000, 3388, "Tianshou"),
+    # results/tdmpc2/ in nicklashansen/tdmpc2
+    "tdmpc2_cartpole": Row(TDMPC2_PAPER, "dmc/cartpole-swingup", 100_000, 839, "TD-MPC2"),
+    "tdmpc2_small_walker": Row(TDMPC2, "dmc/walker-walk", 100_000, 962, "TD-MPC2"),
+    "tdmpc2_small_finger": Row(TDMPC2, "dmc/finger-spin", 100_000, 948, "TD-MPC2"),
+    "tdmpc2_small_cheetah": Row(TDMPC2, "dmc/cheetah-run", 100_000, 519, "TD-MPC2"),
+    "tdmpc2_small_reacher": Row(TDMPC2, "dmc/reacher-easy", 100_000, 937, "TD-MPC2"),
+    "tdmpc2_small_cup": Row(TDMPC2, "dmc/ball_in_cup-catch", 100_000, 981, "TD-MPC2"),
+    "tdmpc2_small_cartpole": Row(TDMPC2, "dmc/cartpole-swingup", 100_000, 839, "TD-MPC2"),
+    "tdmpc2_small_hopper": Row(TDMPC2, "dmc/hopper-hop", 300_000, 260, "TD-MPC2"),
+    "tdmpc2_small_acrobot": Row(TDMPC2, "dmc/acrobot-swingup", 300_000, 347, "TD-MPC2"),
+    # scores/dmc_proprio-dreamerv3.json.gz in danijar/dreamerv3
+    "dreamer_small_walker": Row(DREAMER, "dmc/walker-walk", 100_000, 475, "DreamerV3"),
+    "dreamer_small_cup": Row(DREAMER, "dmc/ball_in_cup-catch", 100_000, 730, "DreamerV3"),
+    "dreamer_small_cheetah": Row(DREAMER, "dmc/cheetah-run", 100_000, 283, "DreamerV3"),
+    # The return on unseen levels, in openai/train-procgen
+    "dcpg_small_starpilot": Row(DCPG, "procgen/starpilot", 2_000_000, 9.6, "OpenAI's PPO"),
 }
 
 
-def draw(results: list[tuple[Reproduction, list[Curve]]], path: Path) -> None:
-    with matplotlib.rc_context(STYLE):
-        figure = Figure((max(4.8, 3.6 * len(results)), 2.9), layout="constrained")
-        for axes, (row, curves) in zip(figure.subplots(1, len(results), squeeze=False)[0], results, strict=True):
-            ours = [axes.plot(*curve, color="C0", linewidth=1)[0] for curve in curves]
-            means, deviations = np.transpose(list(row.published.values()))
-            style = {"color": "C1", "marker": "o", "capsize": 3, "linestyle": ""}
-            published = axes.errorbar(list(row.published), means, deviations, **style)
-            axes.set(title=row.title, xlabel="environment steps", ylabel=row.curve.__name__.replace("_", " "))
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        labels = ["voltrl, a line for each seed", "published, mean ± deviation"]
-        figure.legend([ours[0], published], labels, loc="outside lower center", ncols=2, frameon=False)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, dpi=110)
+def final_training_return(trial: Trial) -> float:
+    """Return the mean return of the training episodes in the last twentieth of the run, as CleanRL reports it.
+
+    A logged row of short episodes has more of them, so it gets more weight.
+    """
+    columns = ("env_steps", "collect/length_mean", TRAINING)
+    steps, lengths, returns = (np.array(trial.logged("run", column, beside=TRAINING)) for column in columns)
+    return float(np.average(returns, weights=(steps > 0.95 * steps[-1]) / lengths))
 
 
-def table_row(row: Reproduction, curves: list[Curve]) -> str:
-    ends, (step, (mean, deviation)) = np.array([returns[-1] for _, returns in curves]), max(row.published.items())
-    ours = f"{row.steps:,} | {', '.join(f'{end:.0f}' for end in ends)} | {ends.mean():.0f} ± {ends.std():.0f}"
-    return f"| {row.title} | {ours} | {row.source}: {mean} ± {deviation} at {step:,} |"
+def train(row: Row, trial: Trial, steps: int) -> tuple[float, float]:
+    """Return the final return, and the minutes that the run took."""
+    trial.train("run", *row.settings.split(), f"env.id={row.task}", f"env_steps={steps}")
+    result = trial.result("run")
+    final = final_training_return(trial) if row.metric == TRAINING else result["return_mean"]
+    return final, result["wall_seconds"] / 60
 
 
-def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(REPRODUCTIONS)}; by default all")
-    parser.add_argument("--seeds", type=seed_list, default=[0, 1, 2], help="such as 0,1,2")
-    parser.add_argument("--runs", type=Path, default=Path("runs/reproduce"))
-    parser.add_argument("--jobs", type=int, default=2, help="runs side by side, with one thread each")
-    parser.add_argument("--figure", type=Path, help="by default, curves.png in the runs' folder")
+def main() -> None:
+    parser = command_line(__doc__, "reproduce")
     parser.add_argument("--steps", type=int, help="environment steps; by default as far as the published result")
-    options = parser.parse_args(arguments)
-    if unknown := [name for name in options.names if name not in REPRODUCTIONS]:
-        parser.error(f"there is no published result for {', '.join(unknown)}. Choose from {', '.join(REPRODUCTIONS)}.")
-    rows = {name: REPRODUCTIONS[name] for name in options.names or REPRODUCTIONS}
-    if options.steps is not None:
-        rows = {name: replace(row, steps=options.steps) for name, row in rows.items()}
-    pool = ThreadPoolExecutor(options.jobs)
-    try:
-        jobs = [
-            (row, [pool.submit(row.run, Trial(options.runs, seed), name) for seed in options.seeds])
-            for name, row in rows.items()
-        ]
-        results = [(row, [job.result() for job in seeds]) for row, seeds in jobs]
-    finally:
-        pool.shutdown(cancel_futures=True)  # after Ctrl-C, no further run starts
-    print("| Run | Steps | Each seed | Mean ± deviation | Published |\n|---|---|---|---|---|")
-    for row, curves in results:
-        print(table_row(row, curves))
-    draw(results, options.figure or options.runs / "curves.png")
+    parser.add_argument("--published", type=Path, action="append", default=[], help="curves; can be given repeatedly")
+    options = parse(parser, ROWS)
+    steps = {name: options.steps or ROWS[name].steps for name in options.names}
+    print_header("Row", "Task", "Steps", "Each seed", "Mean ± deviation", "Published", "Minutes")
+    for name, seeds in measure_rows(options, lambda name, trial: train(ROWS[name], trial, steps[name])):
+        row, (returns, minutes) = ROWS[name], zip(*seeds, strict=True)
+        ours = f"{steps[name]:,}", listed(returns), f"{rounded(fmean(returns))} ± {rounded(pstdev(returns))}"
+        published = f"{row.source}: {row.published} at {row.steps:,}"
+        print_row(f"`{name}`", row.task, *ours, published, f"{max(minutes):.0f}")
+    for metric in dict.fromkeys(ROWS[name].metric for name in options.names):
+        runs = [str(options.runs / name) for name in options.names if ROWS[name].metric == metric]
+        files = {"runs": runs, "published": list(map(str, options.published)) if metric == EVALUATION else []}
+        lists = [f"{key}={json.dumps(paths, ensure_ascii=False)}" for key, paths in files.items() if paths]
+        out = options.runs / f"report-{metric.partition('/')[0]}"
+        voltrl("report", *lists, f"metric={metric}", quoted("out", out))
+        print(f"\nThe curves are in {out / 'index.html'}.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Measure voltrl's speed beside its peers', and print the table of docs/performance.md.
 
-    python benchmarks/run.py [--json FILE] [--device cuda] [--threads N] [--laps N] [NAME ...]
+    python benchmarks/run.py [--json FILE] [--device cuda] [--threads N] [--laps N] [--prepare] [NAME ...]
 
 The two sides of a row are processes that warm up, and then take turns: one runs a lap while the other waits.
 """
@@ -12,7 +12,9 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from contextlib import ExitStack, closing
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +31,7 @@ class Worker:
         python = peers.peer_python(side.module, folder=options.peers) if side.module in peers.PEERS else sys.executable
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log.txt"
-        task = {**side._asdict(), "device": options.device, "counts_flops": counts_flops}
+        task = {**side._asdict(), "device": options.device, "counts_flops": counts_flops, "cpu_time": options.cpu_time}
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
                 [python, "-m", "speed.laps", json.dumps(task)],
@@ -60,13 +62,16 @@ class MatrixRate:
     """Times large matrix products with each library. `rates` has the FLOP/s of all their laps."""
 
     def __init__(self, options: argparse.Namespace, stack: ExitStack) -> None:
-        self._workers = {
-            library: stack.enter_context(closing(Worker(side, options)))
-            for library, side in MATRIX_RATE.sides(options.device).items()
-        }
-        self.rates: dict[str, list[float]] = {library: [] for library in self._workers}
-        for worker in self._workers.values():
+        self._options, self._stack = options, stack
+        self.rates: dict[str, list[float]] = defaultdict(list)
+
+    @cached_property
+    def _workers(self) -> dict[str, Worker]:
+        sides = MATRIX_RATE.sides(self._options.device)
+        workers = {name: self._stack.enter_context(closing(Worker(sides[name], self._options))) for name in sides}
+        for worker in workers.values():
             worker.ask()
+        return workers
 
     def lap(self) -> float:
         """Return the rate of the fastest library."""
@@ -98,7 +103,8 @@ def measure(row: Row, options: argparse.Namespace, matrix: MatrixRate) -> dict[s
             worker.ask()
         for _ in range(options.laps or row.laps):
             rounds.append([worker.ask("lap") for worker in workers])
-            peaks.append(matrix.lap())
+            if flops:
+                peaks.append(matrix.lap())
     rates = [[row.units / lap["seconds"] for lap in laps] for laps in zip(*rounds, strict=True)]
     shares = [flops * rate / peak for rate, peak in zip(rates[0], peaks, strict=True)] if flops else None
     ratios = [ours / theirs for ours, theirs in zip(*rates, strict=True)] if row.peer else shares
@@ -109,7 +115,6 @@ def measure(row: Row, options: argparse.Namespace, matrix: MatrixRate) -> dict[s
         "rates": [statistics.median(side) for side in rates],
         "peak_bytes": [lap["peak_bytes"] for lap in rounds[-1]],
         "matrix_share": shares and statistics.median(shares),
-        "matrix_flops": statistics.median(peaks),
     }
 
 
@@ -120,6 +125,16 @@ def measure_named(name: str, options: argparse.Namespace, matrix: MatrixRate) ->
     if name in startup.ROWS:
         return startup.measure(name, options.laps or 3)
     return measure((ROWS | CUDA_ROWS)[name], options, matrix)
+
+
+def prepare(rows: list[Row], options: argparse.Namespace) -> None:
+    """Install the peers, and fill the cache with our compiled code."""
+    modules = {row.peer.module for row in rows if row.peer}
+    peers.peer_python(*sorted(modules & peers.PEERS.keys()), folder=options.peers)
+    for side, name in {row.ours: row.name for row in rows}.items():
+        with closing(Worker(side, options)) as worker:
+            worker.ask()
+        print(f"{name} is ready.", flush=True)
 
 
 def line(result: dict[str, Any]) -> str:
@@ -146,6 +161,8 @@ def main() -> None:
         "--threads", type=int, default=min(2, os.cpu_count() or 1), help="of each side; in a sweep, its jobs"
     )
     parser.add_argument("--laps", type=int, help="replaces each row's own number")
+    parser.add_argument("--prepare", action="store_true", help="only install the peers and compile")
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with --threads 1")
     parser.add_argument("--peers", type=Path, default=peers.FOLDER, help="the peers' environment")
     parser.add_argument("--sweep-size", type=int, nargs=2, default=(), help=argparse.SUPPRESS)  # seeds and steps
     options = parser.parse_args()
@@ -161,6 +178,8 @@ def main() -> None:
     chosen = options.names or [
         name for name in names if name not in (cpu_rows if options.device == "cuda" else CUDA_ROWS)
     ]
+    if options.prepare:
+        return prepare([row for name, row in (ROWS | CUDA_ROWS).items() if name in chosen], options)
     print("| Row | Against | Ours / theirs | Ratio (range) | Target | Peak MB | Of matrix rate |\n" + "|---" * 7 + "|")
     results = []
     with ExitStack() as stack:
@@ -170,7 +189,7 @@ def main() -> None:
             print(line(results[-1]), flush=True)
             if options.json:
                 options.json.write_text(json.dumps(results, indent=2) + "\n")
-    if rates := [f"{name} {statistics.median(laps) / 1e9:,.0f}" for name, laps in matrix.rates.items() if laps]:
+    if rates := [f"{name} {statistics.median(laps) / 1e9:,.0f}" for name, laps in matrix.rates.items()]:
         print(f"\nMatrix products on {options.threads} threads, in GFLOP/s: {', '.join(rates)}.")
 
 

@@ -1,5 +1,6 @@
 """`benchmarks/claims.py` and the data behind its rows. tests/test_learning.py trains the rows themselves."""
 
+import importlib
 import inspect
 import json
 import re
@@ -8,8 +9,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import claims
-from benchmarks.claim_rows import CLAIMS, Claim
 from voltrl.algorithms.qtransformer import QTransformer
 from voltrl.core import EnvConfig
 from voltrl.envs.tasks.crossing import START
@@ -20,46 +19,47 @@ from support import ROOT, last_checkpoint, read, train
 
 
 @pytest.fixture
-def made_up(monkeypatch):
-    def failing(trial):
-        return trial.evaluate("method", Path("missing.ckpt"))
-
+def claims(monkeypatch):
+    """The script, with two made-up claims beside its own."""
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    script, kind = importlib.import_module("claims"), importlib.import_module("claim_rows").Claim
     for name, measure in {
         "rising": lambda trial: {"method": trial.seed, "control": 0.5, "more": 7},
-        "bad": failing,
+        "bad": lambda trial: trial.evaluate("method", Path("missing.ckpt")),
     }.items():
-        monkeypatch.setitem(CLAIMS, name, Claim(measure, lambda seed: seed["method"] > seed["control"], "unit", "rule"))
+        monkeypatch.setitem(script.CLAIMS, name, kind(measure, lambda seed: seed["method"] > seed["control"], "", ""))
+    return script
 
 
 @pytest.mark.parametrize(("seeds", "holds"), [([1, 2], True), ([0, 1], False)])
-def test_a_claim_holds_only_if_it_does_for_every_seed(made_up, seeds, holds):
-    assert claims.main(["--seeds", ",".join(map(str, seeds)), "--json", "out/claims.json", "rising"]) == (not holds)
+def test_a_claim_holds_only_if_it_does_for_every_seed(claims, seeds, holds):
+    assert claims.main(["--seeds", ",".join(map(str, seeds)), "--json", "out/claims.json", "ris*"]) == (not holds)
     (row,) = json.loads(Path("out/claims.json").read_text())
     assert (row["name"], row["method"], row["control"], row["holds"]) == ("rising", seeds, [0.5, 0.5], holds)
     assert row["details"] == {"more": [7, 7]}
 
 
-def test_a_command_that_fails_is_shown_and_stops_no_other_row(made_up, capsys):
-    assert claims.main(["--seeds", "1", "--json", "claims.json", "--runs", "a, b", "bad", "rising"]) == 2
+def test_a_command_that_fails_is_shown_and_stops_no_other_row(claims, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        claims.main(["--seeds", "1", "--json", "claims.json", "--runs", "a, b", "bad", "rising"])
     assert "There is no checkpoint at missing.ckpt" in capsys.readouterr().err
     assert [row["name"] for row in json.loads(Path("claims.json").read_text())] == ["rising"]
 
 
 @pytest.mark.parametrize("arguments", [["stiching"], ["--seeds", "0,0"], ["--seeds", "a"], ["--jobs", "0"]])
-def test_a_mistake_is_refused_before_any_run(arguments):
+def test_a_mistake_is_refused_before_any_run(claims, arguments):
     with pytest.raises(SystemExit, match="2"):
         claims.main(arguments)
 
 
-@pytest.mark.parametrize("name", CLAIMS)
-def test_the_manual_shows_each_setting_in_which_a_claim_leaves_its_recipe(name):
+def test_the_manual_shows_each_setting_in_which_a_claim_leaves_its_recipe(claims):
     text = (ROOT / "docs/results.md").read_text(encoding="utf-8")
-    rows = "".join(re.findall(rf"^\| `{name}` \|.*\n(?:\| \|.*\n)*", text, re.MULTILINE))
-    settings = re.findall(
-        r'"([+~]?(?:experiment=|(?:env|model|data|trainer)\.)[^"{]*)"', inspect.getsource(CLAIMS[name].measure)
-    )
-    assert settings
-    assert set(settings) <= set(re.split(r"[\s`']", rows))
+    for name in claims.CLAIMS.keys() - {"rising", "bad"}:
+        rows = "".join(re.findall(rf"^\| `{name}` \|.*\n(?:\| \|.*\n)*", text, re.MULTILINE))
+        source = inspect.getsource(claims.CLAIMS[name].measure)
+        settings = re.findall(r'"([+~]?(?:experiment=|(?:env|model|data|trainer)\.)[^"{]*)"', source)
+        assert settings, name
+        assert set(settings) <= set(re.split(r"[\s`']", rows)), name
 
 
 def test_no_logged_episode_and_no_blind_policy_gets_from_the_start_to_the_goal():

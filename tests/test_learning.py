@@ -1,15 +1,13 @@
 """The recipes' targets on their real tasks, for one seed. docs/recipes.md has three. Run with `make test-slow`."""
 
 import os
+import re
 import subprocess
-from pathlib import Path
+import sys
 
 import numpy as np
 import pytest
 
-from benchmarks.claim_rows import CLAIMS
-from benchmarks.claim_trials import Trial
-from benchmarks.learning import RECIPES
 from voltrl.cli.main import run
 from voltrl.core import EnvConfig
 from voltrl.evaluation.baselines import measure_baselines
@@ -17,6 +15,7 @@ from voltrl.evaluation.baselines import measure_baselines
 from support import ROOT, command, metrics, read, result
 
 pytestmark = pytest.mark.slow
+CLAIMS = re.findall(r"^def (\w+)\(trial: Trial\)", (ROOT / "benchmarks/claim_rows.py").read_text("utf-8"), re.MULTILINE)
 
 
 def final(*overrides):
@@ -26,8 +25,7 @@ def final(*overrides):
 
 @pytest.mark.parametrize("name", CLAIMS)
 def test_a_paper_s_claim_holds_and_its_control_fails(name):
-    figures = CLAIMS[name].measure(Trial(Path("claims"), seed=20))
-    assert CLAIMS[name].holds(figures), figures
+    subprocess.run([sys.executable, ROOT / "benchmarks/claims.py", "--seeds", "20", name], check=True)
 
 
 def test_qtransformer_swings_up_from_random_data():
@@ -111,10 +109,17 @@ def test_the_example_iql_reaches_the_level_of_its_data():
     assert outcome["return_mean"] >= 0.9 * outcome["data_return"]
 
 
-@pytest.mark.parametrize("name", ["sac_pixels", "ppo_pixels", "qtransformer_pixels"])
-def test_a_goal_that_only_the_camera_shows_is_reached(name):
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "experiment=sac_pixels",
+        "experiment=ppo env.id=voltrl/Reach-v0 env_steps=204800",
+        "experiment=qtransformer_language data.dataset=reach-scripted-local trainer.max_steps=1500",
+    ],
+)
+def test_a_goal_that_only_the_camera_shows_is_reached(recipe):
     """Without the camera, SAC returns about 8."""
-    assert final(*RECIPES[name])["return_mean"] >= 13
+    assert final(*recipe.split(), "callbacks.evaluation.episodes=100")["return_mean"] >= 13
 
 
 def test_qtransformer_follows_instructions_also_in_new_words():
@@ -128,8 +133,9 @@ def test_qtransformer_follows_instructions_also_in_new_words():
 
 
 def test_recurrent_ppo_recalls_a_cue_which_plain_ppo_cannot():
-    assert final(*RECIPES["ppo_cue"])["return_mean"] >= 0.9
-    run(["train", *RECIPES["ppo_cue_plain"], "run_dir=plain"])
+    cue = ["experiment=ppo", "env.id=voltrl/Cue-v0", "env_steps=61440"]
+    assert final(*cue, "model.recurrent=true")["return_mean"] >= 0.9
+    run(["train", *cue, "run_dir=plain"])
     assert result("plain")["return_mean"] < 0.4
 
 

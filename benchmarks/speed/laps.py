@@ -20,11 +20,12 @@ class Laps:
     With `counts_flops`, the work must run eagerly, because the counter cannot see into a compiled graph.
     """
 
-    def __init__(self, ticks: int, warmup: int, device: str, counts_flops: bool) -> None:
+    def __init__(self, ticks: int, warmup: int, device: str, counts_flops: bool, cpu_time: bool) -> None:
         self.ticks, self.left, self.device, self.counts_flops = ticks, warmup, device, counts_flops
         self._answers = os.fdopen(os.dup(1), "w", buffering=1)
         os.dup2(2, 1)  # whatever the work prints goes to the log
-        self._started, self._counter = time.perf_counter(), None
+        self._clock = time.process_time if cpu_time else time.perf_counter
+        self._started, self._counter = self._clock(), None
 
     def tick(self) -> None:
         self.left -= 1
@@ -32,7 +33,7 @@ class Laps:
             return
         if self.device == "cuda":
             torch.cuda.synchronize()
-        answer = {"seconds": time.perf_counter() - self._started, "peak_bytes": self._peak_bytes()}
+        answer = {"seconds": self._clock() - self._started, "peak_bytes": self._peak_bytes()}
         if self._counter is not None:
             answer["flops"] = self._counter.get_total_flops()
         print(json.dumps(answer), file=self._answers)
@@ -40,7 +41,7 @@ class Laps:
             os._exit(0)
         if self.counts_flops:
             self._counter = flop_counter().__enter__()
-        self.left, self._started = self.ticks, time.perf_counter()
+        self.left, self._started = self.ticks, self._clock()
 
     def repeat(self, step: Callable[[], Any]) -> None:
         while True:
@@ -66,7 +67,7 @@ def flop_counter() -> Any:
 
 if __name__ == "__main__":
     side = json.loads(sys.argv[1])
-    laps = Laps(side["ticks"], side["warmup"], side["device"], side["counts_flops"])
+    laps = Laps(side["ticks"], side["warmup"], side["device"], side["counts_flops"], side["cpu_time"])
     work = getattr(importlib.import_module(f"speed.{side['module']}"), side["function"])
     keep_freed_memory()  # every side gets the allocator's settings of `voltrl train`
     work(laps, *side["arguments"])

@@ -16,6 +16,8 @@ PEERS = {
         "--no-deps d3rlpy==2.8.1",
         "gym structlog colorama dataclasses-json scikit-learn",
     ],  # it pins an old Gymnasium
+    "contrib": ["sb3-contrib==2.9.2"],
+    "popgym": ["popgym"],
     "minatar": ["minatar==1.0.15"],
 }
 """Each has the arguments of one or more calls of `pip install`."""

@@ -24,7 +24,11 @@ class Row(NamedTuple):
     ours: Side
     peer: Side | None
     laps: int = 5
-    counts_flops: bool = True
+
+    @property
+    def counts_flops(self) -> bool:
+        """Only where the matrix products are large is our share of their rate worth knowing."""
+        return self.name in _BOUND_BY_PRODUCTS
 
 
 class MATRIX_RATE:
@@ -126,6 +130,8 @@ _ROWS = [
     Row("qtransformer_update", 0.6, "the best matrix rate", "updates/s", 10, fit(10, 3, QTRANSFORMER), None),
 ]
 ROWS = {row.name: row for row in _ROWS}
+_BOUND_BY_PRODUCTS = {"sac", "sac_1024", "ppo_impala", "dreamer_state", "dreamer_pixels", "qtransformer_update"}
+_BOUND_BY_PRODUCTS |= {"tdmpc2_update", "tdmpc2_plan"}
 
 _ON_CUDA = {
     "sac": (SAC, 300, 5),
@@ -143,7 +149,6 @@ CUDA_ROWS = {
         n,
         fit(n, n, run, how),
         fit(n, n, run, "compile=false"),
-        counts_flops=False,
     )
     for name, (run, n, target) in _ON_CUDA.items()
     for mode, how in _MODES.items()

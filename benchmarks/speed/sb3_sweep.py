@@ -1,11 +1,11 @@
-"""Stable-Baselines3's side of the `sweep` row: python -m speed.sb3_sweep SEEDS STEPS JOBS
+"""Stable-Baselines3's side of the `sweep` row: python -m speed.sb3_sweep STEPS JOBS
 
-Each of the `JOBS` processes imports the libraries once. A seed is evaluated as often as ours and on as many episodes,
-and it saves its best and its last model.
+It trains one seed in each job, since further seeds would each take as long, and prints the seconds without its imports.
+A seed is evaluated as often as ours and on as many episodes, and it saves its best and its last model.
 """
 
-import statistics
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
@@ -35,6 +35,7 @@ def train(seed: int, steps: int) -> float:
 
 
 if __name__ == "__main__":
-    seeds, steps, jobs = map(int, sys.argv[1:])
+    (steps, jobs), started = map(int, sys.argv[1:]), time.perf_counter()
     with ProcessPoolExecutor(jobs) as pool:
-        print(f"The mean return is {statistics.mean(pool.map(partial(train, steps=steps), range(seeds))):.1f}.")
+        returns = list(pool.map(partial(train, steps=steps), range(jobs)))
+    print(f"The returns are {returns}, after\n{time.perf_counter() - started}")

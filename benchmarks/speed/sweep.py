@@ -1,17 +1,15 @@
 """The `sweep` row times many seeds of PPO on CartPole, from the command to the finished report.
 
-Both sides run one single-threaded job on each core. The time includes starting up, compiling from an empty cache,
-evaluating and saving. The peak memory is that of a side's largest process.
+Both sides run one single-threaded job on each core. Our time includes starting up, compiling from an empty cache,
+evaluating and saving.
 """
 
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from speed.cores import keep_to_cores
@@ -21,26 +19,17 @@ NAME, TARGET = "sweep", 2.5
 SEEDS, STEPS = 16, 100_000
 
 
-def timed(commands: Sequence[Sequence[str]], variables: dict[str, str], cores: int) -> tuple[float, int]:
-    """Run the commands one after another in a new folder. Return the seconds that they took, and the peak bytes."""
-    with tempfile.TemporaryDirectory() as folder, open(log := Path(folder, "log.txt"), "w") as output:
+def timed(commands: Sequence[Sequence[str]], variables: dict[str, str], cores: int) -> tuple[float, str]:
+    """Run the commands one after another in a new folder. Return the seconds that they took, and the last output."""
+    with tempfile.TemporaryDirectory() as folder:
         # torch keeps its precompiled headers in the temporary folder, wherever the rest of its cache is.
-        empty = {"TORCHINDUCTOR_CACHE_DIR": str(Path(folder, "cache")), "TMPDIR": folder}
-        started, peak = time.perf_counter(), 0
+        empty = {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache", "TMPDIR": folder, "OMP_NUM_THREADS": "1"}
+        options = {"env": variables | empty, "cwd": folder, "preexec_fn": lambda: keep_to_cores(cores)}
+        started = time.perf_counter()
         for command in commands:
-            process = subprocess.Popen(
-                command,
-                env={**variables, **empty, "OMP_NUM_THREADS": "1"},
-                cwd=folder,
-                stdout=output,
-                stderr=output,
-                preexec_fn=lambda: keep_to_cores(cores),
-            )
-            _, process.returncode, usage = os.wait4(process.pid, 0)
-            if process.returncode:
-                raise RuntimeError(f"{' '.join(command)} failed:\n{log.read_text()[-3000:]}")
-            peak = max(peak, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
-        return time.perf_counter() - started, peak
+            if (done := subprocess.run(command, capture_output=True, text=True, **options)).returncode:
+                raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
+        return time.perf_counter() - started, done.stdout
 
 
 def measure(
@@ -52,9 +41,11 @@ def measure(
         [*voltrl, "train", "-m", *PPO.split(), *jobs.split(), "trainer.accelerator=cpu", "run_dir=runs"],
         [*voltrl, "report", "runs=runs", "out=report"],
     ]
-    theirs = [[peer_python, "-m", "speed.sb3_sweep", str(seeds), str(steps), str(cores)]]
-    rounds = [[timed(side, variables, cores) for side in (ours, theirs)] for _ in range(laps)]
-    rates = [[seeds * steps / seconds for seconds, _ in side] for side in zip(*rounds, strict=True)]
+    theirs = [[peer_python, "-m", "speed.sb3_sweep", str(steps), str(cores)]]
+    rates: list[list[float]] = [[], []]
+    for _ in range(laps):
+        rates[0].append(seeds * steps / timed(ours, variables, cores)[0])
+        rates[1].append(cores * steps / float(timed(theirs, variables, cores)[1].split()[-1]))
     ratios = [our_rate / their_rate for our_rate, their_rate in zip(*rates, strict=True)]
     return {
         "name": NAME,
@@ -64,6 +55,6 @@ def measure(
         "ratio": statistics.median(ratios),
         "ratios": ratios,
         "rates": [statistics.median(side) for side in rates],
-        "peak_bytes": [peak for _, peak in rounds[-1]],
+        "peak_bytes": [],
         "matrix_share": None,
     }
