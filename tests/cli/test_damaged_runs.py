@@ -58,6 +58,7 @@ def test_metrics_that_a_spreadsheet_saved_again_are_the_same_metrics(straight, s
         (b"step;a/x\n1.000;2,5\n", "line 2: step is '1.000'"),
         (b"step,a/x\n4,#VALUE!\n", "a/x is '#VALUE!'"),
         (b"step,a/x\nmean,2\n", "step is 'mean'"),
+        (b"Step,a/x\n4,2\n", "no column step. It has Step"),
         (b"x,y\n1,2\n", "no line of column names"),
         ("step,a/x\n4,2\n".encode("utf-16"), "not in UTF-8"),
     ],

@@ -71,6 +71,8 @@ def read_metrics(path: Path) -> list[dict[str, str]]:
     if not (content := path.read_bytes() if path.exists() else b"").strip():
         return []
     sheet, rows = read_sheet(path, ["step"]), []
+    if "step" not in sheet.columns:
+        raise UnreadableTableError(f"{path} has no column step. It has {', '.join(sheet.columns)}.")
     has_decimal_commas = sheet.delimiter != "," and any("," in "".join(row.values()) for row in sheet.rows.values())
     unended = None if content.endswith(b"\n") else max(sheet.rows, default=None)
     for number, row in sheet.rows.items():
