@@ -85,3 +85,10 @@ def test_a_section_with_nothing_under_it_changes_nothing():
 def test_a_setting_that_would_have_no_effect_is_refused(line, words, message):
     with pytest.raises(UserError, match=message):
         train_on(RECIPE.partition("data:")[0] + line, "experiment=mine", *words)
+
+
+def test_a_byte_order_mark_is_named_in_a_file_that_hydra_reads_itself():
+    Path("theirs/experiment").mkdir(parents=True)
+    Path("theirs/experiment/mine.yaml").write_text("# @package _global_\ndefaults: [sac, _self_]\nseed: 5", "utf-8-sig")
+    with pytest.raises(UserError, match="byte-order mark"):
+        run(["train", "hydra.searchpath=[file://theirs]", "experiment=mine", "debug=tiny"])

@@ -159,6 +159,10 @@ def _check_keys(command: str, config: Config, job: Job) -> None:
     require(not deleted, f"{', '.join(deleted)} cannot be deleted. See {CONFIGS / command}.yaml for its value.")
     for key in ("model", "data", "env", "trainer"):
         require(isinstance(config.get(key, {}), dict), f"{key} is a group of settings, not one value.")
+    require(
+        not isinstance(config.get("experiment"), dict),  # Hydra itself reads the folders of hydra.searchpath
+        "The experiment's first line must be `# @package _global_`, with no byte-order mark before it.",
+    )
     known = [*own, *_groups(), "mpc"]
     for key in sorted(set(map(str, config)) - set(known)):
         if re.search(rf"\$\{{([^}}]*\W)?{re.escape(key)}\b", str(config)):
