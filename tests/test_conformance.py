@@ -54,7 +54,7 @@ PROCGEN = ["daac", "dcpg", "ddcpg", "ppg", "ppo"]
 """These play a quicker task here. `on_procgen` is held to the same promises on their own."""
 CASES = {name: [*ALL[name], *["env.id=CartPole-v1"] * (name in PROCGEN)] for name in LAPTOP}
 CASES["gac"].append("env.max_episode_steps=40")  # its callbacks play and measure three kinds of episodes
-for name in ("sac", "qtransformer", "qtransformer_finetune"):  # or evaluation takes most of their time
+for name in ("sac", "qtransformer", "qtransformer_finetune", "sac_robot", "rlpd"):  # or they mostly evaluate
     CASES[name].append("callbacks.evaluation.max_length=15")
 CASES["tdmpc2_multitask"].append("model.iterations=1")  # exporting unrolls the planner
 CASES["dqn_her"] += ["data.n_step=3", "data.prioritized=true", "data.capacity=100"]  # it is overwritten on the way
@@ -71,7 +71,7 @@ for name in ("fql", "qtransformer"):
     ]
 OTHER_TASKS = [name for name in LAPTOP if name.endswith(("_hopper", "_pendulum", "_pixels", "_atari", "_atari100k"))]
 VARIANTS = [*OTHER_TASKS, "daac", "dcpg", "ppg", "ppo", "on_procgen", "dreamer_v1", "qtransformer_bc"]
-VARIANTS += ["tdmpc2_multitask"]
+VARIANTS += ["tdmpc2_multitask", "ppo_robot", "sac_robot", "rlpd"]
 VARIANTS += ["qtransformer_language", "qtransformer_stitching", "sac_sampling", "td3", "examples_iql"]
 VARIANTS += ["bc", "iql", "td3bc", "fql", "dqn", "iql_finetune", "td3bc_finetune", "fql_finetune"]
 VARIANTS += ["qc", "qtransformer_ogbench", "bc_flow", "fql_chunks_online", "qtransformer_chunks_online"]
@@ -110,7 +110,7 @@ def two_ranks(experiment, tmp_path_factory):
 
 def assert_exported_acts_alike(policy, inputs, task):
     """On a batch of two, which is not the size that was traced."""
-    spec = policy.spec if task is None else policy.spec.tasks[task].spec
+    spec = policy.reads if task is None else policy.spec.tasks[task].spec
     given = {name: torch.ones(2, *of["shape"][1:], dtype=getattr(torch, of["dtype"])) for name, of in inputs.items()}
     names = iter(given)
 
