@@ -2,7 +2,8 @@
 
 from voltrl.algorithms.dreamer.callbacks import Dreams
 from voltrl.algorithms.dreamer.data import DreamerDataModule
+from voltrl.algorithms.dreamer.offline import DreamerOfflineDataModule
 from voltrl.algorithms.dreamer.v1 import DreamerV1, V1Parts
 from voltrl.algorithms.dreamer.v3 import DreamerV3, V3Parts
 
-__all__ = ["DreamerDataModule", "DreamerV1", "DreamerV3", "Dreams", "V1Parts", "V3Parts"]
+__all__ = ["DreamerDataModule", "DreamerOfflineDataModule", "DreamerV1", "DreamerV3", "Dreams", "V1Parts", "V3Parts"]

@@ -10,10 +10,11 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from voltrl.algorithms.dreamer.base import Dreamer
-from voltrl.algorithms.dreamer.prediction import Prediction, predict, record_clips
+from voltrl.algorithms.dreamer.prediction import Prediction, dataset_clips, predict, record_clips
 from voltrl.callbacks.checkpoints import stoppable
 from voltrl.callbacks.video import log_image, log_video
 from voltrl.core.seeding import episode_seed, seed_generators
+from voltrl.data import OfflineDataModule
 from voltrl.envs import BatchedEnv, make_envs
 from voltrl.envs.suites.defaults import action_repeat
 from voltrl.errors import require
@@ -35,6 +36,8 @@ _MOST_CURVES = 8
 class Dreams(pl.Callback):
     """Plays the first evaluation episode after each epoch, and shows it beside the model's predictions of it.
 
+    An offline run shows an episode of its dataset instead, which is a held-out one if there are any.
+
     Images go to `media/dream-UPDATE.png` and `.mp4`, and vectors are plotted in `media/dream-UPDATE-vector.png`.
     The errors are logged under `dream/`.
 
@@ -54,21 +57,26 @@ class Dreams(pl.Callback):
             isinstance(pl_module, Dreamer),
             f"callbacks.dreams is for Dreamer, not {type(pl_module).__name__}. Set callbacks.dreams=null.",
         )
-        env = data_of(trainer).env
-        if trainer.is_global_zero and env is not None:
-            self._envs = make_envs(env)
+        data = data_of(trainer)
+        if trainer.is_global_zero and data.env is not None and not isinstance(data, OfflineDataModule):
+            self._envs = make_envs(data.env)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: Any) -> None:
-        seed, length = data_of(trainer).seed, self.context + self.horizon
+        data, clips = data_of(trainer), None
+        seed, length = data.seed, self.context + self.horizon
         with stoppable(trainer) as check:
-            if self._envs is not None:
-                seed_generators(seed, "dreams")
+            seed_generators(seed, "dreams")
+            if isinstance(data, OfflineDataModule):
+                episodes = (data.held_out or data).episodes
+                clips = dataset_clips(episodes, data.spec, length, self.clips, pl_module.device)
+            elif self._envs is not None:
                 first_episode = episode_seed(seed, "evaluation", 0)
                 clips = record_clips(pl_module.policy(), self._envs, first_episode, length, self.clips, check)
-        distributed.on_first_rank(lambda: None if self._envs is None else self._report(trainer, pl_module, *clips))
+        distributed.on_first_rank(lambda: clips and self._report(trainer, pl_module, *clips))
 
     def _report(self, trainer: pl.Trainer, module: Any, observations: Tree, actions: Tensor) -> None:
-        assert self._envs is not None
+        if len(actions) < 2:  # there is nothing to predict
+            return
         length = self.context + self.horizon
         context = max(1, len(actions) * self.context // length)
         predictions = predict(module.model, observations, actions, context)
@@ -83,7 +91,9 @@ class Dreams(pl.Callback):
                 log_image(logger, f"dream/{kind}", path, trainer.global_step)
         if "image" in predictions:
             frames = video_frames(predictions["image"])
-            rate = min(_MAX_RATE, self._envs.frames_per_second(0) / action_repeat(self._envs.config))
+            rate: float = _MAX_RATE
+            if self._envs is not None:
+                rate = min(rate, self._envs.frames_per_second(0) / action_repeat(self._envs.config))
             write_mp4(stem.with_suffix(".mp4"), frames, (frames[0].shape[1], frames[0].shape[0]), rate)
             for logger in trainer.loggers:
                 log_video(logger, "dream/video", stem.with_suffix(".mp4"), trainer.global_step)

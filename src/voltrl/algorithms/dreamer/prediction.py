@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from voltrl.algorithms.dreamer.world_model import State, WorldModel
-from voltrl.core import Policy
+from voltrl.core import Policy, Spec
+from voltrl.data import Episodes
 from voltrl.data.collector import Collector
 from voltrl.envs import BatchedEnv
 from voltrl.system.tree import Tree, map_tree
@@ -60,6 +61,22 @@ def record_clips(
 
     observations = map_tree(cut, steps[0].observation, *(step.next_observation for step in steps))
     return observations, cut(np.zeros_like(steps[0].action), *(step.action for step in steps))
+
+
+def dataset_clips(episodes: Episodes, spec: Spec, length: int, clips: int, device: torch.device) -> tuple[Tree, Tensor]:
+    """Return the same for the first of the longest episodes of a dataset."""
+    longest = int(episodes.lengths.argmax())
+    first, rows = int(episodes.first_steps[longest]), int(episodes.lengths[longest])
+    length = min(length, rows)
+    clips = min(clips, rows // length)
+    steps = episodes.take(("observations", "actions"), slice(first, first + clips * length))
+    actions = spec.action.encode(steps["actions"])
+
+    def cut(values: np.ndarray) -> Tensor:
+        return torch.tensor(values, device=device).unflatten(0, (clips, length)).transpose(0, 1)
+
+    observations = map_tree(cut, episodes.encode_observations(spec, steps["observations"]))
+    return observations, cut(np.concatenate([np.zeros_like(actions[:1]), actions[:-1]]))
 
 
 @torch.no_grad()

@@ -69,6 +69,9 @@ class EpisodeSampler:
     ) -> None:
         self.episodes, self.spec, self.window, self.extras = episodes, spec, window, extras or {}
         self.span, self._shape = span, window or Window(after=span.steps - 1)
+        self._stream_length = self._shape.length if self._shape.across_episodes else 0
+        if self._stream_length:  # such a window is gathered as single steps
+            self._shape = Window()
         for name, column in self.extras.items():
             if len(column) != episodes.steps:
                 raise ValueError(f"extras()[{name!r}] has {len(column)} rows, for {episodes.steps} steps")
@@ -93,8 +96,18 @@ class EpisodeSampler:
             self._is_advised = True
             advise_random_access(self.episodes.take((*PER_STEP, "final_observations"), slice(None)) | self.extras)
         episode, first = self._draw(batch_size, generator).T
+        if self._stream_length:
+            return self._streams(self._first_rows[episode] + first - 1)
         offsets = np.arange(-1 - self._shape.before, self._shape.length + self._shape.after)
         return self._gather(episode, np.clip(first[:, None] + offsets, 0, self._usable[episode, None]))
+
+    def _streams(self, first_rows: np.ndarray) -> TensorDict:
+        """Return windows that go on from one episode to the next, and from the last to the first."""
+        rows = (first_rows[:, None] + np.arange(self._stream_length)).ravel() % self._rows
+        episode = np.searchsorted(self._first_rows, rows, "right") - 1
+        after = rows - self._first_rows[episode]
+        steps = self._gather(episode, np.stack([np.maximum(after - 1, 0), after], 1))
+        return steps.reshape(len(first_rows), self._stream_length)
 
     def _draw(self, count: int, generator: torch.Generator | None) -> np.ndarray:
         origins, weights = self.episodes.origins, self.episodes.weights
@@ -137,7 +150,7 @@ class EpisodeSampler:
         }
         values["action"] = values["action"].reshape(*steps.shape, *values["action"].shape[1:])
         values["truncated"] = (after == self._usable[episode, None]) & ~values["terminated"]
-        if self._shape.before:
+        if self._shape.before or self._stream_length:
             for array in values.values():
                 array[after == 0] = 0
         values["step_count"] = positions[:, :-1]

@@ -1,0 +1,2 @@
+generated_steps: 600
+length: 4
