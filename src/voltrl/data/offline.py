@@ -177,7 +177,7 @@ class OfflineDataModule(WindowedDataModule):
         return episodes.noting(*episodes.questions)
 
     @cached_property
-    def held_out(self) -> Self | None:  # type: ignore[override]
+    def held_out(self) -> Self | None:
         """A copy of this DataModule with the held-out episodes, so a subclass's windows and extras apply to them."""
         if self.is_held_out or self._loaded.held_out is None:
             return None

@@ -163,7 +163,7 @@ def _chosen(
         episodes, held_out = hold_out(episodes, max(1, round(float(reading.validation) * len(episodes.lengths))))
         require(held_out, f"{name_of(listed)} has too few episodes to hold one out. Set data.validation=0.")
     require(
-        not episodes.weights or len(np.unique(episodes.origins)) == len(listed),
+        not episodes.weights or len(np.unique(np.asarray(episodes.origins))) == len(listed),
         "data.num_episodes keeps no episode of a dataset that has a weight. Raise it, or select at random.",
     )
     return episodes, held_out

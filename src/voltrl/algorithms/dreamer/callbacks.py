@@ -72,7 +72,7 @@ class Dreams(pl.Callback):
             elif self._envs is not None:
                 first_episode = episode_seed(seed, "evaluation", 0)
                 clips = record_clips(pl_module.policy(), self._envs, first_episode, length, self.clips, check)
-        distributed.on_first_rank(lambda: clips and self._report(trainer, pl_module, *clips))
+        distributed.on_first_rank(lambda: None if clips is None else self._report(trainer, pl_module, *clips))
 
     def _report(self, trainer: pl.Trainer, module: Any, observations: Tree, actions: Tensor) -> None:
         if len(actions) < 2:  # there is nothing to predict
