@@ -10,6 +10,7 @@ import torch
 from tensordict import TensorDict
 
 from voltrl.algorithms.bc import BC, BCDataModule
+from voltrl.callbacks import MetricsCSV
 from voltrl.checkpoint.format import read_checkpoint
 from voltrl.core import Box, Discrete, Policy, Spec
 from voltrl.data import OfflineDataModule
@@ -142,6 +143,20 @@ def test_with_no_environment_the_least_error_chooses_the_best_and_training_is_as
     for update in (10, 13):
         train_until(update, "stopped", *command, "data.dataset=all.npz")
     assert_same_run(folder, train("stopped", *command, "data.dataset=all.npz"))
+
+
+def test_self_log_stays_on_its_rows_after_a_resume():
+    class Logging(BC):
+        def training_step(self, batch):
+            super().training_step(batch)
+            self.log("update", float(self.global_step))
+
+    for updates, start in ((2, None), (4, "last.ckpt")):
+        data = BCDataModule(numbered(), None, validation=0.1, eval_every=2)
+        trainer = quiet_trainer(max_steps=updates, log_every_n_steps=1, logger=MetricsCSV("."))
+        trainer.fit(Logging(data.spec), data, ckpt_path=start)
+        trainer.save_checkpoint("last.ckpt")
+    assert column(".", "update") == {1: 1, 2: 2, 3: 3, 4: 4}
 
 
 def test_two_ranks_validate_together_and_resume():

@@ -72,6 +72,8 @@ class UpdateLoop(pl.Callback):
 
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: Any, *_: Any) -> None:
         count_update(trainer)
+        # `self.log` goes by this count. Lightning also raises it when a resumed run skips a validation.
+        trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step
         pl_module.stepper.apply_schedules()
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: Any) -> None:
