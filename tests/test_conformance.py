@@ -53,6 +53,7 @@ LAPTOP = [name for name in ALL if name not in PUBLISHED]
 PROCGEN = ["daac", "dcpg", "ddcpg", "ppg", "ppo"]
 """These play a quicker task here. `on_procgen` is held to the same promises on their own."""
 CASES = {name: [*ALL[name], *["env.id=CartPole-v1"] * (name in PROCGEN)] for name in LAPTOP}
+CASES["dreamer_offline"] += ["env.id=Pendulum-v1", "callbacks.evaluation.max_length=10"]
 CASES["gac"].append("env.max_episode_steps=40")  # its callbacks play and measure three kinds of episodes
 for name in ("sac", "qtransformer", "qtransformer_finetune", "sac_robot", "rlpd"):  # or they mostly evaluate
     CASES[name].append("callbacks.evaluation.max_length=15")
@@ -71,7 +72,7 @@ for name in ("fql", "qtransformer"):
     ]
 OTHER_TASKS = [name for name in LAPTOP if name.endswith(("_hopper", "_pendulum", "_pixels", "_atari", "_atari100k"))]
 VARIANTS = [*OTHER_TASKS, "daac", "dcpg", "ppg", "ppo", "on_procgen", "dreamer_v1", "qtransformer_bc"]
-VARIANTS += ["tdmpc2_multitask", "ppo_robot", "sac_robot", "rlpd"]
+VARIANTS += ["dreamer_offline", "tdmpc2_multitask", "ppo_robot", "sac_robot", "rlpd"]
 VARIANTS += ["qtransformer_language", "qtransformer_stitching", "sac_sampling", "td3", "examples_iql"]
 VARIANTS += ["bc", "iql", "td3bc", "fql", "dqn", "iql_finetune", "td3bc_finetune", "fql_finetune"]
 VARIANTS += ["qc", "qtransformer_ogbench", "bc_flow", "fql_chunks_online", "qtransformer_chunks_online"]
