@@ -19,6 +19,8 @@ from voltrl.datasets.settings import Reading
 from voltrl.envs import env_spec
 from voltrl.errors import UserError
 
+from support import metrics, result, train
+
 ogbench = pytest.importorskip("ogbench")
 pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")
 NAME, ENV = "cube-single-play-singletask-task2-v0", "ogbench/cube-single-singletask-task2-v0"
@@ -125,3 +127,12 @@ def test_a_task_has_its_own_time_limit_and_terminates():
         for each in (ENV, "ogbench/pointmaze-medium-singletask-v0", EnvConfig(ENV, max_episode_steps=300))
     ]
     assert [(spec.episode_length, spec.terminates) for spec in specs] == [(200, True), (1000, True), (300, True)]
+
+
+@pytest.mark.slow
+def test_a_generated_puzzle_trains_on_sparse_rewards_with_validation_and_video():
+    settings = ["data.dataset=puzzle-3x3-play-singletask-task4-local", "env.max_episode_steps=6", "video=true"]
+    folder = train("run", "experiment=qc", *settings, "trainer.max_steps=2")
+    assert (result(folder)["data_return"] >= -1000, result(folder)["success"], result(folder)["score"]) == (True, 0, 0)
+    assert "val/critic_loss" in {name for row in metrics(folder) for name in row}
+    assert list(folder.rglob("*.mp4"))

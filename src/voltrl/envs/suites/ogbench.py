@@ -1,5 +1,8 @@
 """This file adapts OGBench's single tasks (Park et al., 2025). It is imported only when used."""
 
+import functools
+import importlib
+import sys
 import warnings
 from typing import Any
 
@@ -32,16 +35,25 @@ def registration(name: str) -> Any:
     return gymnasium.spec(name)
 
 
+@functools.cache
+def _choose_renderer(back_end: str) -> None:
+    """MuJoCo's `Renderer` has chosen its back end on import, and must choose again."""
+    import mujoco
+
+    importlib.reload(sys.modules[mujoco.Renderer.__module__].gl_context)
+
+
 class OGBenchEnv(gymnasium.Env):
     """A step from a solved state earns 0, terminates, and sets `info["success"]`."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 20}  # noqa: RUF012 (Gymnasium's own convention)
 
     def __init__(self, name: str, render_mode: str | None = None) -> None:
+        task = registration(name)
         if name.startswith("visual-"):
-            enable_opengl()
+            _choose_renderer(enable_opengl())
         with warnings.catch_warnings(action="ignore"):  # it makes a space from float64 bounds at each use
-            self.simulator: Any = gymnasium.make(registration(name), disable_env_checker=True).unwrapped
+            self.simulator: Any = gymnasium.make(task, disable_env_checker=True).unwrapped
             self.observation_space, self.action_space = self.simulator.observation_space, self.simulator.action_space
         self.name, self.render_mode = name, render_mode
 
@@ -62,11 +74,14 @@ class OGBenchEnv(gymnasium.Env):
         return labelled["rewards"], labelled["masks"] == 0
 
     def draw(self, size: int) -> np.ndarray:
-        enable_opengl()
+        _choose_renderer(enable_opengl())
         return resized(self.simulator.render(), size)
 
     def render(self) -> Any:
         return self.draw(DEFAULT_SIZE)
 
     def close(self) -> None:
+        for name in ("_renderer", "custom_renderer"):  # the package leaves the arm's and the maze's open
+            if renderer := getattr(self.simulator, name, None):
+                renderer.close()
         self.simulator.close()
