@@ -46,7 +46,7 @@ DREAMS = ("data.length=3", "model.horizon=2", ONE_EPOCH)
 # Each has the number of graphs that its update needs, and settings with which it crosses its branches and schedules.
 FAMILIES = {
     "sac": (2, TOY, "model.target_every=3"),
-    "gac": (4, "model.reward_stop=9", "callbacks.imitation=null", "env.max_episode_steps=20"),
+    "gac": (4, "model.reward_stop=9", "callbacks.imitation=null", "env.max_episode_steps=20", ONE_EPOCH),
     "qtransformer_finetune": (1, "data.dataset=pendulum-random-local", "env.max_episode_steps=20"),
     "tdmpc2": (1, TOY, "model.iterations=1", "model.horizon=2", "model.lr_decay=true", ONE_EPOCH),
     "dreamer": (1, TOY, *DREAMS, "model.lr_warmup=5", "model.lr_decay=true"),
@@ -117,7 +117,9 @@ def test_a_compiled_run_agrees_with_an_eager_one(name, backend, capsys, monkeypa
     ("name", "devices"), [("gac", 1), ("ppo_hopper", 1), ("sac", 2), pytest.param("tdmpc2", 2, marks=pytest.mark.slow)]
 )
 def test_a_compiled_run_resumes_to_the_same_bits(name, devices, backend):
-    words = [*settings_of(name), f"compile={backend}", f"trainer.devices={devices}", *callback("Probe") * (devices > 1)]
+    words = [*settings_of(name), f"compile={backend}", f"trainer.devices={devices}"]
+    if devices > 1:
+        words += [*callback("Probe"), ONE_EPOCH]
     straight, resumed = train("straight", *words), train(train_until(5, "resumed", *words, when="SignalAfter"), *words)
     assert last_checkpoint(resumed)["voltrl"]["compilation"]["update"]["graphs"]
     assert differences(learned_state(straight), learned_state(resumed)) == []

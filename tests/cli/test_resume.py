@@ -10,6 +10,7 @@ import pytest
 
 from voltrl.checkpoint.format import read_checkpoint
 from voltrl.cli.main import run
+from voltrl.cli.run import fit, outputs
 from voltrl.errors import UserError
 
 from jobs import Job, wait_for
@@ -98,9 +99,9 @@ def test_replay_files_that_no_checkpoint_needs_are_removed():
     assert len(needed) < 10
 
 
-@pytest.mark.usefixtures("figures")
 def test_dying_before_any_one_file_is_moved_into_place_loses_nothing(monkeypatch):
     """Covers every gap between the writes of a run: shards, best, last, metrics, the curve and the result."""
+    monkeypatch.setattr(fit, "draw_curve", outputs.draw_curve)
     short, moves, replace = (*ONLINE, "trainer.max_steps=12"), [], os.replace
 
     def copy_and_replace(*paths):
