@@ -33,14 +33,14 @@ class SumTree:
     def set(self, indices: np.ndarray, weights: np.ndarray | float) -> None:
         self.weights[indices] = weights
         for children, parents in zip(self._levels, self._levels[1:], strict=False):
-            indices = np.unique(indices // _BRANCHES)
+            indices = indices // _BRANCHES if len(indices) < len(children) else np.arange(len(children))
             parents.reshape(-1)[indices] = children[indices].sum(1)
 
     def draw(self, count: int) -> np.ndarray:
         indices, uniform = np.zeros(count, np.int64), torch.rand(len(self._levels), count, 1, dtype=torch.float64)
         for level, share in zip(reversed(self._levels), uniform.numpy(), strict=True):
-            ends = level[indices].cumsum(1)
-            indices = indices * _BRANCHES + (ends <= share * ends[:, -1:]).sum(1)
+            ends = level.cumsum(1)[indices] if len(level) < count else level[indices].cumsum(1)
+            indices = indices * _BRANCHES + (ends > share * ends[:, -1:]).argmax(1)
         return indices
 
 
