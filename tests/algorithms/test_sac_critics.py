@@ -52,6 +52,13 @@ def test_a_terminal_reward_counts_once_in_the_scale():
     assert RewardScale()(torch.zeros(2), torch.full([2], 0.9)).tolist() == [0, 0]
 
 
+def test_rare_rewards_keep_their_proportion_within_the_atoms():
+    scale, ends = RewardScale(), torch.zeros(1)
+    rewards = [0.0] * 50 + [10.0] + [0.0] * 50 + [1.0]
+    scaled = [scale(torch.tensor([reward]), ends).item() for reward in rewards]
+    assert (scaled[50], scaled[-1]) == pytest.approx((5, 0.5), rel=0.01)
+
+
 def test_xqc_learns_the_values_of_a_chain_whatever_the_rewards_units():
     """The first state pays 100 and leads to the second, which pays −400 and ends. So 400 is 5, and Q is −100, −400."""
     torch.manual_seed(0)

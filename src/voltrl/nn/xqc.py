@@ -106,20 +106,17 @@ def onto_atoms(returns: Tensor, probabilities: Tensor) -> Tensor:
 class RewardScale(nn.Module):
     """Scales rewards so that returns fit the atoms.
 
-    A step that was repeated for ever would return r / (1 − γ), or r if it terminates. The largest such return of a
-    batch, averaged over the latest thousand batches or so, becomes LIMIT.
+    A step that was repeated for ever would return r / (1 − γ), or r if it terminates. The largest such return so far
+    becomes LIMIT. It fades by a ten-thousandth with each batch, because a learned reward may shrink.
     """
 
     largest: Tensor
-    count: Tensor
 
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("largest", torch.zeros(()))
-        self.register_buffer("count", torch.zeros(()))
 
     def forward(self, reward: Tensor, continuation: Tensor) -> Tensor:
         """Take this batch into account, and return its scaled rewards. `continuation` is γ(1 − terminated)."""
-        self.count.add_(1).clamp_(max=1000)
-        self.largest.lerp_((reward.abs() / (1 - continuation)).max(), 1 / self.count)
+        self.largest.copy_((reward.abs() / (1 - continuation)).max().maximum(0.9999 * self.largest))
         return reward * (LIMIT / self.largest.clamp(min=1e-8))
