@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import gymnasium
 import minari
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
-from voltrl.core import Box, Discrete, Spec
+from voltrl.core import Box, Discrete, EnvConfig, Spec
 from voltrl.core.composite import Composite
 from voltrl.core.policy import RandomPolicy
 from voltrl.core.spaces import MultiDiscrete
@@ -18,7 +19,7 @@ from voltrl.data.rescaled import in_bounds_of
 from voltrl.errors import UserError
 from voltrl.nn import Standardizer
 
-from support import described
+from support import described, read, write_hdf5
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is set to None", "ignore:env_spec is None")
 
@@ -178,6 +179,20 @@ def test_minaris_declared_spaces_are_kept():
 def test_only_an_unbounded_action_is_taken_from_the_data():
     name = declare(spaces.Discrete(4), np.arange(3), spaces.Box(-np.inf, np.inf, (1,)), np.array([[0.5], [3.0]]))
     assert OfflineDataModule(name).spec == Spec(Discrete(4), amounts((0.5,), (3,)))
+
+
+def test_actions_beyond_one_need_bounds_in_an_environment_that_declares_none():
+    path = write_hdf5("wide.hdf5", observation_size=1, actions=np.linspace(-1, 2.5, 8, dtype=np.float32)[:, None])
+
+    def task():
+        env = gymnasium.make("toy_envs:Point-v0").unwrapped
+        env.observation_space, env.action_space = (spaces.Box(-np.inf, np.inf, (1,)) for _ in range(2))
+        return env
+
+    gymnasium.register("Unbounded-v0", task)
+    with pytest.raises(UserError, match=r"env.action_bounds=\[-2.5,2.5\]"):
+        read(path, "Unbounded-v0", terminals="truncate")
+    assert read(path, EnvConfig("Unbounded-v0", action_bounds=(-2.5, 2.5))).actions.max() > 2
 
 
 def test_an_earlier_run_keeps_the_spaces_that_it_found(capsys):

@@ -1,5 +1,6 @@
 """This module checks that a dataset fits an environment: its spaces and its action repeat."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -140,6 +141,15 @@ def _from_one_hot(episodes: Episodes, spec: Spec) -> Episodes:
 
 
 def _to_env_units(episodes: Episodes, space: Box, env: str, normalized: bool | None) -> Episodes:
+    if space.is_unbounded:
+        least, greatest = episodes.extremes("actions")
+        if (reach := max(-least.min(), greatest.max())) <= 1:
+            return episodes
+        bound = math.ceil(10 * reach) / 10
+        return episodes.asking(
+            f"The actions reach ±{bound:g}. {env} declares no bounds, so the policy would stay within ±1. "
+            f"Set 'env.action_bounds=[-{bound:g},{bound:g}]'."
+        )
     if normalized is False or (set(space.low), set(space.high)) == ({-1}, {1}):
         return episodes
     if normalized:

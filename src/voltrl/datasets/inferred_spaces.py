@@ -34,7 +34,7 @@ def infer_spec(episodes: Episodes, reading: Reading, held_out: Episodes | None =
     if declared is None:
         action = _action(episodes, reading, notes, held_out)
         spec = Spec(_observation(episodes, action, notes), action, (), length, terminates)
-    elif isinstance(declared.action, Box) and not declared.action.low:  # it has no bounds that we can use
+    elif isinstance(declared.action, Box) and (not declared.action.low or declared.action.is_unbounded):
         spec = replace(declared, action=_action(episodes, reading, notes, held_out))
     else:
         require_action_settings(declared.action, reading, "the dataset declares")
