@@ -1,5 +1,6 @@
 import os
 import sys
+import zipfile
 from pathlib import Path
 
 import gymnasium as gym
@@ -74,7 +75,9 @@ def edit_header(**changes):
 
 def flip_a_bit(source, path):
     content = bytearray(source.read_bytes())
-    content[len(content) // 2] ^= 1
+    with zipfile.ZipFile(source) as archive:  # a bit of the padding between its members would do no harm
+        largest = max(map(archive.read, archive.namelist()), key=len)
+    content[content.index(largest) + len(largest) // 2] ^= 1
     path.write_bytes(content)
 
 

@@ -83,7 +83,10 @@ class OwnReplay(ReplayDataModule):
         (lambda: OwnReplay("Pendulum-v1", mix=2), "data.mix must be between"),
         (lambda: OwnReplay("Pendulum-v1", copies=10**6), "data.num_envs=1000000 is above the limit"),
         (lambda: ReplayDataModule("Pendulum-v1", batch_size=0), "data.batch_size must be greater than 0"),
-        (lambda: ReplayDataModule("Pendulum-v1", storage="ram"), "data.storage is memory or disk or device, not ram"),
+        (
+            lambda: ReplayDataModule("Pendulum-v1", storage="ram"),
+            "data.storage is memory or host or disk or device, not ram",
+        ),
         (lambda: RolloutDataModule("Pendulum-v1", batch_size=0), "data.batch_size must be greater than 0"),
         (lambda: DreamerDataModule("Pendulum-v1", length=0), "data.length must be at least 2"),
         (lambda: EnvConfig("Pendulum-v1", frame_stack=257), "env.frame_stack=257 is above the limit"),

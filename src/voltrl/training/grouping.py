@@ -12,8 +12,10 @@ from voltrl.training.lightning_logs import count_unseen_batch
 GROUP_SECONDS = 0.05
 """A signal waits for so long, and for one more update."""
 
-_AROUND_A_BATCH = ("train_dataloader", "on_train_batch_start", "on_train_batch_end")
-_AROUND_A_BATCH += ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_AROUND_A_BATCH = (
+    *("train_dataloader", "on_train_batch_start", "on_train_batch_end"),
+    *("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"),
+)
 _CAN_SKIP_UPDATES = {"Callback", "ModelHooks", "DataHooks", "DataModule", "UpdateLoop", "Checkpoints", "Progress"}
 
 

@@ -4,6 +4,7 @@ Shapes: B batch, L history, S state size, A action dimensions, K bins, H width.
 """
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -188,7 +189,10 @@ class QNetwork(nn.Module):
         cache: list[KeysValues | None] = [None] * len(self.blocks)
         if self.state_tokens > 1:  # they see each other, so they go through together
             tokens, cache = self._attend(tokens)
-        token, decoders = tokens[:, 0], [block.decoder(past) for block, past in zip(self.blocks, cache, strict=True)]
+        token, decoders = (
+            tokens[:, 0],
+            [cast(Block, block).decoder(past) for block, past in zip(self.blocks, cache, strict=True)],
+        )
         norm, head, embed, marks = (
             self.norm.forward,
             self.head.forward,
