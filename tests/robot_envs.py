@@ -29,8 +29,11 @@ class Scene:
         self.tag = torch.randint(1, 10**6, [self.num_envs], device=self.device).float().where(chosen, self.tag)
         self.episode_length_buf = self.episode_length_buf * ~chosen
 
-    def advance(self, actions):
+    def note(self, actions):
         Scene.actions[:] = [actions]
+
+    def advance(self, actions):
+        self.note(actions)
         count = self.episode_length_buf = self.episode_length_buf + 1
         terminated, truncated = (self.tag % 3 == 0) & (count == 4), count >= self.max_episode_length
         extras = {"time_outs": truncated, "log": {"/Metrics/seven": 7 + 0 * count, "level": 2}, "count": count}
@@ -58,6 +61,13 @@ class IsaacLike(Scene, gym.Env):
         return self.observe(), *results
 
 
+class PureLike(IsaacLike):
+    metadata = {**IsaacLike.metadata, "is_pure_torch": True}  # noqa: RUF012
+
+    def note(self, actions):
+        pass
+
+
 class RslLike(Scene):
     """It has nothing beyond rsl_rl's `VecEnv`, not even a reset."""
 
@@ -73,6 +83,7 @@ class RslLike(Scene):
 
 
 gym.register("Isaac-v0", IsaacLike, kwargs={"num_envs": 4096})
+gym.register("Pure-v0", PureLike)
 gym.register("IsaacVector-v0", vector_entry_point=IsaacLike)
 gym.register("Rsl-v0", lambda num_envs, **kwargs: RslLike(num_envs, **kwargs))
 gym.register("Hidden-v0", lambda: IsaacLike(4))

@@ -16,7 +16,7 @@ class Pendulums(gymnasium.vector.VectorEnv):
     """The whole state is in tensors. A copy whose episode has ended starts a new one within the same step."""
 
     is_vector_env = True
-    metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}  # noqa: RUF012
+    metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP, "is_pure_torch": True}  # noqa: RUF012
     single_observation_space = gymnasium.spaces.Dict(policy=gymnasium.spaces.Box(-math.inf, math.inf, (3,)))
     single_action_space = gymnasium.spaces.Box(-1, 1, (1,))
 

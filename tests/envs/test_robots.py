@@ -27,8 +27,8 @@ from voltrl.evaluation import evaluate
 
 from batched_envs import CountingBatch
 from fake_cuda import fake_gpu
-from robot_envs import IsaacLike, RslLike, Scene
-from support import assert_same_run, metrics, quiet_trainer, replay_rows, result, train, train_until
+from robot_envs import IsaacLike, PureLike, RslLike, Scene
+from support import assert_same_run, last_checkpoint, metrics, quiet_trainer, replay_rows, result, train, train_until
 
 ISAAC = "env.id=robot_envs:Isaac-v0"
 PPO_ON = ("experiment=ppo_hopper", "data.length=4", "data.epochs=1", "data.eval_every=2", "trainer.max_steps=5")
@@ -58,7 +58,7 @@ def test_a_batch_is_known_by_what_it_declares_and_ends_on_its_true_observations(
     assert not Scene.is_open
 
 
-@pytest.mark.parametrize("name", ["Isaac-v0", "Rsl-v0"])
+@pytest.mark.parametrize("name", ["Isaac-v0", "Rsl-v0", "Pure-v0"])
 def test_a_run_builds_one_simulator_evaluates_in_it_and_logs_its_numbers(name):
     train("run", *PPO_ON, f"env.id=robot_envs:{name}", "data.num_envs=8", "data.batch_size=32")
     assert (Scene.built, Scene.is_open) == ([8], False)
@@ -137,9 +137,10 @@ class Values(PPO):
         return super().prepare(rollout, observations)
 
 
+@pytest.mark.parametrize("name", ["Isaac-v0", "Pure-v0"])
 @pytest.mark.parametrize("gives_final", [True, False])
-def test_a_rollout_bootstraps_only_from_true_observations(gives_final):
-    env = EnvConfig("robot_envs:Isaac-v0", {"gives_final": gives_final})
+def test_a_rollout_bootstraps_only_from_true_observations(gives_final, name):
+    env = EnvConfig(f"robot_envs:{name}", {"gives_final": gives_final})
     data = RolloutDataModule(env, num_envs=16, length=15, batch_size=240)
     quiet_trainer(max_steps=1).fit(model := Values(data.spec), data)
     rollout, goes_on = model.rollout, ~model.rollout["terminated"]
@@ -147,6 +148,37 @@ def test_a_rollout_bootstraps_only_from_true_observations(gives_final):
     assert rollout["reward"].equal(model.counts.double() + 1)
     assert rollout["truncated"][:-1][model.counts[:-1] == 4 + gives_final].all()
     assert (model.counts.max(), data.env_steps) == (4 + gives_final, 240)
+
+
+PURE = (*PPO_ON, "env.id=robot_envs:Pure-v0", "data.num_envs=4", "data.batch_size=16")
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_a_pure_simulator_steps_in_the_policy_s_graph_as_it_does_eagerly_and_resumes_exactly(recurrent, capsys):
+    settings = (*PURE, f"model.recurrent={recurrent}", "data.eval_every=3")
+    whole = train("whole", *settings, "compile=eager")
+    assert "eagerly" not in capsys.readouterr().out
+    for update in (2, 3):  # between two evaluations, and after one
+        train_until(update, "stopped", *settings, "compile=eager", when="SignalAfter")
+    assert_same_run(whole, train("stopped", *settings, "compile=eager"))
+    assert "bit-identical" not in capsys.readouterr().out
+    compiled, eager = (last_checkpoint(each)["state_dict"] for each in (whole, train("eager", *settings)))
+    torch.testing.assert_close(compiled, eager, atol=1e-4, rtol=1e-3)
+
+
+def test_a_pure_simulator_s_faults_are_named():
+    with pytest.raises(UserError, match="non-finite reward at step 3"):
+        train("run", *PURE, "+env.kwargs.fails_at=3")
+
+    class Aliased(PureLike):
+        def reset(self, **arguments):
+            result = super().reset(**arguments)
+            self.first_tag = self.tag
+            return result
+
+    data = RolloutDataModule(lambda: Aliased(4), num_envs=4, length=4, batch_size=16)
+    with pytest.raises(UserError, match="share one tensor's memory"):
+        quiet_trainer(max_steps=1).fit(PPO(data.spec), data)
 
 
 def test_every_step_of_a_next_step_simulator_is_counted_and_every_step_of_a_rollout_is_used():

@@ -96,7 +96,13 @@ class Policy(nn.Module):
         self._graphs = GraphedFunction(self._act_eagerly, name, self, backend, **options)
         self._only_to_explore = only_to_explore
 
-    def compile(self, backend: str = "inductor") -> None:  # type: ignore[override]
+    def graphs_for(self, function: Any, name: str, root: Any) -> GraphedFunction | None:
+        """If this policy is compiled, compile a method of `root` that calls it, in the same way."""
+        return self._graphs and GraphedFunction(
+            function, name, root, self._graphs.backend, history=self._graphs.history
+        )
+
+    def compile(self, backend: str = "inductor") -> None:
         """Have `act` run as a compiled graph. Its first call takes up to a minute, unless the cache has the graph."""
         self.use_graphs(backend, History(), only_to_explore=False)
 

@@ -95,22 +95,21 @@ class Collector:
         self.log: Mapping[str, Any] = {}
         self._has_state, self._device = not self.state.is_empty(), policy.device
         self._tasks = np.zeros(len(envs), np.int64) if envs.spec.tasks else None
-        self._observation: Tree = None
+        self.observation: Tree = None
         envs.is_running = np.zeros(len(envs), bool)  # any episodes are another collector's
 
     def step(self, mask: np.ndarray | None = None, *, random: bool = False) -> Transition:
         """Take one step in the chosen environments, with the policy's actions or with uniformly random ones."""
         envs = self.envs
-        if self._seed_of is not None and np.count_nonzero(envs.is_running) < len(envs):
-            self._restart(self._seed_of, random)
-        observation, step_count = self._observation, envs.step_count
+        self.restart(random=random)
+        observation, step_count = self.observation, envs.step_count
         if np.count_nonzero(step_count) < len(step_count):
             self._forget(step_count == 0)
         action, extras = (self._draw(), {}) if random else self._act(mask)
         started = time.perf_counter()
         outcome = envs.step(action, mask)
         self.seconds_stepping, self.rounds = self.seconds_stepping + time.perf_counter() - started, self.rounds + 1
-        self._observation, self.returns, self.log = outcome.observation, self.returns + outcome.reward, outcome.log
+        self.observation, self.returns, self.log = outcome.observation, self.returns + outcome.reward, outcome.log
         terminated, truncated, valid = outcome.terminated.numpy(), outcome.truncated.numpy(), outcome.valid.numpy()
         usable = valid if outcome.lacks_final is None else valid & (terminated | ~outcome.lacks_final.numpy())
         results = outcome.observation, outcome.reward, terminated, truncated, valid
@@ -118,12 +117,26 @@ class Collector:
             observation, action, step_count, extras, usable, *results, outcome.success, outcome.skipped_repeats
         )
 
+    def restart(self, *, random: bool = False) -> None:
+        """Start the next episode wherever one has ended, unless the collector only plays.
+
+        An evaluation in a shared simulator cuts all episodes. The new ones are then played until they are as far, and
+        those steps are not returned. Otherwise frequent evaluations would keep an episode's late steps from training.
+        """
+        envs, seed_of = self.envs, self._seed_of
+        while seed_of is not None and np.count_nonzero(envs.is_running) < len(envs):
+            self.episode_numbers = numbers = self.episode_numbers + (ended := ~envs.is_running)
+            self.reset(ended, (seed_of(index, numbers[index]) for index in ended.nonzero()[0].tolist()))
+            lost, envs.steps_lost = min(envs.steps_lost, envs.spec.episode_length or _USUAL_LENGTH), 0
+            for _ in range(lost):
+                self.step(random=random)
+
     def reset(self, mask: np.ndarray, seeds: Iterable[int], tasks: Sequence[int] | None = None) -> None:
         """Start an episode in each chosen environment. The `tasks` count only in a task set."""
         if self._tasks is not None and tasks is not None:
             self._tasks[mask] = tasks
         started = time.perf_counter()
-        self._observation = self.envs.reset(mask, seeds, None if self._tasks is None else tasks)
+        self.observation = self.envs.reset(mask, seeds, None if self._tasks is None else tasks)
         self.seconds_stepping += time.perf_counter() - started
 
     def play(
@@ -160,25 +173,10 @@ class Collector:
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         """Go on with the saved episodes. Return False if an environment could not bring one of them back."""
-        self._observation = self.envs.load_state_dict(state["envs"])
+        self.observation = self.envs.load_state_dict(state["envs"])
         self.episode_numbers, self.returns = state["episode_numbers"].numpy(), state["returns"].to(self.envs.device)
         self.state = TensorDict(state["policy_state"], [len(self.envs)]).to(self._device)
         return np.array_equal(self.envs.is_running, state["is_running"])
-
-    def _restart(self, seed_of: Callable[[int, int], int], random: bool) -> None:
-        """Start the next episode wherever one has ended.
-
-        An evaluation in a shared simulator cuts all episodes. The new ones are then played until they are as far, and
-        those steps are not returned. Otherwise frequent evaluations would keep an episode's late steps from training.
-        """
-        envs, ended = self.envs, ~self.envs.is_running
-        self.episode_numbers = self.episode_numbers + ended
-        self.reset(ended, (seed_of(index, self.episode_numbers[index]) for index in ended.nonzero()[0].tolist()))
-        lost, envs.steps_lost = min(envs.steps_lost, envs.spec.episode_length or _USUAL_LENGTH), 0
-        for _ in range(lost):
-            self.step(random=random)
-        if lost and not envs.is_running.all():
-            self._restart(seed_of, random)
 
     def _forget(self, is_init: np.ndarray) -> None:
         self.returns = self.returns.masked_fill(to_device(torch.from_numpy(is_init), self.envs.device), 0)
@@ -188,14 +186,14 @@ class Collector:
 
     def _draw(self) -> Tensor:
         spec = self.envs.spec
-        return spec.random_actions(len(self.envs), spec.action_mask(self._observation))
+        return spec.random_actions(len(self.envs), spec.action_mask(self.observation))
 
     def _act(self, mask: np.ndarray | None) -> tuple[Tensor, dict[str, Tree]]:
         """Ask the policy about the chosen environments, and advance their states. The others get zeros.
 
         A compiled policy is asked about everyone, so that its shapes never change.
         """
-        inputs = {"observation": self._observation, "is_init": self.envs.step_count == 0}
+        inputs = {"observation": self.observation, "is_init": self.envs.step_count == 0}
         inputs |= {} if self._tasks is None else {"task": self._tasks}
         if mask is None:
             columns, self.state = self._ask(inputs, self.state)

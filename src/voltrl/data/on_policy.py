@@ -17,8 +17,11 @@ from voltrl.core.env_config import AnyEnv
 from voltrl.core.record import take_rows, to_device
 from voltrl.data.buffers.rollouts import RolloutBuffer, step_bytes
 from voltrl.data.collector import Transition
+from voltrl.data.extras import Extras
 from voltrl.data.minibatches import Schedule
 from voltrl.data.online import OnlineDataModule
+from voltrl.data.unrolling import Unroller
+from voltrl.envs.infos import success_in
 from voltrl.errors import require
 from voltrl.functional.returns import running_sum
 from voltrl.limits import BatchSize, Fraction, NumEnvs, PositiveInt
@@ -249,17 +252,8 @@ class RolloutDataModule(OnlineDataModule):
         `next_value` is the value of the observation that a step led to, also at a time limit. The second result names
         the policy's extras.
         """
-        steps, cuts, finals = list[Transition](), list[np.ndarray](), list[dict[str, Tree]]()
-        for time in range(self.length):
-            step = self._step()
-            map_tree(partial(_set_step, time), observations, step.observation)
-            memory = {"memory": step.extras.pop("next_memory")} if "next_memory" in step.extras else {}
-            cuts.append(step.truncated if time < self.length - 1 else ~step.terminated)
-            if len(rows := cuts[-1].nonzero()[0]):
-                finals.append(map_tree(partial(take_rows, rows), {"observation": step.next_observation, **memory}))
-            steps.append(step._replace(observation=None, next_observation=None, success=None, skipped_repeats=None))
-        whole = Transition._make(map(_stacked, zip(*steps, strict=True)))
-        extras, cut, is_hole = whole.extras, np.array(cuts), ~whole.usable
+        whole, finals = self._step_by_step(observations) if self._unroller is None else self._unrolled(observations)
+        extras, cut, is_hole = whole.extras, _cuts(whole.terminated, whole.truncated), ~whole.usable
         truncated = whole.truncated | np.append(is_hole[1:], cut[:1] & False, 0)  # what follows a step is unknown
         continues = ~(whole.terminated | truncated | cut)
         columns = {"action": extras.pop("draw", whole.action), "reward_sum": self._sum_rewards(whole), **extras}
@@ -275,6 +269,30 @@ class RolloutDataModule(OnlineDataModule):
         if is_hole.any():
             self._fill_holes(rollout, observations, is_hole)
         return rollout, list(extras)
+
+    def _step_by_step(self, observations: Tree) -> tuple[Transition, list[Tree]]:
+        """Return a transition `[T, N]` without observations, and what the critic needs where the rollout is cut."""
+        steps, finals = list[Transition](), list[Tree]()
+        for time in range(self.length):
+            step = self._step()
+            map_tree(partial(_set_step, time), observations, step.observation)
+            outcome = _outcome(step)
+            if len(rows := (step.truncated if time < self.length - 1 else ~step.terminated).nonzero()[0]):
+                finals.append(map_tree(partial(take_rows, rows), outcome))
+            steps.append(Transition(None, *step[1:5], None, *step[6:10]))
+        return Transition._make(map(_stacked, zip(*steps, strict=True))), finals
+
+    def _unrolled(self, observations: Tree) -> tuple[Transition, list[Tree]]:
+        """Do the same in a simulator that is pure torch."""
+        whole, returns, infos, log = cast(Unroller, self._unroller).unroll(self.length)
+        map_tree(lambda kept, new: kept.copy_(new.transpose(0, 1)), observations, whole.observation)
+        self._log(log)
+        success = {} if (flags := success_in(infos)) is None else {"success": flags}
+        self._log_episodes(
+            {"return_mean": returns, **success}, whole.step_count[whole.terminated | whole.truncated], infos
+        )
+        outcome, rows = _outcome(whole), np.flatnonzero(_cuts(whole.terminated, whole.truncated))
+        return whole, [map_tree(lambda column: take_rows(rows, column.flatten(0, 1)), outcome)] if len(rows) else []
 
     def _fill_holes(self, rollout: dict[str, Tree], observations: Tree, is_hole: np.ndarray) -> None:
         """Where a copy has no usable step, put a second sample of a random real one, as an episode of its own.
@@ -327,12 +345,26 @@ class RolloutDataModule(OnlineDataModule):
     def _resume(self, saved: list[dict[str, Any]]) -> None:
         """Make the collector from the states that the ranks saved. A new run has none."""
         self._make_collector(saved)
+        envs = self._collector.envs
+        is_pure = getattr(envs, "can_step_purely", False) and envs.device == self._learner.device
+        self._unroller = Unroller(self._collector, Extras(self._reserved)) if is_pure else None
         self._reward_sum = torch.zeros(len(self._env_numbers), dtype=torch.float64)
         if len(saved) == distributed.world_size():
             self._reward_sum = saved[distributed.rank()]["reward_sum"]
 
     def _collector_state(self) -> dict[str, Any]:
         return {**self._episodes_state(), "reward_sum": self._reward_sum.cpu()}
+
+
+def _outcome(step: Transition) -> dict[str, Tree]:
+    """Take from a step what the critic needs to value where it led."""
+    memory = {"memory": step.extras.pop("next_memory")} if "next_memory" in step.extras else {}
+    return {"observation": step.next_observation, **memory}
+
+
+def _cuts(terminated: np.ndarray, truncated: np.ndarray) -> np.ndarray:
+    """Return where a rollout `[T, N]` lacks the step that follows, although the episode has not terminated."""
+    return np.concatenate([truncated[:-1], ~terminated[-1:]])
 
 
 def _set_step(time: int, kept: Tensor, new: Tensor) -> None:

@@ -192,14 +192,19 @@ class OnlineDataModule(DataModule):
         if step.skipped_repeats is not None and self._repeat > 1:
             self._steps_taken -= int(step.skipped_repeats.sum())
         if self._collector.log:
-            self.metrics.add({f"info/{name}": value for name, value in self._collector.log.items()})
+            self._log(self._collector.log)
         if len(ended := (step.terminated | step.truncated).nonzero()[0]):
-            columns = {"return_mean": take_rows(ended, self._collector.returns)}
-            columns["length_mean"] = torch.from_numpy(step.step_count[ended] + 1.0)
-            columns |= {} if step.success is None else {"success": take_rows(ended, step.success)}
-            infos = self._collector.envs.episode_infos(ended)
-            self.metrics.add_each(columns | {f"info/{name}": values for name, values in infos.items()})
+            episodes = {"return_mean": take_rows(ended, self._collector.returns)}
+            episodes |= {} if step.success is None else {"success": take_rows(ended, step.success)}
+            self._log_episodes(episodes, step.step_count[ended], self._collector.envs.episode_infos(ended))
         return step
+
+    def _log(self, numbers: Mapping[str, Any]) -> None:
+        self.metrics.add({f"info/{name}": value for name, value in numbers.items()})
+
+    def _log_episodes(self, episodes: dict[str, Tensor], last_steps: np.ndarray, infos: dict[str, Tensor]) -> None:
+        lengths = {"length_mean": torch.from_numpy(last_steps + 1.0)}
+        self.metrics.add_each(episodes | lengths | {f"info/{name}": values for name, values in infos.items()})
 
     def _count(self, actions: int) -> None:
         """Add the simulator's steps since the last call, in which all ranks took so many actions. All call this."""

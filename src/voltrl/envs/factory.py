@@ -68,6 +68,7 @@ def _build(config: EnvConfig, count: int, *, render: bool, is_spare: bool = Fals
 
 def _in_lockstep(config: EnvConfig, count: int, *, render: bool, seed: int, **options: Any) -> BatchedEnv:
     from voltrl.envs.batched.lockstep import LockstepEnvs
+    from voltrl.envs.batched.pure import PureTorchEnvs
 
     reason = "is a batched simulator, so voltrl cannot wrap its copies or move them to other processes."
     refuse_settings(config, reason, action_repeat=1, frame_stack=1, image_size=None, obs="state", workers=0)
@@ -75,7 +76,8 @@ def _in_lockstep(config: EnvConfig, count: int, *, render: bool, seed: int, **op
     with ExitStack() as stack:
         stack.callback(simulator.release)
         if not (copies := simulator.separate_copies(config, count)):
-            return LockstepEnvs(config, simulator, **options)
+            is_pure = getattr(simulator.env.unwrapped, "metadata", {}).get("is_pure_torch")
+            return (PureTorchEnvs if is_pure else LockstepEnvs)(config, simulator, **options)
     return SequentialEnvs(config, len(copies), simulators=copies, seed=seed, **options)
 
 

@@ -81,7 +81,7 @@ class GraphedFunction:
         history: History | None = None,
         takes_arrays: bool = False,
     ) -> None:
-        self._function, self._name, self._root, self._backend, self._ignored = function, name, root, backend, ignored
+        self._function, self._name, self._root, self.backend, self._ignored = function, name, root, backend, ignored
         self.history, self._takes_arrays = history or History(), takes_arrays
         self.history.functions.add(self)
         self.history.name = name
@@ -203,7 +203,7 @@ class GraphedFunction:
             digest = recording.tape.digest()
             if digest not in history.digests and len(history.digests) >= MOST_GRAPHS:
                 raise UnrecordableError(f"would need more than {MOST_GRAPHS} graphs")
-            run = history.runners.get(digest) or build(recording.tape, self._backend, self._name)
+            run = history.runners.get(digest) or build(recording.tape, self.backend, self._name)
         except UnrecordableError as error:
             reason, history.is_broken = str(error), isinstance(error, BackendError)
         history.is_broken = not self.on_all_ranks(not history.is_broken)

@@ -137,6 +137,8 @@ class LockstepEnvs(NativeBatch):
             self._replay(saved)
         self._layers.load_state_dict(saved["now"])
         if is_replayed:
+            if not (saved["with_reset"] or len(self._calls)):  # no call has shown where the saved state stands
+                self._latest = map_tree(lambda rows: rows.to(self.device), state["observation"])
             self.hidden_state = lost_attributes(state["attributes"], self._env)
             self._load_episodes(state)
         if not (is_replayed and np.array_equal(self.is_running, state["is_running"])):
