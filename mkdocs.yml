@@ -43,6 +43,7 @@ nav:
   - tutorial.md
   - How to:
       - how-to/own-environment.md
+      - how-to/robots.md
       - how-to/own-dataset.md
       - how-to/own-encoder.md
       - how-to/own-algorithm.md

@@ -51,7 +51,7 @@ class Unroller:
         envs.require_own_memory()
         first, run = collector.observation, partial(self._run, length)
         outputs, steps = run() if self._graphs is None else self._graphs.history.undisturbed(run)
-        counts, (terminated, truncated), infos = envs.follow(outputs["action"], steps)
+        counts, (terminated, truncated), summaries = envs.follow(outputs["action"], steps)
         ended, valid = terminated | truncated, np.ones_like(terminated)
         before = map_tree(lambda start, later: torch.cat([start[None], later[:-1]]), first, steps["latest"])
         is_last = to_device(torch.from_numpy(ended), envs.device)
@@ -61,7 +61,7 @@ class Unroller:
         extras, reward = map_tree(lambda column: column.unflatten(0, ended.shape), flat), steps["reward"].double()
         results = after, reward.view(ended.shape), terminated, truncated, valid
         returns = take_rows(np.flatnonzero(ended), steps["returns"].flatten())
-        infos = map_tree(lambda *parts: torch.cat(parts), *infos) if infos else {}
+        infos = map_tree(lambda *parts: torch.cat(parts), *summaries) if summaries else {}
         return Transition(before, outputs["action"], counts, extras, usable, *results), returns, infos, steps["log"]
 
     def _run(self, length: int) -> tuple[Tree, Tree]:
