@@ -2,7 +2,7 @@
 
 import tempfile
 from functools import partial, reduce
-from operator import getitem
+from operator import getitem, itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from voltrl.core.record import Window, step_record, take_rows, to_device
+from voltrl.core.record import Window, on_host, step_record, take_rows, to_device
 from voltrl.core.spec import Spec
 from voltrl.data.buffers.windows import WindowSampler
 from voltrl.data.collector import Transition
@@ -195,19 +195,18 @@ class Replay:
         return self._take(self._sampler.slots(numbers), reduce(getitem, path, self._columns))
 
     def read(self, windows: np.ndarray) -> TensorDict:
-        slots = self._sampler.slots(windows)
-        columns, counts = self._take(slots, self._columns), self._sampler.step_count[slots]
+        slots, others = self._sampler.slots(windows), dict(self._columns)
+        observations, counts = others.pop("observation"), self._sampler.step_count[slots]
         origin, result = (0, 1) if self.window is None else (slice(None, -1), slice(1, None))
-        observation = columns.pop("observation")
-        steps = map_tree(lambda column: column[:, result], columns)
-        if self.window is not None:
+        steps = self._take(slots[:, result], others)
+        if self.window is None:
+            before, after = (self._take(slots[:, end], observations) for end in (origin, result))
+        else:  # the two overlap, so one copy serves both
+            both = self._take(slots, observations)
+            before, after = (map_tree(itemgetter((slice(None), end)), both) for end in (origin, result))
             steps["mask"] = self._send((windows[:, origin] != windows[:, result]) & (counts[:, result] > 0))
-        return step_record(
-            observation=map_tree(lambda column: column[:, origin], observation),
-            next_observation=map_tree(lambda column: column[:, result], observation),
-            step_count=self._send(counts[:, origin].astype(np.int64)),
-            **steps,
-        )
+        step_count = self._send(counts[:, origin].astype(np.int64))
+        return step_record(observation=before, next_observation=after, step_count=step_count, **steps)
 
     def _follow(self, rows: Rows, previous: np.ndarray) -> np.ndarray:
         """Append rows that each follow one of the `previous` rows, or none where that is −1."""
@@ -221,7 +220,11 @@ class Replay:
             if isinstance(kept, dict):
                 self._write(kept, rows.get(name, {}), first, count)
                 continue
-            values = self._send(rows[name]) if name in rows else kept.new_zeros(()).expand(count, *kept.shape[1:])
+            values = rows[name] if name in rows else kept.new_zeros(()).expand(count, *kept.shape[1:])
+            if count == 1 and kept.is_cpu:  # NumPy writes one row in a third of the time
+                kept.numpy()[first : first + 1] = on_host(values).numpy() if isinstance(values, Tensor) else values
+                continue
+            values = self._send(values)
             if beyond <= 0:
                 kept[first : first + count] = values
             else:
@@ -242,7 +245,8 @@ class Replay:
 
     def _take(self, slots: np.ndarray, columns: Tree) -> Tree:
         flat = self._send(slots.ravel())
-        return map_tree(lambda kept: kept.index_select(0, flat).view(*slots.shape, *kept.shape[1:]), columns)
+        rows = map_tree(lambda kept: kept.index_select(0, flat), columns)
+        return rows if slots.ndim == 1 else map_tree(lambda each: each.view(*slots.shape, *each.shape[1:]), rows)
 
     def _send(self, values: np.ndarray | Tensor) -> Tensor:
         return to_device(_as_tensor(values), self.device)
