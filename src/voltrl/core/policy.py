@@ -16,7 +16,7 @@ from voltrl.core.record import on_host
 from voltrl.core.spaces import Text
 from voltrl.core.spec import BESIDE_MASK, MASK, Spec
 from voltrl.errors import UserError, did_you_mean, require
-from voltrl.graphs.function import NO_GRAPH, GraphedFunction, History
+from voltrl.graphs.function import NO_GRAPH, GraphedFunction, CompileState
 from voltrl.system.tree import Tree, leaves, map_tree
 
 _WITHOUT_MODES = {nn.Linear, nn.Conv2d, nn.LayerNorm, nn.Sequential, nn.Tanh, nn.ReLU, nn.ELU, nn.SiLU}
@@ -89,7 +89,7 @@ class Policy(nn.Module):
         """If this is true, each size of a batch would need a graph of its own."""
         return self._graphs is not None and (explore or not self._only_to_explore)
 
-    def use_graphs(self, backend: str, history: History, *, only_to_explore: bool) -> None:
+    def use_graphs(self, backend: str, history: CompileState, *, only_to_explore: bool) -> None:
         """Have `act_batch` compile `forward`. `Algorithm.enable_compile` sees to this."""
         name, ignored = f"{type(self).__name__}.forward", ("_act_state",)
         options: dict[str, Any] = {"ignored": ignored, "history": history, "takes_arrays": True}
@@ -104,7 +104,7 @@ class Policy(nn.Module):
 
     def compile(self, backend: str = "inductor") -> None:
         """Have `act` run as a compiled graph. Its first call takes up to a minute, unless the cache has the graph."""
-        self.use_graphs(backend, History(), only_to_explore=False)
+        self.use_graphs(backend, CompileState(), only_to_explore=False)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has weights of its own, which the graphs do not know."""

@@ -78,9 +78,9 @@ def describe(space: Space) -> str:
     if (limits := space.scaled_from) is not None:
         scale = f", scaled from [{min(limits[0]):g}, {max(limits[1]):g}] to [0, 1]"
     if (shape := space.image_shape) is None:
-        return f"a vector {space}{', flattened' * (len(space.shape) > 1)}{scale}"
+        return f"a vector {space}{', flattened' if len(space.shape) > 1 else ''}{scale}"
     order = "" if len(space.shape) == 2 else ", channels last" if space.has_channels_last else ", channels first"
-    frames = f", {shape[0]} channels in all" * (len(space.shape) > 3)
+    frames = f", {shape[0]} channels in all" if len(space.shape) > 3 else ""
     return f"an image {space}{order}{frames}{scale}"
 
 

@@ -111,7 +111,8 @@ class Spec:
         return observation[MASK] if self.has_mask else None
 
     def require_continuous_actions(self, method: str) -> None:
-        online = "experiment=dqn, " * isinstance(self.action, Discrete) + "experiment=ppo or experiment=dreamer"
+        online = "experiment=ppo or experiment=dreamer"
+        online = f"experiment=dqn, {online}" if isinstance(self.action, Discrete) else online
         require(
             not self.action.choices,
             f"{method} needs continuous actions, but this task has discrete ones ({self.action}).\n"

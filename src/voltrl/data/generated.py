@@ -161,9 +161,9 @@ _POLICIES = Path(__file__).parent / "policies"
 _BUILT_IN: dict[str, tuple[type[Policy], str]] = {
     "random": (RandomPolicy, "random actions"),
     "scripted": (DMControlController, "scripted controllers with noise"),
-    "wandering": (TableController, "a scripted controller that heads for any block"),
+    "table": (TableController, "a scripted controller that heads for any block"),
     "routes": (CrossingController, "a scripted controller with three routes"),
-    "either side": (SlalomController, "a scripted controller that passes on either side"),
+    "slalom": (SlalomController, "a scripted controller that passes on either side"),
 }
 
 

@@ -119,7 +119,8 @@ class RolloutDataModule(OnlineDataModule):
 
     def summary(self) -> str:
         text = f"{self.num_envs} × {self.env.id}, rollouts of {self.length} steps each"
-        text += f", a buffer of {self.schedule.kept}" * (self.schedule.kept > 1)
+        if self.schedule.kept > 1:
+            text += f", a buffer of {self.schedule.kept}"
         return f"{text} ({format_bytes(self._buffer_bytes)} in {self.storage})"
 
     def setup(self, stage: str) -> None:
@@ -219,7 +220,7 @@ class RolloutDataModule(OnlineDataModule):
         require(
             self.budget is None or self.schedule.updates_after(self._rollouts_in_budget) > self.trainer.global_step,
             f"env_steps={self.budget} leaves no room for a rollout, which takes {steps:,} steps.\n"
-            f"Raise it to {self.env_steps + steps} or more{', or lower data.length' * (not self._rollouts)}.",
+            f"Raise it to {self.env_steps + steps} or more{'' if self._rollouts else ', or lower data.length'}.",
         )
         first = self.schedule.period * self.schedule.policy.updates
         if self.schedule.auxiliary.epochs and total is not None and total <= first:

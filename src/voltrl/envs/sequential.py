@@ -23,7 +23,7 @@ from voltrl.envs.generators import OwnGenerators
 from voltrl.envs.gym import env_facts, make_env
 from voltrl.envs.infos import as_columns, as_number, success_in
 from voltrl.envs.masks import Masks, joined, mask_method
-from voltrl.envs.one_copy import OneCopy
+from voltrl.envs.replayable import ReplayableEnv
 from voltrl.envs.protocol import BatchedEnv, Chosen, Outcome, with_rows
 from voltrl.envs.rendering import draw
 from voltrl.envs.state.hidden import lost_attributes
@@ -79,10 +79,12 @@ class SequentialEnvs(BatchedEnv):
                 return TaskSetEnv(config.id, tasks, render=render)
             return make_env(config, render=render, is_training=is_training)
 
-        def copy(index: int) -> OneCopy:
+        def copy(index: int) -> ReplayableEnv:
             own_seed = episode_seed(seed, "construction", (first or 0) + index)
             generators = OwnGenerators(always=first is not None, is_alone=first is not None and count == 1)
-            return OneCopy(config.id, partial(make, index), own_seed, can_resume=can_resume, generators=generators)
+            return ReplayableEnv(
+                config.id, partial(make, index), own_seed, can_resume=can_resume, generators=generators
+            )
 
         self._build_copy, self._copies = copy, _copies(copy, count, config.id)
         env = self._copies[0].env
@@ -199,7 +201,7 @@ class SequentialEnvs(BatchedEnv):
                 _HAS_INFO_MASK[key] = MASK in spare.first_info(), config
         return key in _HAS_INFO_MASK and _HAS_INFO_MASK[key][0]
 
-    def _limit_repeats(self, copy: OneCopy) -> None:
+    def _limit_repeats(self, copy: ReplayableEnv) -> None:
         from voltrl.envs.wrappers import ActionRepeat
 
         for layer in layers_of(copy.env):
@@ -251,7 +253,7 @@ def _read_infos(infos: Sequence[dict[str, Any]]) -> tuple[Tensor | None, Tensor 
     return success, torch.tensor(skipped) if any(skipped) else None
 
 
-def _copies(make: Callable[[int], OneCopy], count: int, name: str) -> list[OneCopy]:
+def _copies(make: Callable[[int], ReplayableEnv], count: int, name: str) -> list[ReplayableEnv]:
     """The first copy also loads the simulator, so the later ones show how much memory the rest will need."""
     envs, process = [make(0)], psutil.Process()
     before = process.memory_info().rss

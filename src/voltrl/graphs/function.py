@@ -26,7 +26,7 @@ COST, MOST_DEBT = 100, 1000
 NO_GRAPH: Any = object()
 
 
-class History:
+class CompileState:
     """What decides whether a call is compiled. A checkpoint keeps it, so a resumed run gets the same bits.
 
     Attributes:
@@ -78,11 +78,11 @@ class GraphedFunction:
         backend: str,
         *,
         ignored: Collection[str] = (),
-        history: History | None = None,
+        history: CompileState | None = None,
         takes_arrays: bool = False,
     ) -> None:
         self._function, self._name, self._root, self.backend, self._ignored = function, name, root, backend, ignored
-        self.history, self._takes_arrays = history or History(), takes_arrays
+        self.history, self._takes_arrays = history or CompileState(), takes_arrays
         self.history.functions.add(self)
         self.history.name = name
         self._graphs: dict[Any, list[Graph]] = defaultdict(list)

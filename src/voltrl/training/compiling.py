@@ -11,7 +11,7 @@ from torch import nn
 
 from voltrl.errors import require
 from voltrl.graphs.backends import has_compiler, require_backend
-from voltrl.graphs.function import History
+from voltrl.graphs.function import CompileState
 from voltrl.system.console import say
 from voltrl.system.temporary import setting
 from voltrl.training.compiled_update import CompiledUpdate
@@ -36,7 +36,7 @@ class Compilation:
             self._is_auto or backend != "inductor" or has_compiler(),
             f"compile=true {_NO_COMPILER}. Install one, or set compile=false.",
         )
-        self.update, self._backend, self._acting = CompiledUpdate(model, backend), backend, History()
+        self.update, self._backend, self._acting = CompiledUpdate(model, backend), backend, CompileState()
         self._make_policy, self._shared_policy = getattr(model.compilation, "_make_policy", model.policy), None
         self.is_on, self._pays, self._note = not self._is_auto, not self._is_auto, ""
 

@@ -147,8 +147,9 @@ def _warn_of_untrained_weights(model: torch.nn.Module, optimizations: dict[str, 
     trained = {id(parameter) for optimization in optimizations.values() for parameter in optimization.parameters}
     names = [name for name, weight in model.named_parameters() if weight.requires_grad and id(weight) not in trained]
     if names:
+        more = f" and {len(names) - 4} more" if len(names) > 4 else ""
         say(
-            f"Warning: no optimiser has {', '.join(names[:4])}{f' and {len(names) - 4} more' * (len(names) > 4)}, so "
-            "these weights will never train. Add them in optimizations(), or freeze them with requires_grad_(False).",
+            f"Warning: no optimiser has {', '.join(names[:4])}{more}, so these weights will never train. "
+            "Add them in optimizations(), or freeze them with requires_grad_(False).",
             style="yellow",
         )

@@ -1,4 +1,4 @@
-"""`OneCopy` plays one Gymnasium environment, and keeps what it takes to play the latest episode again."""
+"""`ReplayableEnv` plays one Gymnasium environment, and keeps what it takes to play the latest episode again."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -34,7 +34,7 @@ class Episode:
         return {"seed": self.seed, "task": self.task, "actions": actions, "return": self.total_reward}
 
 
-class OneCopy:
+class ReplayableEnv:
     """`make` builds the environment, and `seed` decides what it draws from the global generators as it does so."""
 
     def __init__(
