@@ -1,12 +1,13 @@
-"""Time the work that has no peer: replay options, a recurrent policy, evaluating, collecting and acting.
+"""Time the work that has no peer: replay options, a recurrent policy, evaluating, collecting, acting and chunks.
 
-    python benchmarks/parts.py [replay] [recurrent] [playing] [acting]
+    python benchmarks/parts.py [replay] [recurrent] [playing] [acting] [chunks]
 
 Everything runs eagerly on one thread, through voltrl's commands. The times are CPU times.
 """
 
 import argparse
 import io
+import itertools
 import json
 import tempfile
 import time
@@ -112,8 +113,17 @@ def acting() -> Timings:
         yield f"`policy.act` of {name}, on Hopper", seconds(lambda policy=policy: policy.act(observation), 500)
 
 
+def chunks() -> Timings:
+    """An action's time is the mean over a chunk's steps, of which only the first chooses."""
+    observation, data = np.zeros(11), "data.dataset=hopper-medium-local data.generated_steps=1000"
+    for name, chunk in itertools.product(("qc", "qtransformer_ogbench"), (1, 5)):
+        policy = load_policy(train(f"experiment={name} {data} model.chunk={chunk}", 41))
+        yield f"An update of `{name}` on Hopper, model.chunk={chunk}", Stopwatch.seconds["update"] / 40
+        yield "Its `policy.act`, for each step", seconds(lambda policy=policy: policy.act(observation), 500)
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (replay, recurrent, playing, acting)}
+    parts = {part.__name__: part for part in (replay, recurrent, playing, acting, chunks)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help="by default all")
     names = parser.parse_args().parts or parts

@@ -94,7 +94,7 @@ def resolve(config: EnvConfig) -> Any:
     elif module and name not in gymnasium.registry and callable(getattr(sys.modules[module], name, None)):
         raise UserError(
             f"{config.id} is a function, and env.id takes an id or a class, because a checkpoint stores it.\n"
-            "Make it a class, or give the function to a DataModule in a script."
+            f'Add gymnasium.register("Task-v0", {name}) to its module, and set env.id={module}:Task-v0.'
         )
     robotics.prepare(name, entry_point)
     if name.startswith("voltrl/"):
