@@ -19,5 +19,6 @@ weight_decay: 1.0e-4
 warmup_fraction: 0.1
 max_grad_norm: 1.0
 exploration: 0.0
+temperature: 0.0
 image_tokens: 4
 random_shift: null  # of images, in pixels; null is 1/21 of their side

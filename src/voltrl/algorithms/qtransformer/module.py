@@ -60,11 +60,13 @@ class QTransformerBase(EncoderAlgorithm):
         warmup_fraction: The share of the run over which the rate rises, before its cosine decay.
         max_grad_norm: The gradient's norm is clipped to this.
         exploration: T. When the policy explores, it draws bins in proportion to Q^(1/T). At 0 it takes the best.
+        temperature: The same T for evaluation. The best bins can hold a robot still for ever, and draws free it.
         image_tokens: The number of tokens that each image becomes.
         random_shift: In an update, each image moves by up to so many pixels. None is 1/21 of its side.
     """
 
     own_encoder = "convolutions with FiLM and TokenLearner"
+    is_classifier = False
     calibrated: Tensor
     lookahead: int
     """Steps after the one being learned that the loss reads."""
@@ -89,6 +91,7 @@ class QTransformerBase(EncoderAlgorithm):
         warmup_fraction: Fraction = 0.1,
         max_grad_norm: Positive | None = 1.0,
         exploration: Fraction = 0.0,
+        temperature: Fraction = 0.0,
         image_tokens: Annotated[PositiveInt, Limit(1000)] = IMAGE_TOKENS,
         random_shift: NonNegativeInt | None = None,
         **encoding: Any,
@@ -100,7 +103,8 @@ class QTransformerBase(EncoderAlgorithm):
             f"model.width={width} must be a multiple of {2 * heads}, which is twice heads={heads}.",
         )
         self.chunk, self.lookahead = chunk, chunk - 1
-        self.history, self.standardize, self.exploration = history, standardize, exploration
+        self.history, self.standardize = history, standardize
+        self.exploration, self.temperature = exploration, temperature
         self.lr, self.weight_decay, self.image_tokens = lr, weight_decay, image_tokens
         self.warmup_fraction, self.max_grad_norm = warmup_fraction, max_grad_norm
         self.tokens, cameras = ActionTokens(self.spec, bins, chunk), partial(self.image_network, image_tokens, width)
@@ -117,6 +121,7 @@ class QTransformerBase(EncoderAlgorithm):
             step_embeddings=step_embeddings,
             rotary_base=rotary_base,
             marks_dimensions=chunk > 1,
+            is_classifier=self.is_classifier,
         )
         self.state_scale = Standardizer(self.network.encoder.vector_size)
         self.register_buffer("calibrated", torch.tensor(False))
@@ -176,11 +181,14 @@ class QTransformerBase(EncoderAlgorithm):
         return {"network": Optimization(optimizer, self.max_grad_norm, schedule)}
 
     def policy(self) -> QTransformerPolicy:
-        return QTransformerPolicy(self.spec, self.network, self.state_scale, self.exploration, self.tokens)
+        parts = self.spec, self.network, self.state_scale
+        return QTransformerPolicy(*parts, self.exploration, self.tokens, self.temperature)
 
 
 class QTransformerBC(QTransformerBase):
     """Behaviour cloning: the logits classify each dimension's logged bin, given the bins before it."""
+
+    is_classifier = True
 
     def training_step(self, batch: TensorDict) -> None:
         self.optimize("network", self.loss(batch))

@@ -106,6 +106,7 @@ class QNetwork(nn.Module):
 
     A state is one token for its vector, after the tokens that the `encoder` makes of its images. With
     `marks_dimensions`, a bin's token also has an embedding of its dimension, as the long rows of a chunk need.
+    The logits are those of Q, or if it `is_classifier`, those of the bins' probabilities, which then stand for Q.
     """
 
     cos: Tensor
@@ -128,9 +129,10 @@ class QNetwork(nn.Module):
         step_embeddings: int,
         rotary_base: float,
         marks_dimensions: bool = False,
+        is_classifier: bool = False,
     ) -> None:
         super().__init__()
-        self.action_size, self.bins, self.history = action_size, bins, history
+        self.action_size, self.bins, self.history, self.is_classifier = action_size, bins, history, is_classifier
         vector_size = encoder.size - encoder.image_size
         self.tokens_per_state = encoder.image_size // width + bool(vector_size)
         self.state_tokens = history * self.tokens_per_state
@@ -207,7 +209,8 @@ class QNetwork(nn.Module):
             for decode in decoders if dimension or self.state_tokens == 1 else ():
                 token = decode(token, rotation)
             rows.append(head(norm(token)))
-            bins.append(_choose(rows[-1], exploration, None if allowed is None else allowed[..., dimension, :]))
+            scores = logsigmoid(rows[-1]) if exploration and not self.is_classifier else rows[-1]
+            bins.append(_choose(scores, exploration, None if allowed is None else allowed[..., dimension, :]))
         return torch.stack(bins, 1), torch.stack(rows, 1)
 
     def _state_tokens(self, states: States, step: Tensor) -> Tensor:
@@ -233,13 +236,14 @@ class QNetwork(nn.Module):
         return tokens, cache
 
 
-def _choose(logits: Tensor, exploration: float, allowed: Tensor | None) -> Tensor:
-    if not exploration:
-        return (logits if allowed is None else logits.where(allowed, NEVER)).argmax(-1)
+def _choose(scores: Tensor, temperature: float, allowed: Tensor | None) -> Tensor:
+    scores = scores if allowed is None else scores.where(allowed, NEVER)
+    if not temperature:
+        return scores.argmax(-1)
     if allowed is None:
-        return draw_category((logsigmoid(logits) / exploration).softmax(-1))
-    scores = logsigmoid(logits).where(allowed, NEVER)  # with the best at 0, no T takes all allowed bins below NEVER
-    return MaskedCategorical((scores - scores.amax(-1, keepdim=True)) / exploration, allowed).sample()
+        return draw_category((scores / temperature).softmax(-1))
+    scores = scores - scores.amax(-1, keepdim=True)  # with the best at 0, no T takes all allowed bins below NEVER
+    return MaskedCategorical(scores / temperature, allowed).sample()
 
 
 class ValueScale(nn.Module):

@@ -61,7 +61,7 @@ class ActionTokens(nn.Module):
 
 
 class QTransformerPolicy(ChunkPolicy):
-    """Takes the best allowed bin of each dimension, or to explore draws one by its Q.
+    """Takes the best allowed bin of each dimension, or with a temperature draws one by its Q.
 
     Its state is the recent history, already encoded, so that each image passes through the convolutions once.
     """
@@ -73,10 +73,11 @@ class QTransformerPolicy(ChunkPolicy):
         state_scale: Standardizer,
         exploration: float = 0.0,
         tokens: ActionTokens | None = None,
+        temperature: float = 0.0,
     ) -> None:
         super().__init__(spec, tokens.chunk if tokens else 1)
         self.network, self.state_scale, self.exploration = network, state_scale, exploration
-        self.tokens = tokens or ActionTokens(spec, network.bins)
+        self.tokens, self.temperature = tokens or ActionTokens(spec, network.bins), temperature
 
     def initial_state(self, count: int) -> TensorDict:
         states = torch.zeros(count, self.network.history, self.network.encoder.size, device=self.device)
@@ -91,5 +92,6 @@ class QTransformerPolicy(ChunkPolicy):
 
     def choose(self, step: TensorDict, state: TensorDict, *, explore: bool) -> Tensor:
         masks = [] if (allowed := self.tokens.allowed(step["observation"])) is None else [allowed]
-        bins, _ = self.network.greedy(state["states"], state["step"] - 1, self.exploration * explore, *masks)
+        temperature = max(self.exploration, self.temperature) if explore else self.temperature
+        bins, _ = self.network.greedy(state["states"], state["step"] - 1, temperature, *masks)
         return self.tokens.action(bins.unflatten(1, (self.chunk, -1)))
