@@ -5,7 +5,7 @@ import pytest
 import torch
 import yaml
 
-from voltrl.algorithms.qtransformer import QTransformer, QTransformerOnlineDataModule
+from voltrl.algorithms.qtransformer import QTransformer, QTransformerBC, QTransformerOnlineDataModule
 from voltrl.cli.main import run
 from voltrl.core import Box, Spec
 from voltrl.errors import UserError
@@ -90,6 +90,15 @@ def test_new_steps_get_their_returns_once_their_episode_ends(capacity):
         assert (step["return_to_go"].item(), step["tail_discount"].item()) == pytest.approx(expected)
         seen.add(tag % 2 if tag in ended else "open")
     assert seen == {0, 1, "open"}
+
+
+@pytest.mark.parametrize(("kind", "to_logits"), [(QTransformer, torch.logit), (QTransformerBC, torch.log)])
+def test_with_a_temperature_evaluation_draws_by_a_power_of_q_or_of_cloning_s_probabilities(kind, to_logits):
+    torch.manual_seed(0)
+    model = kind(Spec(Box((2,)), Box.unit(2)), bins=3, width=8, heads=1, temperature=0.5).eval()
+    model.network.head.bias.data = to_logits(torch.tensor([0.1, 0.6, 0.3]))
+    shares = np.unique(model.policy().act(np.ones((4000, 2)))[:, 0], return_counts=True)[1] / 4000
+    assert shares == pytest.approx(np.array([1, 36, 9]) / 46, abs=0.03)
 
 
 def test_exploring_draws_bins_by_a_power_of_q_and_later_ones_respond():

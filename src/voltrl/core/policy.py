@@ -16,7 +16,7 @@ from voltrl.core.record import on_host
 from voltrl.core.spaces import Text
 from voltrl.core.spec import BESIDE_MASK, MASK, Spec
 from voltrl.errors import UserError, did_you_mean, require
-from voltrl.graphs.function import NO_GRAPH, GraphedFunction, CompileState
+from voltrl.graphs.function import NO_GRAPH, CompileState, GraphedFunction
 from voltrl.system.tree import Tree, leaves, map_tree
 
 _WITHOUT_MODES = {nn.Linear, nn.Conv2d, nn.LayerNorm, nn.Sequential, nn.Tanh, nn.ReLU, nn.ELU, nn.SiLU}

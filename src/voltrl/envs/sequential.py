@@ -23,9 +23,9 @@ from voltrl.envs.generators import OwnGenerators
 from voltrl.envs.gym import env_facts, make_env
 from voltrl.envs.infos import as_columns, as_number, success_in
 from voltrl.envs.masks import Masks, joined, mask_method
-from voltrl.envs.replayable import ReplayableEnv
 from voltrl.envs.protocol import BatchedEnv, Chosen, Outcome, with_rows
 from voltrl.envs.rendering import draw
+from voltrl.envs.replayable import ReplayableEnv
 from voltrl.envs.state.hidden import lost_attributes
 from voltrl.envs.state.layers import layers_of
 from voltrl.envs.state.statistics import Statistics, normalizers_of, statistics_of, use_statistics_in

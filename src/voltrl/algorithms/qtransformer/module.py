@@ -60,7 +60,8 @@ class QTransformerBase(EncoderAlgorithm):
         warmup_fraction: The share of the run over which the rate rises, before its cosine decay.
         max_grad_norm: The gradient's norm is clipped to this.
         exploration: T. When the policy explores, it draws bins in proportion to Q^(1/T). At 0 it takes the best.
-        temperature: The same T for evaluation. The best bins can hold a robot still for ever, and draws free it.
+        temperature: The same T for evaluation, and the least for exploring. The best bins can hold a robot still for
+            ever, and draws free it.
         image_tokens: The number of tokens that each image becomes.
         random_shift: In an update, each image moves by up to so many pixels. None is 1/21 of its side.
     """
