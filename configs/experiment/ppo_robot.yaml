@@ -1,17 +1,17 @@
 # @package _global_
-# PPO with rsl_rl's settings, for a simulator with many copies: Go1 follows a joystick. See docs/how-to/robots.md.
+# PPO with rsl_rl's settings, for a simulator with many copies: a cheetah runs. See docs/how-to/robots.md.
 defaults:
   - override /model: ppo
   - override /data: ppo
 
 env:
-  id: envpool/Go1JoystickFlatTerrain-v1
-env_steps: 24576000  # 8,000 rollouts
+  id: envpool/HalfCheetah-v4
+env_steps: 1536000  # 250 rollouts
 model:
   width: 128
   layers: 3
   activation: elu
-  initial_std: 0.5
+  initial_std: 1.0
   discount: 0.99
   entropy_weight: 0.005
   lr: 1.0e-3
@@ -22,8 +22,8 @@ model:
   normalize_observations: true
   greedy: true
 data:
-  num_envs: 32  # EnvPool takes 66 MB for each copy of Go1
-  length: 96
+  num_envs: 256
+  length: 24
   epochs: 5
-  batch_size: 768  # a quarter of a rollout
-  eval_rollouts: 400
+  batch_size: 1536  # a quarter of a rollout
+  eval_rollouts: 50

@@ -20,7 +20,7 @@ model:
   standardize: true
 data:
   dataset: cube-single-play-singletask-task2-local
-  rewards: ${for_data:[puzzle-*,scene-*],{sparse_at:0,shift:-1},null}  # the paper's sparse rewards
+  rewards: ${for_data:[puzzle-*,scene-*],${oc.create:{sparse_at:0,shift:-1}},null}  # the paper's sparse rewards
   batch_size: 256
   eval_every: 10000
 callbacks:

@@ -13,7 +13,7 @@ model:
   candidates: 32
 data:
   dataset: cube-double-play-singletask-task2-v0
-  rewards: ${for_data:[puzzle-*,scene-*],{sparse_at:0,shift:-1},null}  # the paper's sparse rewards
+  rewards: ${for_data:[puzzle-*,scene-*],${oc.create:{sparse_at:0,shift:-1}},null}  # the paper's sparse rewards
   batch_size: 256
   eval_every: 100000
 callbacks:

@@ -21,7 +21,7 @@ model:
   temperature: 0.04  # the best bins alone leave the arm standing still
 data:
   dataset: cube-single-play-singletask-task2-local
-  rewards: ${for_data:[puzzle-*,scene-*],{sparse_at:0,shift:-1},null}  # sparse, as in the paper on Q-chunking
+  rewards: ${for_data:[puzzle-*,scene-*],${oc.create:{sparse_at:0,shift:-1}},null}  # sparse, as in the paper on Q-chunking
   batch_size: 256
   eval_every: 8000
 callbacks:

@@ -1,12 +1,12 @@
 # @package _global_
-# SAC with XQC's networks, for a simulator with many copies: Go1 follows a joystick. See docs/how-to/robots.md.
+# SAC with XQC's networks, for a simulator with many copies: a cheetah runs. See docs/how-to/robots.md.
 defaults:
   - override /model: sac
   - override /data: sac
 
 env:
-  id: envpool/Go1JoystickFlatTerrain-v1
-env_steps: 1280000
+  id: envpool/HalfCheetah-v4
+env_steps: 256000
 matmul_precision: medium
 model:
   critic: xqc
@@ -22,10 +22,10 @@ optimizers:
   all:
     schedule: cosine
 data:
-  num_envs: 32  # EnvPool takes 66 MB for each copy of Go1
+  num_envs: 128
   warmup_steps: 8192
   random_warmup: false
   updates_per_step: 0.03125
   batch_size: 512
   n_step: 3
-  eval_every: 5000
+  eval_every: 2000

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import yaml
 
 from voltrl.algorithms.fql import FQL
 from voltrl.algorithms.iql import IQL
@@ -86,3 +87,10 @@ def test_fql_shifts_each_reward():
     assert model.critic_loss(state, batch).item() == pytest.approx(
         model.critic(state, batch["action"]).square().mean().item()
     )
+
+
+@pytest.mark.parametrize("experiment", ["qc", "qc_paper", "qtransformer_ogbench"])
+def test_a_puzzle_has_sparse_rewards_which_hydra_can_show(experiment, capsys):
+    words = [f"experiment={experiment}", "data.dataset=puzzle-3x3-play-singletask-task4-local"]
+    run_with_config("train", [*words, "--cfg", "job", "--resolve"], print)
+    assert yaml.safe_load(capsys.readouterr().out)["data"]["rewards"] == {"sparse_at": 0, "shift": -1}
