@@ -4,6 +4,7 @@
 
 An error is the mean distance between the commanded velocity and the true one, in the robot's own frame. A robot that
 falls is charged the error of standing still for the rest of its 1,000 steps. The video shows the first checkpoint.
+Under Mesa, EnvPool renders only with LD_PRELOAD="libGLdispatch.so.0 libEGL.so.1 libOpenGL.so.0".
 """
 
 import argparse
