@@ -52,7 +52,7 @@ def frames(act: Act) -> Iterator[np.ndarray]:
             picture, values = Image.fromarray(pool.render()[0]), observation["privileged_state"][0]
             for line, (name, places) in enumerate({"command": COMMAND, "velocity": VELOCITY}.items()):
                 text = "{}: forward {:+.1f}, left {:+.1f}, turn {:+.1f}".format(name, *values[places])
-                ImageDraw.Draw(picture).text((8, 8 + 18 * line), text, font_size=15)
+                ImageDraw.Draw(picture).text((8, 8 + 18 * line), text, "black", font_size=15)
             yield np.asarray(picture)
 
 

@@ -6,16 +6,19 @@ Each figure is the success of the final weights in 50 episodes that training did
 from collections.abc import Callable
 from functools import partial
 
-from trials import Trial, command_line, measure_rows, parse, print_header, print_row
+from trials import Trial, command_line, measure_rows, parse, print_header, print_row, quoted
 
 TASKS = {"cube": "cube-single-play-singletask-task2-local", "puzzle": "puzzle-3x3-play-singletask-task4-local"}
-SAME_NETWORK = ("model.bins=15", "model.width=96", "model.dropout=0", "model.step_embeddings=1", "model.lr=3e-3")
-SAME_BUDGET = ("trainer.max_steps=24000", "data.batch_size=256", "data.eval_every=24000")
+SAME_NETWORK = (
+    *("model.bins=15", "model.heads=2", "model.dropout=0", "model.step_embeddings=1"),
+    "model.ignored_inputs=[6,7,8,9,10,11]",
+)
+SAME_BUDGET = ("trainer.max_steps=40000", "model.lr=3e-3", "data.batch_size=128", "data.eval_every=40000")
 
 
-def success(trial: Trial, name: str, *settings: str) -> float:
-    checkpoint = trial.folder("run") / "checkpoints" / "last.ckpt"
-    return trial.evaluate(name, checkpoint, "callbacks.evaluation.episodes=50", *settings)["success"]
+def success(trial: Trial, name: str, *settings: str, run: str = "run") -> float:
+    checkpoint = trial.folder(run) / "checkpoints" / "last.ckpt"
+    return trial.evaluate(name, checkpoint, "episodes=50", *settings)["success"]
 
 
 def method(settings: tuple[str, ...], trial: Trial, dataset: str) -> list[float]:
@@ -25,7 +28,17 @@ def method(settings: tuple[str, ...], trial: Trial, dataset: str) -> list[float]
 
 def qc(settings: tuple[str, ...], trial: Trial, dataset: str) -> list[float]:
     """QC's flow only clones the data, so with one candidate the same weights are the control."""
-    return [*method(("experiment=qc", *settings), trial, dataset), success(trial, "cloning", "model.candidates=1")]
+    return [*method(("experiment=qc", *settings), trial, dataset), success(trial, "cloning", "+model.candidates=1")]
+
+
+def finetuning(trial: Trial) -> list[float]:
+    """Q-Transformer's run on the cube goes on online, and as the control for as many updates offline."""
+    first = Trial(trial.root.with_name("cube_qtransformer"), trial.seed)
+    weights = first.train("run", "experiment=qtransformer_ogbench", f"data.dataset={TASKS['cube']}")
+    more = (quoted("init_from", weights), "trainer.max_steps=5000", "model.lr=1e-3", "data.eval_every=5000")
+    trial.train("run", "experiment=qtransformer_finetune", *more)
+    trial.train("offline", "experiment=qtransformer_ogbench", *more)
+    return [success(trial, "run"), success(trial, "offline", run="offline")]
 
 
 METHODS: dict[str, Callable[[Trial, str], list[float]]] = {
@@ -36,7 +49,10 @@ METHODS: dict[str, Callable[[Trial, str], list[float]]] = {
         method, ("experiment=qtransformer_bc", *SAME_NETWORK, *SAME_BUDGET, "model.temperature=1")
     ),
 }
-ROWS = {f"{task}_{name}": partial(METHODS[name], dataset=TASKS[task]) for task in TASKS for name in METHODS}
+ROWS: dict[str, Callable[[Trial], list[float]]] = {
+    f"{task}_{name}": partial(METHODS[name], dataset=TASKS[task]) for task in TASKS for name in METHODS
+}
+ROWS["cube_finetuning"] = finetuning
 
 
 def main() -> None:
@@ -45,7 +61,7 @@ def main() -> None:
     def measure(name: str, trial: Trial) -> tuple[list[float], float]:
         return ROWS[name](trial), trial.result("run")["wall_seconds"] / 60
 
-    print_header("Row", "Success of each seed", "With one candidate", "Minutes")
+    print_header("Row", "Success of each seed", "Its control", "Minutes")
     for name, seeds in measure_rows(options, measure):
         successes, minutes = zip(*seeds, strict=True)
         ours, *control = (", ".join(f"{share:.0%}" for share in column) for column in zip(*successes, strict=True))

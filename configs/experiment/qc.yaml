@@ -7,22 +7,24 @@ defaults:
 env:
   id: ogbench/cube-single-singletask-task2-v0
 trainer:
-  max_steps: 50000
+  max_steps: 25000
 model:
   chunk: 5
-  candidates: 32
-  target_candidates: 4
+  candidates: 4
   width: 256
   layers: 2
   flow_steps: 5
-  lr: 1.0e-3
-  target_rate: 0.02
+  lr: 2.0e-3
+  lr_decay: true
+  target_rate: 0.05
   standardize: true
+  ignored_inputs: ${for_data:[cube-*,puzzle-*,scene-*],${oc.create:[6,7,8,9,10,11]},null}  # the joints' velocities
 data:
   dataset: cube-single-play-singletask-task2-local
-  rewards: ${for_data:[puzzle-*,scene-*],${oc.create:{sparse_at:0,shift:-1}},null}  # the paper's sparse rewards
+  # These are the paper's sparse rewards, with every value raised by 100. A small critic is more exact near 0.
+  rewards: ${for_data:[cube-single-*,puzzle-*,scene-*],${oc.create:{sparse_at:0,scale:100}},null}
   batch_size: 256
-  eval_every: 10000
+  eval_every: 5000
 callbacks:
   evaluation:
-    episodes: 50
+    episodes: 10

@@ -7,23 +7,26 @@ defaults:
 env:
   id: ogbench/cube-single-singletask-task2-v0
 trainer:
-  max_steps: 24000
+  max_steps: 40000
 model:
   bins: 15
-  width: 96
+  width: 64
+  heads: 2
   dropout: 0.0
   step_embeddings: 1
+  ignored_inputs: ${for_data:[cube-*,puzzle-*,scene-*],${oc.create:[6,7,8,9,10,11]},null}  # the joints' velocities
   lr: 3.0e-3
-  conservative_weight: 0.3
-  n_step: 10
+  error: cross_entropy
+  conservative_weight: 1.4
+  n_step: 20
   skip_dimensions: true
   target_rate: 0.05
-  temperature: 0.04  # the best bins alone leave the arm standing still
+  temperature: 0.2  # the best bins alone leave the arm standing still
 data:
   dataset: cube-single-play-singletask-task2-local
   rewards: ${for_data:[puzzle-*,scene-*],${oc.create:{sparse_at:0,shift:-1}},null}  # sparse, as in the paper on Q-chunking
-  batch_size: 256
-  eval_every: 8000
+  batch_size: 128
+  eval_every: 10000
 callbacks:
   evaluation:
-    episodes: 50
+    episodes: 20

@@ -14,6 +14,7 @@ dueling: false
 step_embeddings: 1000
 rotary_base: 10000.0
 standardize: true
+ignored_inputs: null  # positions in the state's vector that the network does not see, as in [6,7,8]
 lr: 1.0e-3
 weight_decay: 1.0e-4
 warmup_fraction: 0.1

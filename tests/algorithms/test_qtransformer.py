@@ -86,6 +86,14 @@ def test_targets_of_the_other_forms(case, targets):
     assert worked_example(**case)[0] == pytest.approx(targets, abs=1e-6)
 
 
+def test_cross_entropy_worked_values():
+    _, loss, recorded = worked_example(error="cross_entropy")
+    td = -(0.65 * np.log(0.6) + 0.35 * np.log(0.4) + 0.82 * np.log(0.4) + 0.18 * np.log(0.6)) / 2
+    conservative = -np.log([0.8, 0.9, 0.7, 0.3]).mean()
+    expected = (td, conservative, (td + conservative) / 2)
+    assert (recorded["td"], recorded["conservative"], loss) == pytest.approx(expected, abs=1e-6)
+
+
 def test_cloning_loss_worked_value():
     assert cloning_loss(torch.tensor([[[2.0, 0, 0], [0, 1, 0]]]), torch.tensor([[0, 2]])) == pytest.approx(
         0.8955, abs=1e-4

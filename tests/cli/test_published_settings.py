@@ -89,8 +89,19 @@ def test_fql_shifts_each_reward():
     )
 
 
-@pytest.mark.parametrize("experiment", ["qc", "qc_paper", "qtransformer_ogbench"])
-def test_a_puzzle_has_sparse_rewards_which_hydra_can_show(experiment, capsys):
+@pytest.mark.parametrize(
+    ("experiment", "change"),
+    [("qc", {"scale": 100}), ("qc_paper", {"shift": -1}), ("qtransformer_ogbench", {"shift": -1})],
+)
+def test_a_puzzle_has_sparse_rewards_which_hydra_can_show(experiment, change, capsys):
     words = [f"experiment={experiment}", "data.dataset=puzzle-3x3-play-singletask-task4-local"]
     run_with_config("train", [*words, "--cfg", "job", "--resolve"], print)
-    assert yaml.safe_load(capsys.readouterr().out)["data"]["rewards"] == {"sparse_at": 0, "shift": -1}
+    assert yaml.safe_load(capsys.readouterr().out)["data"]["rewards"] == {"sparse_at": 0, **change}
+
+
+@pytest.mark.parametrize("experiment", ["qc", "qtransformer_ogbench"])
+@pytest.mark.parametrize(("task", "ignored"), [("scene-play", [6, 7, 8, 9, 10, 11]), ("antmaze-large-navigate", None)])
+def test_only_the_arm_has_its_velocities_ignored(experiment, task, ignored, capsys):
+    words = [f"experiment={experiment}", f"data.dataset={task}-singletask-task1-v0"]
+    run_with_config("train", [*words, "--cfg", "job", "--resolve"], print)
+    assert yaml.safe_load(capsys.readouterr().out)["model"]["ignored_inputs"] == ignored

@@ -75,10 +75,12 @@ class EncoderAlgorithm(Algorithm):
     def describe_observation(self) -> dict[str, str]:
         networks = {"image": self.encoding.describe(self.own_encoder), "text": f"{self.encoding.text_encoder}, frozen"}
         networks["mask"] = "the choice of actions"
-        return {
+        lines = {
             name: f"{line} → {networks.get(self.spec.parts[name].kind, 'linear layers')}"
             for name, line in super().describe_observation().items()
         }
+        ignored = self.hparams.get("ignored_inputs")
+        return lines | ({"ignored": f"positions {list(ignored)} of the vector"} if ignored else {})
 
     def unused_settings(self) -> dict[str, str]:
         """Return the settings that were given and have no effect, each with the reason."""

@@ -1,6 +1,6 @@
 """An `ObservationEncoder` has a network for each part of an observation, and joins their features."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -133,14 +133,21 @@ class StandardizedEncoder(ObservationEncoder):
     """The algorithm calls `fit` in its `measure_dataset`. Until then, or without `standardize`, nothing is scaled."""
 
     def __init__(
-        self, spec: Spec, encoding: Encoding | None = None, *, standardize: bool = True, **options: Any
+        self,
+        spec: Spec,
+        encoding: Encoding | None = None,
+        *,
+        standardize: bool = True,
+        ignored: Collection[int] = (),
+        **options: Any,
     ) -> None:
         super().__init__(spec, encoding, **options)
-        self.scale = Standardizer(self.vector_size) if standardize and self.vector_size else None
+        self.standardize = standardize and bool(self.vector_size)
+        self.scale = Standardizer(self.vector_size, ignored) if self.standardize or ignored else None
 
     def fit(self, dataset: Any) -> None:
         """Measure an `OfflineDataModule`. Weights from another run keep the scale that they were trained with."""
-        if self.scale is not None and not self.scale.is_fitted:
+        if self.standardize and self.scale is not None and not self.scale.is_fitted:
             self.scale.fit(cast(Tensor, self.vector(arrays)) for arrays in dataset.observations(self.vectors))
 
     def join(self, inputs: Inputs) -> Tensor:

@@ -1,10 +1,12 @@
 """Linear layers, plain ReLU networks as in denisyarats/pytorch_sac, and a standardiser of inputs."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+
+from voltrl.errors import require
 
 EPSILON = 0.01
 
@@ -60,15 +62,23 @@ class Standardizer(nn.Module):
 
     A value that hardly varies in the data may shift later, so it must not be magnified. The divisor is σ + ε²/σ, as in
     ridge regression. That is σ where σ is well above ε, and it rises again below ε, up to 1 for a constant.
+    The entries at the `ignored` positions always become 0.
     """
 
     mean: Tensor
     std: Tensor
+    is_read: Tensor | None
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, ignored: Collection[int] = ()) -> None:
         super().__init__()
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("std", torch.ones(size))
+        require(
+            all(position < size for position in ignored),
+            f"model.ignored_inputs={sorted(ignored)} must lie below {size}, the length of the state's vector.",
+        )
+        is_read = torch.tensor([position not in ignored for position in range(size)]) if ignored else None
+        self.register_buffer("is_read", is_read, persistent=False)
 
     @property
     def is_fitted(self) -> bool:
@@ -85,4 +95,5 @@ class Standardizer(nn.Module):
         self.std.copy_(deviation + (EPSILON**2 / deviation).clamp(max=1))
 
     def forward(self, states: Tensor) -> Tensor:
-        return (states - self.mean) / self.std
+        scaled = (states - self.mean) / self.std
+        return scaled if self.is_read is None else scaled.where(self.is_read, 0)

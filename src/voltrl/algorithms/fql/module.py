@@ -5,6 +5,7 @@ Q-chunking (Li, Zhou and Levine, 2025) does the same with H actions as one: that
 takes the best of several draws from the flow.
 """
 
+from collections.abc import Iterable
 from functools import partial
 from itertools import pairwise
 from typing import Annotated, Any, Literal
@@ -17,6 +18,7 @@ from voltrl.core import ChunkPolicy, Optimization, Spec, logged_chunk, td_errors
 from voltrl.encoders import EncoderAlgorithm, ObservationEncoder, StandardizedEncoder
 from voltrl.errors import require
 from voltrl.functional import flow_errors, follow_flow
+from voltrl.functional.schedules import warmup_cosine
 from voltrl.limits import Fraction, Horizon, Layers, Limit, NonNegative, NonNegativeInt, Positive, PositiveInt, Width
 from voltrl.nn import Float32Linear, Target
 
@@ -96,6 +98,7 @@ class FQL(EncoderAlgorithm):
     Args:
         width, layers: The width and the number of the hidden layers in the flow, the actor and each critic.
         lr: Adam's learning rate.
+        lr_decay: Lowers the rate along a half cosine, to 0 at the run's end.
         discount: γ, the factor by which each later reward counts less.
         alpha: α, the weight that holds the actor near the flow. It is the one setting to tune for each task.
         chunk: H. The policy chooses so many actions at once, and the critics value them together.
@@ -107,6 +110,8 @@ class FQL(EncoderAlgorithm):
         target_value: The target takes the `mean` of the two critics, or their `min`.
         target_rate: τ. In each update, the target networks move this share of the way to the trained ones.
         standardize: Scales the observation's vectors by the dataset's mean and deviation.
+        ignored_inputs: Positions in the state's vector that no network sees. In smooth data, a flow that sees its own
+            velocities only continues its motion, which leaves the critics nothing to choose.
         random_shift: In an update, each image moves by up to so many pixels. None is 1/21 of its side.
     """
 
@@ -117,6 +122,7 @@ class FQL(EncoderAlgorithm):
         width: Width = 512,
         layers: Layers = 4,
         lr: Positive = 3e-4,
+        lr_decay: bool = False,
         discount: Fraction = 0.99,
         alpha: NonNegative = ALPHA,
         chunk: Horizon = 1,
@@ -128,6 +134,7 @@ class FQL(EncoderAlgorithm):
         target_value: Literal["mean", "min"] = "mean",
         target_rate: Fraction = 0.005,
         standardize: bool = False,
+        ignored_inputs: list[NonNegativeInt] | None = None,
         random_shift: NonNegativeInt | None = None,
         **encoding: Any,
     ) -> None:
@@ -141,8 +148,9 @@ class FQL(EncoderAlgorithm):
         )
         self.lr, self.discount, self.alpha, self.normalize_q = lr, discount, alpha, normalize_q
         self.reward_shift, self.flow_steps, self.target_value = reward_shift, flow_steps, target_value
+        self.schedule = partial(warmup_cosine, warmup_fraction=0) if lr_decay else None
         options: dict[str, Any] = {"standardize": standardize, "normalized": True, "shift": random_shift}
-        self.encoder = StandardizedEncoder(self.spec, self.encoding, **options)
+        self.encoder = StandardizedEncoder(self.spec, self.encoding, ignored=ignored_inputs or (), **options)
         size = chunk * spec.action.size
         pair = self.encoder.size + size
         self.flow = Network(pair + 1, width, layers, size)
@@ -210,11 +218,13 @@ class FQL(EncoderAlgorithm):
         self.encoder.fit(dataset)
 
     def optimizations(self) -> dict[str, Optimization]:
-        adam = partial(torch.optim.Adam, lr=self.lr, fused=True)
+        def adam(weights: Iterable[Any]) -> Optimization:
+            return Optimization(torch.optim.Adam(weights, self.lr, fused=True), schedule=self.schedule)
+
         return {
-            "critic": Optimization(adam(self.groups([*self.critic.parameters(), *self.encoder.parameters()]))),
-            "flow": Optimization(adam(self.flow.parameters())),
-        } | ({} if self.candidates else {"actor": Optimization(adam(self.actor.parameters()))})
+            "critic": adam(self.groups([*self.critic.parameters(), *self.encoder.parameters()])),
+            "flow": adam(self.flow.parameters()),
+        } | ({} if self.candidates else {"actor": adam(self.actor.parameters())})
 
     def policy(self) -> FQLPolicy:
         actor = self.best_of(self.candidates) if self.candidates else self.actor

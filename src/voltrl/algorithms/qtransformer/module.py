@@ -6,12 +6,12 @@ H actions, A counts the dimensions of all of them.
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, softplus
 
 from voltrl.algorithms.qtransformer.film import FiLMConv, LateFiLM
 from voltrl.algorithms.qtransformer.networks import QNetwork, States, ValueScale
@@ -56,6 +56,8 @@ class QTransformerBase(EncoderAlgorithm):
         step_embeddings: So many of an episode's first steps have an embedding of their own. Later ones share the last.
         rotary_base: The base of the rotary position embedding.
         standardize: Standardise states with the dataset's mean and deviation.
+        ignored_inputs: Positions in the state's vector that the network does not see. In smooth data, a policy that
+            sees its own velocities learns to repeat them, and not to aim.
         lr, weight_decay: AdamW's peak learning rate, and its weight decay.
         warmup_fraction: The share of the run over which the rate rises, before its cosine decay.
         max_grad_norm: The gradient's norm is clipped to this.
@@ -87,6 +89,7 @@ class QTransformerBase(EncoderAlgorithm):
         step_embeddings: Annotated[PositiveInt, Limit(10**6)] = 1000,
         rotary_base: Positive = 10_000.0,
         standardize: bool = True,
+        ignored_inputs: list[NonNegativeInt] | None = None,
         lr: Positive = 1e-3,
         weight_decay: Fraction = 1e-4,
         warmup_fraction: Fraction = 0.1,
@@ -124,7 +127,7 @@ class QTransformerBase(EncoderAlgorithm):
             marks_dimensions=chunk > 1,
             is_classifier=self.is_classifier,
         )
-        self.state_scale = Standardizer(self.network.encoder.vector_size)
+        self.state_scale = Standardizer(self.network.encoder.vector_size, ignored_inputs or ())
         self.register_buffer("calibrated", torch.tensor(False))
 
     def image_network(self, tokens: int, width: int, shape: Shape) -> torch.nn.Module:
@@ -209,6 +212,8 @@ class QTransformer(QTransformerBase):
         discount: γ, the factor by which each later reward counts less.
         conservative_weight: α, the weight that pulls the bins that were not logged towards 0. High values come close to
             cloning.
+        error: The paper's is `squared`. `cross_entropy` has the same minimum, and its gradient does not fade where Q is
+            near 0, as it is under sparse rewards.
         monte_carlo_floor: Never aim below the return that the logged episode went on to get.
         n_step: A target adds up the rewards of so many actions, or chunks of actions, before it bootstraps.
         skip_dimensions: The paper's n-step return. Every dimension takes the last one's target, which is biased towards
@@ -222,6 +227,7 @@ class QTransformer(QTransformerBase):
         *,
         discount: Fraction = 0.99,
         conservative_weight: NonNegative = 1.0,
+        error: Literal["squared", "cross_entropy"] = "squared",
         monte_carlo_floor: bool = True,
         n_step: Horizon = 1,
         skip_dimensions: bool = False,
@@ -229,7 +235,7 @@ class QTransformer(QTransformerBase):
         **network_and_optimizer: Any,
     ) -> None:
         super().__init__(spec, **network_and_optimizer)
-        self.discount, self.conservative_weight = discount, conservative_weight
+        self.discount, self.conservative_weight, self.error = discount, conservative_weight, error
         self.monte_carlo_floor, self.n_step, self.skip_dimensions = monte_carlo_floor, n_step, skip_dimensions
         self.lookahead = (n_step + skip_dimensions) * self.chunk - 1
         self.target_network = Target(self.network, target_rate)
@@ -242,14 +248,21 @@ class QTransformer(QTransformerBase):
     def loss(self, batch: TensorDict) -> Tensor:
         """½·mean (Q_i(b_i) − y_i)² + ½·α·mean over the other bins of Q_i(b)². A cut chunk counts as 0."""
         history, bins = self.history_at(batch), self.logged_bins(batch)
-        values = self.network(*history, bins[:, 0, :-1]).sigmoid()
-        values = values * self.tokens.exists if self.tokens.is_ragged else values
-        logged = values.take_along_dim(bins[:, 0, :, None], -1).squeeze(-1)
+        logits = self.network(*history, bins[:, 0, :-1])
+        logged = logits.take_along_dim(bins[:, 0, :, None], -1).squeeze(-1)
         is_whole = self.known_steps(batch)[:, -1:]
-        td = (is_whole * (logged - self.targets(batch, history, bins)).square()).mean()
-        conservative = self.tokens.mean_of_others(is_whole * (values.square().sum(-1) - logged.square()))
-        self.record(td=td, conservative=conservative, logged_q=logged)
+        td = (is_whole * self.errors(logged, self.targets(batch, history, bins))).mean()
+        from_zero = self.errors(logits, 0.0)
+        from_zero = from_zero * self.tokens.exists if self.tokens.is_ragged else from_zero
+        conservative = self.tokens.mean_of_others(is_whole * (from_zero.sum(-1) - self.errors(logged, 0.0)))
+        self.record(td=td, conservative=conservative, logged_q=logged.sigmoid())
         return (td + self.conservative_weight * conservative) / 2
+
+    def errors(self, logits: Tensor, targets: Tensor | float) -> Tensor:
+        """(Q − y)², or in its place the cross-entropy −y·log Q − (1 − y)·log(1 − Q)."""
+        if self.error == "squared":
+            return (logits.sigmoid() - targets).square()
+        return softplus(logits) - targets * logits
 
     @torch.no_grad()
     def targets(self, batch: TensorDict, history: tuple[States, Tensor], bins: Tensor) -> Tensor:
