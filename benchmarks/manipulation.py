@@ -31,13 +31,13 @@ def qc(settings: tuple[str, ...], trial: Trial, dataset: str) -> list[float]:
     return [*method(("experiment=qc", *settings), trial, dataset), success(trial, "cloning", "+model.candidates=1")]
 
 
-def finetuning(trial: Trial) -> list[float]:
-    """Q-Transformer's run on the cube goes on online, and as the control for as many updates offline."""
-    first = Trial(trial.root.with_name("cube_qtransformer"), trial.seed)
-    weights = first.train("run", "experiment=qtransformer_ogbench", f"data.dataset={TASKS['cube']}")
+def finetuning(task: str, name: str, recipe: str, online: tuple[str, ...], trial: Trial) -> list[float]:
+    """A row's run goes on online, and as the control for as many updates offline."""
+    offline = (recipe, f"data.dataset={TASKS[task]}")
+    weights = Trial(trial.root.with_name(f"{task}_{name}"), trial.seed).train("run", *offline)
     more = (quoted("init_from", weights), "trainer.max_steps=5000", "model.lr=1e-3", "data.eval_every=5000")
-    trial.train("run", "experiment=qtransformer_finetune", *more)
-    trial.train("offline", "experiment=qtransformer_ogbench", *more)
+    trial.train("run", *online, *more)
+    trial.train("offline", *offline, *more)
     return [success(trial, "run"), success(trial, "offline", run="offline")]
 
 
@@ -52,7 +52,16 @@ METHODS: dict[str, Callable[[Trial, str], list[float]]] = {
 ROWS: dict[str, Callable[[Trial], list[float]]] = {
     f"{task}_{name}": partial(METHODS[name], dataset=TASKS[task]) for task in TASKS for name in METHODS
 }
-ROWS["cube_finetuning"] = finetuning
+ROWS["cube_finetuning"] = partial(
+    finetuning, "cube", "qtransformer", "experiment=qtransformer_ogbench", ("experiment=qtransformer_finetune",)
+)
+ROWS["puzzle_finetuning"] = partial(
+    finetuning,
+    "puzzle",
+    "qc",
+    "experiment=qc",
+    ("experiment=fql_finetune", "env_steps=60000", "data.updates_per_step=0.1"),
+)
 
 
 def main() -> None:
