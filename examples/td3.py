@@ -56,6 +56,10 @@ class TD3(Algorithm):
         values = self.target_critic(state, (self.target_actor(state) + noise).clamp(-1, 1))
         return td_target(batch, values.amin(0), self.discount)
 
+    def critic_value(self, step: TensorDict) -> Tensor:
+        """Only the `ValueStatistics` callback needs this."""
+        return self.critic(self.spec.features(step["observation"]), step["action"])[0, :, 0]
+
     def optimizations(self) -> dict[str, Optimization]:
         networks = {"critic": self.critic, "actor": self.actor}
         return {name: Optimization(torch.optim.Adam(each.parameters(), self.lr)) for name, each in networks.items()}

@@ -17,12 +17,27 @@ import pytorch_lightning as pl
 import torch
 import yaml
 
-from voltrl.checkpoint.format import read_checkpoint, read_tensors
 from voltrl.cli.main import run
 from voltrl.data import OfflineDataModule
-from voltrl.data.buffers.segments import read_rows
-from voltrl.system.metrics_file import read_metrics
-from voltrl.system.tree import leaves, map_tree
+from voltrl.testing.conformance import needs_gpu, needs_two_gpus  # noqa: F401
+from voltrl.testing.runs import (  # noqa: F401
+    Probe,
+    SignalAfter,
+    SignalAt,
+    assert_same_run,
+    differences,
+    last_checkpoint,
+    learned_state,
+    metrics,
+    probes,
+    replay_rows,
+    result,
+    saved_rollouts,
+    tiny,
+    train,
+    train_until,
+    with_callback,
+)
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -30,27 +45,6 @@ POINT = ("experiment=sac", "env.id=toy_envs:Point-v0")
 HOSTILE = "=1+<script>alert(1)</script>_$x^{$%&|\\input é".replace("/", "∕")
 
 needs_real_files = pytest.mark.skipif(not SHARED.is_dir(), reason="needs files that other tools wrote")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-
-
-def tiny(*overrides):
-    return ["train", "debug=tiny", "trainer.accelerator=cpu", *overrides]
-
-
-def train(folder, *overrides):
-    """Run a tiny training command in this process."""
-    run(tiny(f"run_dir={folder}", *overrides))
-    return Path(folder)
-
-
-def train_until(update, folder, *overrides, by="SIGTERM", ranks="all", when="SignalAt"):
-    """Run a tiny training command that gets a signal during the given update."""
-    with pytest.raises(SystemExit) as stop:
-        train(folder, *overrides, *callback(when, update=update, name=by, ranks=ranks))
-    assert stop.value.code == 128 + signal.Signals[by]
-    assert last_checkpoint(folder)["global_step"] == update
-    return Path(folder)
 
 
 def command(*arguments):
@@ -63,25 +57,12 @@ def shell(arguments, **options):
 
 def callback(class_name, **arguments):
     """The overrides that add one of this module's callbacks."""
-    settings = {"_target_": f"support.{class_name}", **arguments}
-    return [f"+callbacks.{class_name}.{key}={value}" for key, value in settings.items()]
+    return with_callback(globals()[class_name], **arguments)
 
 
 def quiet_trainer(**options):
     off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     return pl.Trainer(**{"accelerator": "cpu", "devices": 1, "max_epochs": -1, **off, **options})
-
-
-def last_checkpoint(folder):
-    return read_checkpoint(Path(folder) / "checkpoints" / "last.ckpt")
-
-
-def result(folder):
-    return json.loads((Path(folder) / "result.json").read_text())
-
-
-def metrics(folder):
-    return read_metrics(Path(folder) / "metrics.csv")
 
 
 def write_run(name, returns, seed=0, experiment="sac", env="A-v0", finished=True, ends=None, commit=None, **sections):
@@ -109,64 +90,6 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-def replay_rows(folder, checkpoint=None):
-    """The rows that each rank of an online run has saved."""
-    checkpoint, directory = checkpoint or last_checkpoint(folder), Path(folder) / "checkpoints"
-    states = [state for state in checkpoint.values() if isinstance(state, dict) and "ranks" in state]
-    return [
-        map_tree(lambda *columns: np.concatenate(columns), *read_rows(rank["replay"], directory))
-        for state in states
-        for rank in state["ranks"]
-        if "replay" in rank
-    ]
-
-
-def saved_rollouts(folder, checkpoint=None):
-    """The rollouts that each rank of an on-policy run has saved, by number, and the rest of its data's state."""
-    checkpoint, directory = checkpoint or last_checkpoint(folder), Path(folder) / "checkpoints"
-    state = checkpoint.get("RolloutDataModule", {"ranks": []})
-    return [
-        {
-            "rollouts": {number: read_tensors(directory / name) for number, name in rank["buffer"]["rollouts"].items()},
-            "annotations": rank["buffer"]["annotations"],
-            "reward_sum": rank["collector"]["reward_sum"],
-        }
-        for rank in state["ranks"]
-    ]
-
-
-def learned_state(folder):
-    """Everything that training changes: weights, optimisers, and replay or rollouts."""
-    checkpoint = last_checkpoint(folder)
-    return {
-        "weights": dict(checkpoint["state_dict"]),
-        "optimizers": dict(enumerate(checkpoint["optimizer_states"])),
-        "replay": dict(enumerate(replay_rows(folder, checkpoint))),
-        "rollouts": dict(enumerate(saved_rollouts(folder, checkpoint))),
-        "counters": (checkpoint["global_step"], checkpoint["run"]["env_steps"]),
-    }
-
-
-def differences(first, second):
-    """The names of the leaves that are not equal bit for bit."""
-    first, second = dict(leaves(first)), dict(leaves(second))
-    assert first.keys() == second.keys()
-    is_array = (torch.Tensor, np.ndarray)
-    return [
-        name
-        for name, value in first.items()
-        if not (np.array_equal(value, second[name]) if isinstance(value, is_array) else value == second[name])
-    ]
-
-
-def assert_same_run(first, second):
-    assert differences(learned_state(first), learned_state(second)) == []
-    assert (Path(first) / "metrics.csv").read_text() == (Path(second) / "metrics.csv").read_text()
-    assert {**result(first), "wall_seconds": 0} == {**result(second), "wall_seconds": 0}
-    best = [read_checkpoint(Path(folder) / "checkpoints" / "best.ckpt")["state_dict"] for folder in (first, second)]
-    assert differences(*map(dict, best)) == []
-
-
 def write_hdf5(path, rows=8, observation_size=3, **arrays):
     """A D4RL-style file for Pendulum whose observations are the row numbers. An array given as None is left out."""
     defaults = {
@@ -190,27 +113,6 @@ def read(dataset, env=None, **settings):
 def described(capsys, dataset, *overrides):
     run(["describe", f"dataset={dataset}", "json=true", *overrides])
     return json.loads(capsys.readouterr().out.splitlines()[-1])
-
-
-class SignalAfter(pl.Callback):
-    """Sends the process a real signal at the end of an update. Unlike `SignalAt`, it lets a run be compiled."""
-
-    only_observes = True
-
-    def __init__(self, update, name, ranks):
-        self.update, self.name, self.ranks = update, name, ranks
-
-    def on_train_batch_end(self, trainer, *_):
-        if trainer.global_step == self.update and self.ranks in ("all", trainer.global_rank):
-            os.kill(os.getpid(), signal.Signals[self.name])
-
-
-class SignalAt(SignalAfter):
-    """Sends it in the middle of the update."""
-
-    only_observes = True
-
-    on_before_backward, on_train_batch_end = SignalAfter.on_train_batch_end, pl.Callback.on_train_batch_end
 
 
 class SignalAtEnd(pl.Callback):
@@ -321,20 +223,23 @@ class VisibleGPUs(pl.Callback):
             time.sleep(0.05)
 
 
-class Probe(pl.Callback):
-    """Counts the updates, and leaves each rank's last batch and final weights in `probe{rank}.pt`."""
+class Status(pl.Callback):
+    """Writes what `voltrl status` prints to `status.txt`, while the model of this width trains."""
 
     only_observes = True
 
-    updates = 0
-
-    def on_train_batch_end(self, trainer, module, outputs, batch, index):
-        self.updates, self.batch = self.updates + 1, batch
+    def __init__(self, width):
+        self.width = width
 
     def on_train_end(self, trainer, module):
-        seen = {"updates": self.updates, "batch": self.batch.cpu().to_dict(), "weights": dict(module.state_dict())}
-        torch.save(seen, Path(trainer.default_root_dir) / f"probe{trainer.global_rank}.pt")
+        if module.width == self.width:
+            Path("status.txt").write_text(shell(command("status")).stdout)
 
 
-def probes(folder):
-    return [torch.load(path, map_location="cpu") for path in sorted(Path(folder).glob("probe*.pt"))]
+class LoggerKinds(pl.Callback):
+    """Writes the class of `trainer.logger` to `logger{rank}`."""
+
+    only_observes = True
+
+    def on_fit_start(self, trainer, module):
+        Path(f"logger{trainer.global_rank}").write_text(type(trainer.logger).__name__)

@@ -25,6 +25,7 @@ from voltrl.training import compiling
 from support import (
     POINT,
     ROOT,
+    SignalAfter,
     callback,
     differences,
     last_checkpoint,
@@ -120,7 +121,7 @@ def test_a_compiled_run_resumes_to_the_same_bits(name, devices, backend):
     words = [*settings_of(name), f"compile={backend}", f"trainer.devices={devices}"]
     if devices > 1:
         words += [*callback("Probe"), ONE_EPOCH]
-    straight, resumed = train("straight", *words), train(train_until(5, "resumed", *words, when="SignalAfter"), *words)
+    straight, resumed = train("straight", *words), train(train_until(5, "resumed", *words, when=SignalAfter), *words)
     assert last_checkpoint(resumed)["voltrl"]["compilation"]["update"]["graphs"]
     assert differences(learned_state(straight), learned_state(resumed)) == []
     assert metrics(straight) == metrics(resumed)
@@ -130,7 +131,7 @@ def test_a_compiled_run_resumes_to_the_same_bits(name, devices, backend):
 
 def test_a_run_moves_between_compiled_and_eager(capsys):
     train_until(4, "moved", *POINT, *SHORT)
-    train_until(8, "moved", *POINT, *SHORT, "compile=eager", when="SignalAfter")
+    train_until(8, "moved", *POINT, *SHORT, "compile=eager", when=SignalAfter)
     assert voltrl.load_policy("moved/checkpoints/last.ckpt").act([0, 1]).shape == (1,)
     assert_close_runs(train("moved", *POINT, *SHORT, "compile=false"), train("straight", *POINT, *SHORT), 1e-6)
     output = capsys.readouterr().out

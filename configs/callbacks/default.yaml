@@ -3,6 +3,7 @@ evaluation:
   episodes: 10
   num_envs: 10
   max_length: null  # actions; null cuts only an episode without a time limit, after 27,000
+  variants: null  # further tasks to play, as in {moon: {kwargs: {g: 1.6}}}
 video:
   _target_: voltrl.callbacks.Video
   enabled: ${video}

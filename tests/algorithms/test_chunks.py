@@ -7,6 +7,7 @@ from tensordict import TensorDict
 
 from voltrl.algorithms.bc import BC
 from voltrl.algorithms.fql import FQL
+from voltrl.algorithms.fql.module import Network
 from voltrl.algorithms.qtransformer import QTransformer, QTransformerBC
 from voltrl.cli.main import run
 from voltrl.core import Box, ChunkPolicy, Discrete, Spec
@@ -14,7 +15,7 @@ from voltrl.core.record import step_record
 from voltrl.errors import UserError
 from voltrl.export.standalone import Standalone
 
-from support import result
+from support import result, train
 
 SPEC = Spec(Box((1,)), Box.unit(1))
 SMALL = {"width": 8, "heads": 1, "layers": 1, "dropout": 0}
@@ -77,8 +78,8 @@ def test_qc_takes_the_best_of_its_draws():
     """A flow that stands still draws from N(0, 1). The lowest of 3 such draws, clipped to ±1, has the mean −0.618."""
     torch.manual_seed(0)
     model = FQL(SPEC, width=8, chunk=2, candidates=3)
-    model.flow.forward = lambda state, action, time: 0 * action
-    model.critic.forward = lambda state, action: -action[..., :1].expand(2, -1, -1, -1)
+    model.flow.finish = lambda state, action, time: 0 * action
+    model.critic.of_draws = lambda state, action: -action[..., :1].expand(2, -1, -1, -1)
     policy = model.policy()
     means = [policy.act(np.zeros((4000, 1))).mean() for _ in range(2)]
     assert means == pytest.approx([-0.618, 0], abs=0.03)
@@ -163,3 +164,26 @@ def test_it_learns_and_its_control_does_not(method, control, least):
         run(["train", *words, f"run_dir={name}", "seed=101", "compile=false", "callbacks.evaluation.episodes=200"])
     assert result("method")["success"] >= least
     assert result("control")["success"] <= 0.2
+
+
+def test_a_network_s_two_halves_make_the_whole():
+    network, state, draws = Network(3, 4, 8, 2, 2, frequency=4.0), torch.randn(5, 3), torch.randn(5, 6, 4)
+    whole = network(state[:, None].expand(-1, 6, -1), draws[..., :3], draws[..., 3:])
+    torch.testing.assert_close(network.finish(network.start(state)[:, None], draws[..., :3], draws[..., 3:]), whole)
+
+
+def test_qc_s_cross_entropy_is_least_at_the_target_and_refuses_other_rewards():
+    model = FQL(Spec(Box((3,)), Box.unit(1)), width=8, candidates=2, error="cross_entropy")
+    outcome = {
+        "observation": torch.zeros(4, 3),
+        "reward": torch.tensor([[1.0], [0], [0], [0]]),
+        "terminated": torch.ones(4, 1).bool(),
+    }
+    batch = TensorDict(observation=torch.zeros(4, 3), action=torch.zeros(4, 1), next=outcome, batch_size=[4])
+    logit = torch.logit(torch.tensor(0.25)).requires_grad_()
+    model.critic.outputs = lambda *_: logit.expand(2, 4, 1)
+    loss = model.critic_loss(batch["observation"], batch)
+    assert loss.item() == pytest.approx(0.5623, abs=1e-4)  # the entropy of a chance of a quarter
+    assert torch.autograd.grad(loss, logit)[0].item() == pytest.approx(0, abs=1e-6)
+    with pytest.raises(UserError, match="cross_entropy needs rewards that are 0"):
+        train("run", "experiment=qc", "data.dataset=pendulum-random-local", "model.error=cross_entropy")

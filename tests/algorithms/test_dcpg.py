@@ -11,7 +11,7 @@ import voltrl
 from voltrl.algorithms.dcpg import DAAC, DCPG, DDCPG, PPG
 from voltrl.algorithms.dcpg.module import from_other_rows
 from voltrl.algorithms.ppo import PPO
-from voltrl.algorithms.ppo.callbacks import stiffness, value_statistics
+from voltrl.algorithms.ppo.callbacks import stiffness
 from voltrl.algorithms.ppo.networks import Moments
 from voltrl.core import Box, Discrete, EnvConfig, Spec
 from voltrl.data import RolloutDataModule
@@ -19,7 +19,6 @@ from voltrl.encoders import convolutions
 from voltrl.envs import make_envs
 from voltrl.errors import UserError
 from voltrl.evaluation import evaluate
-from voltrl.evaluation.playing import EpisodeResult
 
 from support import metrics, quiet_trainer, result, train
 
@@ -230,16 +229,6 @@ def test_takes_any_space_and_its_checkpoint_acts_alone(overrides):
         played = evaluate(voltrl.load_policy(folder / "checkpoints" / "last.ckpt"), envs, 2)
     assert [episode.episode_return for episode in played] == result(folder)["returns"]
     assert float(metrics(folder)[-1]["value/stiffness"]) == result(folder)["value"]["stiffness"]
-
-
-def test_value_statistics_on_worked_numbers():
-    model, episodes = worked(PPO, discount=0.5)[0], [EpisodeResult(0, 0, 0), EpisodeResult(1, 0, 0)]
-    model.reward_moments.variance.fill_(4)
-    for episode, rewards in zip(episodes, ([2, 0, 8], [40]), strict=True):
-        episode.first_observation, episode.rewards = np.zeros(3, np.float32), rewards
-    raw = {"return": (10 + 40) / 2, "discounted_return": (4 + 40) / 2}
-    scaled = {"scaled_return": (5 + 10) / 2, "scaled_discounted_return": (2 + 10) / 2}
-    assert value_statistics(model, episodes) == pytest.approx({"initial_estimate": 1, **raw, **scaled, "bias": -5})
 
 
 def test_stiffness_is_the_mean_cosine_between_different_states():

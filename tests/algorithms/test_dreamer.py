@@ -79,7 +79,10 @@ def scripted(agent, **predictions):
 )
 def test_v1_s_returns_stop_at_a_termination(continues, returns, weights):
     agent = scripted(agent_of(DreamerV1), reward=[1, 2, 3], continuation=continues, critic=[5, 10, 20, 30])
-    close(torch.stack(agent.imagined_returns(torch.arange(4))), [returns, weights])
+    close(
+        torch.stack(agent.imagined_returns(torch.arange(4), agent.imagined_reward(torch.arange(-1, 3), None))),
+        [returns, weights],
+    )
 
 
 @pytest.mark.parametrize(

@@ -252,7 +252,7 @@ class Line:
         return self.reward(inputs), self.dynamics(inputs)
 
     def sample_prior(self, latent, task):
-        return PriorSample(torch.zeros(*latent.shape[:2], 2), None, None)
+        return PriorSample(torch.zeros(*latent.shape[:2], 2), None, None, None, None)
 
     def value(self, latent, action, task):
         return torch.full_like(latent, 100)
@@ -266,15 +266,16 @@ def plan_on_a_line(world, goals):
 
 
 def test_the_planner_finds_each_environment_s_best_sequence_within_its_mask():
-    action, mean = plan_on_a_line(Line(), [0.4, -1.5])
+    action, mean, std = plan_on_a_line(Line(), [0.4, -1.5])
     assert mean[..., 0].flatten().tolist() == pytest.approx([0.4, 0, 0, -1, -0.5, 0], abs=0.1)
     assert action[:, 0].tolist() == pytest.approx([0.4, -1], abs=0.1)
     assert not mean[..., 1].any()
     assert not action[:, 1].any()
+    assert 0.01 <= std[..., 0].min() <= std[:, 0, 0].max() < 0.5  # it began at 2
 
 
 def test_the_planner_stops_short_of_a_termination():
-    _, mean = plan_on_a_line(Line(cliff=0.5), [1.0])
+    mean = plan_on_a_line(Line(cliff=0.5), [1.0]).mean
     assert 0.35 < mean[0, :, 0].cumsum(0).max() <= 0.5
 
 

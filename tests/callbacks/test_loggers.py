@@ -124,3 +124,9 @@ def test_csv_keeps_the_rows_of_an_earlier_run():
         "step,x\n1,1\n",
         "step,x\n1,2\n",
     ]
+
+
+def test_the_trainer_s_logger_is_the_chosen_one_on_every_rank():
+    train("run", *POINT, "logger=tensorboard", "trainer.devices=2", "trainer.max_steps=4", *callback("LoggerKinds"))
+    assert [Path(f"logger{rank}").read_text() for rank in (0, 1)] == ["_TensorBoardLogger"] * 2
+    assert (len(list(Path("run/tensorboard").glob("events.*"))), len(metrics("run"))) == (1, 1)

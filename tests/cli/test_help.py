@@ -2,6 +2,7 @@
 
 import functools
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,9 @@ from scripts.site_reference import settings
 from voltrl.cli.config.compose import CONFIGS
 from voltrl.cli.config.help import described_arguments
 from voltrl.cli.main import COMMANDS, run
+from voltrl.errors import UserError
 
-from support import ROOT
+from support import ROOT, train
 
 MINE = '''
 from voltrl.algorithms.sac import SAC
@@ -84,3 +86,32 @@ def test_one_line_of_a_docstring_can_describe_several_arguments():
         """
 
     assert described_arguments(function) == dict.fromkeys(["width", "layers"], "The size: in units.")
+
+
+OTHER_VALUES = {
+    **{"data.n_step": 2, "data.prioritized": "true", "data.updates_per_step": 0.5, "data.aux_every": 2},
+    **{"model.recurrent": "true", "model.random_shift": 1, "env.num_levels": 5, "env_steps": 2000},
+}
+PENDULUM, LOGGED = "env.id=Pendulum-v1", "data.dataset=pendulum-random-local"
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        *(f"{name} {PENDULUM}" for name in ("sac", "tdmpc2", "dreamer", "gac", "ppo", "dcpg")),
+        *(
+            f"{name} {LOGGED}"
+            for name in ("qtransformer", "qtransformer_finetune", "iql_finetune", "bc", "dreamer_offline")
+        ),
+    ],
+)
+def test_a_setting_is_listed_if_and_only_if_the_experiment_accepts_it(recipe, capsys):
+    words = [*f"experiment={recipe}".split(), "trainer.max_steps=2", "callbacks.evaluation.max_length=2"]
+    run(["train", *words, "--help"])
+    listed = set(re.findall(r"^  \+?([\w.]+)=", capsys.readouterr().out, re.M))
+    accepted = set()
+    for key, value in OTHER_VALUES.items():
+        with suppress(UserError):
+            train(key, *words, f"++{key}={value}")
+            accepted.add(key)
+    assert accepted == listed & OTHER_VALUES.keys()

@@ -71,12 +71,13 @@ def test_a_job_whose_config_does_not_resolve_stops_no_other():
     assert [result(folder)["seed"] for folder in folders("runs")] == [1]
 
 
-def test_jobs_keep_their_released_names_and_spelling_out_a_default_finds_them():
+def test_a_job_finds_its_folder_under_its_released_name_and_when_a_default_is_spelled_out():
     run([*tiny(*SHORT, "seed=0,1", "model.lr=1e-3", "run_dir=sweep"), "-m"])
-    stem = "sweep/sac-debug_tiny-id_toy_envs_Point-v0-lr_0.001-seed_"
-    assert folders("sweep") == [Path(f"{stem}0-b9aa91"), Path(f"{stem}1-0bd347")]
+    assert folders("sweep") == [Path("sweep/sac-seed_0-b9aa91"), Path("sweep/sac-seed_1-0bd347")]
+    folders("sweep")[0].rename("sweep/sac-debug_tiny-id_toy_envs_Point-v0-lr_0.001-seed_0-b9aa91")
     before = [*map(snapshot, folders("sweep"))]
     for words in (
+        ["seed=0,1", "model.lr=1e-3"],
         ["seed=0,1"],
         [],
         ["seed=1,0", "+data.burst=1", "model=sac", "trainer.precision=32", "model.layers=2"],

@@ -28,7 +28,17 @@ from voltrl.evaluation import evaluate
 from batched_envs import CountingBatch
 from fake_cuda import fake_gpu
 from robot_envs import IsaacLike, PureLike, RslLike, Scene
-from support import assert_same_run, last_checkpoint, metrics, quiet_trainer, replay_rows, result, train, train_until
+from support import (
+    SignalAfter,
+    assert_same_run,
+    last_checkpoint,
+    metrics,
+    quiet_trainer,
+    replay_rows,
+    result,
+    train,
+    train_until,
+)
 
 ISAAC = "env.id=robot_envs:Isaac-v0"
 PPO_ON = ("experiment=ppo_hopper", "data.length=4", "data.epochs=1", "data.eval_every=2", "trainer.max_steps=5")
@@ -159,7 +169,7 @@ def test_a_pure_simulator_steps_in_the_policy_s_graph_as_it_does_eagerly_and_res
     whole = train("whole", *settings, "compile=eager")
     assert "eagerly" not in capsys.readouterr().out
     for update in (2, 3):  # between two evaluations, and after one
-        train_until(update, "stopped", *settings, "compile=eager", when="SignalAfter")
+        train_until(update, "stopped", *settings, "compile=eager", when=SignalAfter)
     assert_same_run(whole, train("stopped", *settings, "compile=eager"))
     assert "bit-identical" not in capsys.readouterr().out
     compiled, eager = (last_checkpoint(each)["state_dict"] for each in (whole, train("eager", *settings)))

@@ -17,7 +17,7 @@ def test_a_named_optimiser_s_settings_win_over_those_for_all(capsys):
     settings = ["optimizers.all.kind=sgd", "optimizers.all.momentum=0.5", "+optimizers.actor.momentum=0.9"]
     train("run", *POINT, *settings, "optimizers.actor.lr=1e-2", "optimizers.critic.max_grad_norm=3")
     assert [(group["lr"], group["momentum"]) for (group,) in groups("run")] == [(1e-3, 0.5), (1e-2, 0.9), (1e-3, 0.5)]
-    assert [name for name in metrics("run")[0] if name.endswith("grad_norm")] == ["train/critic_grad_norm"]
+    assert all(float(metrics("run")[0][f"train/{name}_grad_norm"]) > 0 for name in ("actor", "critic", "temperature"))
     assert "critic: SGD, lr 0.001, gradient norm up to 3" in capsys.readouterr().out
 
 

@@ -79,6 +79,8 @@ class Checkpoints(pl.callbacks.Checkpoint):
         keep: Also saves the weights of each evaluation in `checkpoints/weights/`, and keeps the latest so many, or all.
     """
 
+    only_observes = True
+
     def __init__(
         self,
         every_seconds: Positive | None = 600,

@@ -1,7 +1,9 @@
 """`Evaluation` plays episodes after each epoch, and for `trainer.validate`, `trainer.test` and `voltrl eval`."""
 
+import re
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any, Self
 
@@ -16,9 +18,9 @@ from voltrl.data.collector import require_statistics
 from voltrl.envs import BatchedEnv, env_for_spec, make_envs
 from voltrl.envs.scores import reference_returns
 from voltrl.envs.task_sets import tasks_of
-from voltrl.errors import require
+from voltrl.errors import did_you_mean, require
 from voltrl.evaluation.playing import MAX_LENGTH, EpisodeResult, evaluate, fresh_seed
-from voltrl.evaluation.result import splits_of, summarize_splits
+from voltrl.evaluation.result import splits_of, summarize, summarize_splits
 from voltrl.limits import EvaluationEpisodes, NumEnvs, PositiveInt
 from voltrl.system import distributed
 from voltrl.system.arguments import check_arguments
@@ -26,6 +28,8 @@ from voltrl.system.console import say
 from voltrl.system.temporary import setting
 from voltrl.training.lightning_logs import publish
 from voltrl.training.loop import data_of, log_metrics
+
+_TAKEN = ("training_levels", "info")
 
 
 class Evaluation(pl.Callback):
@@ -41,19 +45,31 @@ class Evaluation(pl.Callback):
         episodes: The number of episodes in an evaluation, summed over devices. A task set plays so many of each task.
         num_envs: How many of those episodes a device plays side by side.
         max_length: Cuts an episode after this many actions. By default, only one without a time limit, after 27,000.
+        variants: Further tasks to play, each a name and the `env` settings that differ, as in
+            `{moon: {kwargs: {g: 1.6}}}`. They are logged under `eval/NAME/`, and choose no checkpoint.
     """
 
+    only_observes = True
+
     def __init__(
-        self, episodes: EvaluationEpisodes = 10, num_envs: NumEnvs = 10, max_length: PositiveInt | None = None
+        self,
+        episodes: EvaluationEpisodes = 10,
+        num_envs: NumEnvs = 10,
+        max_length: PositiveInt | None = None,
+        variants: dict[str | int, dict[str, Any]] | None = None,
     ) -> None:
         check_arguments(self, "callbacks.evaluation.")
+        self.variants = {str(name): dict(changes) for name, changes in (variants or {}).items()}
         self.episodes, self.num_envs, self.max_length = episodes, num_envs, max_length
         self.latest: dict[str, Any] = {}
         self.played: list[EpisodeResult] = []
         """The latest episodes in the task of training, for other callbacks to look into."""
         self.keeps_steps = False
         """Whether those have their observations and actions."""
+        self.keeps_samples = False
+        """Whether those have their `samples`."""
         self._splits: list[BatchedEnv] = []
+        self._variants: dict[str, BatchedEnv] = {}
         self._stoppable: Callable[[], AbstractContextManager[Any]] = nullcontext
         self._cleanup = ExitStack()
 
@@ -101,6 +117,7 @@ class Evaluation(pl.Callback):
         self.open(splits_of(env), seed, [distributed.rank()], distributed.world_size())
         if spec and not data.collects:
             require_statistics(spec, self._splits[0])  # now, and not after the first epoch
+        self._variants = {name: self._open_variant(name, changes) for name, changes in self.variants.items()}
         if self._splits[0].spec.episode_length is None:
             say(
                 f"{data.env.id} has no time limit, so evaluation cuts an episode after "
@@ -131,7 +148,7 @@ class Evaluation(pl.Callback):
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self._cleanup.close()
-        self._splits = []
+        self._splits, self._variants = [], {}
 
     on_exception = teardown
 
@@ -145,26 +162,54 @@ class Evaluation(pl.Callback):
             self._cleanup.enter_context(make_envs(each, count, can_resume=False, seed=seed)) for each in splits
         ]
 
+    def _open_variant(self, name: str, changes: dict[str, Any]) -> BatchedEnv:
+        key, main = f"callbacks.evaluation.variants.{name}", self._splits[0]
+        require(
+            re.fullmatch(r"[\w.+-]+", name) and name not in _TAKEN,
+            f"{key} needs a name of letters, digits and any of ._+-, other than {' and '.join(_TAKEN)}.",
+        )
+        known = [field.name for field in fields(EnvConfig)]
+        for changed in changes:
+            hint = did_you_mean(changed, known) or f" For the constructor, write {{kwargs: {{{changed}: …}}}}."
+            require(changed in known, f"{key} holds settings of env, and there is no env.{changed}.{hint}")
+        require(
+            type(main.config) is EnvConfig and not tasks_of(main.config),
+            f"{key} changes a task that has an id. It cannot change a task set, or an environment given as an object.",
+        )
+        config = replace(main.config, **changes)
+        config = config if config.id != main.config.id else replace(config, kwargs=main.config.kwargs | config.kwargs)
+        envs = self._cleanup.enter_context(make_envs(config, len(main), can_resume=False, seed=self._seed))
+        require(envs.spec == main.spec, f"{key} must have the task's spaces, {main.spec}. It has {envs.spec}.")
+        return envs
+
     def measure(self, policy: Policy) -> dict[str, Any]:
         """Play all episodes and return their summary, which also becomes `latest`."""
-        results = [self.play(policy, split) for split in range(len(self._splits))]
+        results = [self._play(policy, envs, self.keeps_samples and envs is self._splits[-1]) for envs in self._splits]
         self.played, self.latest = results[-1], summarize_splits(results, self._splits[-1].config)
+        for name, envs in self._variants.items():
+            self.latest.setdefault("variants", {})[name] = summarize(self._play(policy, envs), envs.config)
         return self.latest
 
     def play(self, policy: Policy, split: int = -1) -> list[EpisodeResult]:
         """Play the episodes with any policy, by default in the task of training. Every rank must call this."""
+        return self._play(policy, self._splits[split])
+
+    def _play(self, policy: Policy, envs: BatchedEnv, keep_samples: bool = False) -> list[EpisodeResult]:
         with self._stoppable() as check:
             options: dict[str, Any] = {
                 "keep_steps": self.keeps_steps,
+                "keep_samples": keep_samples,
                 "max_length": self.max_length,
                 "before_step": check,
             }
-            ours = [evaluate(policy, self._splits[split], numbers, self._seed, **options) for numbers in self._shards]
+            ours = [evaluate(policy, envs, numbers, self._seed, **options) for numbers in self._shards]
         return [episode for shards in distributed.gather(ours) for shard in shards for episode in shard]
 
     def _metrics(self, policy: Policy) -> dict[str, float]:
         result = self.measure(policy)
         metrics = _logged(result, "eval") | _logged(result.get("training_levels", {}), "eval/training_levels")
+        for name, summary in result.get("variants", {}).items():
+            metrics |= _logged(summary, f"eval/{name}")
         for task, summary in result.get("tasks", {}).items():
             metrics |= {f"eval/{name}/{task}": summary[name] for name in ("return_mean", "success") if name in summary}
         if cut := result["episodes_cut"]:

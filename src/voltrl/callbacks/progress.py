@@ -20,6 +20,8 @@ _SECONDS_BETWEEN_LINES = 60
 class Progress(pl.callbacks.ProgressBar):
     """A summary, then one bar over the whole run. Outside a terminal, a plain line per evaluation or minute."""
 
+    only_observes = True
+
     def __init__(self) -> None:
         super().__init__()
         self._bar: rich.progress.Progress | None = None
@@ -99,8 +101,10 @@ def _summary(trainer: pl.Trainer, model: Any) -> list[tuple[str, str]]:
     task = data.env.id if data.env else "no environment, so no evaluation"
     if data.env and data.env.max_episode_steps:
         task += f", cut after {data.env.max_episode_steps:,} steps"
+    name, package = type(model).__name__, type(model).__module__.partition(".")[0]
+    name += "" if package in ("voltrl", "__main__") else f" from {package}"
     return [
-        ("Algorithm", f"{type(model).__name__}, {parameters:,} parameters, seed {data.seed}"),
+        ("Algorithm", f"{name}, {parameters:,} parameters, seed {data.seed}"),
         ("Data", data.summary()),
         ("Task", f"{task}; {data.spec}"),
         *(("Observation", f"{name}: {line}" if name else line) for name, line in parts.items()),

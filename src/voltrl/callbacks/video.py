@@ -32,6 +32,8 @@ class Video(pl.Callback):
         max_frames: A video ends after so many frames.
     """
 
+    only_observes = True
+
     def __init__(self, enabled: bool = True, size: ImageSize = 256, max_frames: PositiveInt = 1000) -> None:
         check_arguments(self, "callbacks.video.")
         self.enabled, self.size, self.max_frames = enabled, size, max_frames

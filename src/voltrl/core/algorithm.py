@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.trainer.states import TrainerFn
+from tensordict import TensorDict
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -43,6 +44,10 @@ class Algorithm(pl.LightningModule):
     """`compile=auto` compiles a run of at least this many updates."""
     validation_monitor: ClassVar[str] = "action_error"
     """With no environment, the least `val/NAME` chooses `best.ckpt`. A world model names one of its losses."""
+    refused_settings: ClassVar[tuple[str, ...]] = ()
+    """These keys are arguments of a base class or of the DataModule that it cannot follow. `--help` leaves them out."""
+    sees_reward: ClassVar[bool] = True
+    """Whether it learns from the task's reward. If not, that reward must not choose `best.ckpt` either."""
     optimizer_settings: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
     """These change what `optimizations` returns, as the config's `optimizers` does: `{"actor": {"lr": 1e-4}}`."""
     is_pretrained = False
@@ -74,6 +79,22 @@ class Algorithm(pl.LightningModule):
     def record(self, **values: Tensor | float) -> None:
         """Log each value's mean as `train/NAME`. This is far cheaper than `self.log`, and survives a resume."""
         self.metrics.add(values)
+
+    def critic_value(self, step: TensorDict) -> Tensor:
+        """Return the critic's estimate `[B]` of the discounted return from these steps on. `ValueStatistics` asks this.
+
+        A step has the `observation`, the `action` that the policy took, any `task` and `chunk`, and the policy's state
+        before and after it, as `state` and `("next", "state")`.
+        """
+        raise NotImplementedError
+
+    def critic_rewards(self, episode: TensorDict) -> Tensor:
+        """Return an episode's `reward` `[T]` in the critic's units. Without `sees_reward`, it also has its steps."""
+        return episode["reward"]
+
+    def critic_discount(self, task: int) -> float:
+        """Return γ. By default it is the attribute `discount`."""
+        return self.discount  # type: ignore[return-value]
 
     def measure_dataset(self, dataset: Any) -> None:
         """Receive the `OfflineDataModule` before training, to fit a normaliser to it. By default, nothing happens.

@@ -35,6 +35,8 @@ class DataModule(pl.LightningDataModule):
     """
 
     trainer: pl.Trainer
+    refused_settings: tuple[str, ...] = ()
+    """These keys are arguments that it takes from a base class, and cannot follow. `--help` leaves them out."""
     collects = False
     """Whether new data comes in while the model trains."""
     held_out: Any = None
@@ -43,6 +45,8 @@ class DataModule(pl.LightningDataModule):
     """This follows the Trainer's `accumulate_grad_batches`. `rank_batch_size` counts the samples of all of them."""
     overfit_batches = 0
     """This follows the Trainer's setting. If it is not 0, the same few batches come round again and again."""
+    changed_rewards: Any = staticmethod(lambda rewards: rewards)
+    """Maps the task's rewards to those in a batch."""
     constructor_arguments: dict[str, Any]
     """A report tells the runs of a script apart by these."""
 

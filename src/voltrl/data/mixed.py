@@ -11,6 +11,7 @@ from voltrl.core.record import to_device
 from voltrl.data.buffers.episode_sampler import EpisodeSampler
 from voltrl.data.off_policy import ReplayDataModule
 from voltrl.data.offline import OfflineDataModule
+from voltrl.data.replay_options import FOR_SINGLE_STEPS
 from voltrl.errors import require
 from voltrl.limits import Fraction
 from voltrl.system.tree import Tree, map_tree
@@ -26,6 +27,7 @@ class MixedDataModule(ReplayDataModule):
     """
 
     prefills = False
+    refused_settings = FOR_SINGLE_STEPS
 
     def __init__(self, env: AnyEnv, *, dataset_fraction: Fraction = 0.5, **settings: Any) -> None:
         super().__init__(env, **settings)

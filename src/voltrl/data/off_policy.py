@@ -69,6 +69,7 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
     """Whether the dataset goes into the replay."""
     learns_from_rewards = True
     """If so, the environment must not have a reward wrapper that the dataset lacks."""
+    refused_settings: tuple[str, ...] = ("data.weights",)
     _reserved = RESERVED
 
     def __init__(
@@ -122,8 +123,10 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
         reading |= {"action_units": action_units, "num_episodes": num_episodes, "select": select}
         reading |= {"generated_steps": generated_steps, "select_seed": select_seed, "seed": seed, "strict": strict}
         reading |= {"weights": weights, "rewards": rewards}
-        self._rewards = Rewards.of(rewards)
-        require(not (self._rewards and her), "data.her computes its own rewards, so data.rewards cannot change them.")
+        self.changed_rewards = Rewards.of(rewards)
+        require(
+            not (self.changed_rewards and her), "data.her computes its own rewards, so data.rewards cannot change them."
+        )
         require(not (weights and self.prefills), "A replay draws every step alike, so leave out data.weights.")
         self.offline = None if dataset is None else OfflineDataModule(dataset, self.env, **reading)
         self._blank_state: Rows = {}
@@ -270,8 +273,8 @@ class ReplayDataModule(OnlineDataModule, WindowedDataModule):
         if self._collector.envs.steps_lost:  # the next steps will not follow the stored ones
             self.replay.last_rows[:] = -1
         step = self._step(mask, random=random)
-        if self._rewards:
-            step = step._replace(reward=self._rewards(step.reward))
+        if self.changed_rewards:
+            step = step._replace(reward=self.changed_rewards(step.reward))
         states = self.stored_state(self._collector.state) if self.replay.blank_state and not random else {}
         for rows in self.replay.add(step, states, self.spec):
             self.after_rows(rows)

@@ -148,7 +148,7 @@ class OfflineDataModule(WindowedDataModule):
             weights=weights,
             validation=validation,
         )
-        self._rewards = Rewards.of(rewards)
+        self.changed_rewards = Rewards.of(rewards)
         self._prefetcher: Prefetcher | None = None
         self._owner = self.env.id if self.env else ""  # whose spaces the data is fitted to
 
@@ -195,7 +195,7 @@ class OfflineDataModule(WindowedDataModule):
     @cached_property
     def _fitted(self) -> tuple[Episodes, Spec]:
         episodes, spec = self._loaded.fitted(self.dataset, self._task[0], self._owner, self.env)
-        episodes = self._rewards.applied_to(episodes)
+        episodes = self.changed_rewards.applied_to(episodes)
         if episodes.store.entry is not None:  # fill the shared cache before a subclass can change its own view
             _ = episodes.returns, episodes.checksum()
         return episodes, spec

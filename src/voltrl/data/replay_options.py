@@ -22,6 +22,8 @@ _SWITCHES = {
     "her_fraction": "her",
     "her_keeps_ends": "her",
 }
+FOR_SINGLE_STEPS = tuple(f"data.{name}" for name in ("prioritized", "her", *_SWITCHES))
+"""These settings need batches of single steps from the replay alone."""
 
 
 @dataclass(frozen=True)

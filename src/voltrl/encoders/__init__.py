@@ -1,7 +1,24 @@
 """These networks turn any observation into features."""
 
-from voltrl.encoders.algorithm import ActorCriticAlgorithm, EncoderAlgorithm
+from voltrl.encoders.algorithm import NO_IMAGE, ActorCriticAlgorithm, EncoderAlgorithm
+from voltrl.encoders.convolutions import NatureConv, Shape, as_floats, channels_last, convolution, random_shift
 from voltrl.encoders.encoding import Encoding
-from voltrl.encoders.observation import ObservationEncoder, StandardizedEncoder
+from voltrl.encoders.foreign import Foreign
+from voltrl.encoders.observation import Inputs, ObservationEncoder, StandardizedEncoder
 
-__all__ = ["ActorCriticAlgorithm", "EncoderAlgorithm", "Encoding", "ObservationEncoder", "StandardizedEncoder"]
+__all__ = [
+    "NO_IMAGE",
+    "ActorCriticAlgorithm",
+    "EncoderAlgorithm",
+    "Encoding",
+    "Foreign",
+    "Inputs",
+    "NatureConv",
+    "ObservationEncoder",
+    "Shape",
+    "StandardizedEncoder",
+    "as_floats",
+    "channels_last",
+    "convolution",
+    "random_shift",
+]

@@ -10,10 +10,12 @@ if TYPE_CHECKING:
     from voltrl.envs.factory import env_for_spec, env_spec, make_envs
     from voltrl.envs.protocol import BatchedEnv, Outcome
     from voltrl.envs.state.statistics import freeze
+    from voltrl.envs.suites.defaults import action_repeat
 
-__all__ = ["BatchedEnv", "Outcome", "env_for_spec", "env_spec", "freeze", "make_envs"]
+__all__ = ["BatchedEnv", "Outcome", "action_repeat", "env_for_spec", "env_spec", "freeze", "make_envs"]
 
 _MODULES = {
+    "action_repeat": "voltrl.envs.suites.defaults",
     **dict.fromkeys(["env_for_spec", "env_spec", "make_envs"], "voltrl.envs.factory"),
     **dict.fromkeys(["BatchedEnv", "Outcome"], "voltrl.envs.protocol"),
     "freeze": "voltrl.envs.state.statistics",

@@ -13,6 +13,7 @@ from voltrl.core.seeding import episode_seed, seed_generators
 from voltrl.data.collector import Collector, Transition
 from voltrl.envs import BatchedEnv, env_for_spec, make_envs
 from voltrl.envs.infos import IS_SHAPED
+from voltrl.evaluation.samples import Samples
 from voltrl.system.tree import Tree, map_tree
 
 MAX_LENGTH = 27_000
@@ -31,6 +32,7 @@ class EpisodeResult(_Episode):
     success: float | None = None
     info: Mapping[str, float] = MappingProxyType({})
     """The numbers in the environment's info, as `envs/infos.py` sums them up."""
+    terminated = False
     is_cut = False
     """Whether the evaluation left it before it had ended."""
     is_shaped = False
@@ -39,6 +41,8 @@ class EpisodeResult(_Episode):
     rewards: Sequence[float] = ()
     observations: Tree = None
     actions: np.ndarray | None = None
+    samples: Tree = None
+    """A few of its steps, with the policy's states. They are kept on request too."""
 
 
 def fresh_seed(seed: int) -> int:
@@ -53,6 +57,7 @@ def evaluate(
     seed: int = 0,
     *,
     keep_steps: bool = False,
+    keep_samples: bool = False,
     max_length: int | None = None,
     before_step: Callable[[], None] | None = None,
 ) -> list[EpisodeResult]:
@@ -66,7 +71,7 @@ def evaluate(
     if envs.spec.has_mask and (config := env_for_spec(envs.config, policy.spec)) != envs.config:
         with make_envs(config, len(envs), **envs.made_with) as unmasked:
             options: dict[str, Any] = {"keep_steps": keep_steps, "max_length": max_length, "before_step": before_step}
-            return evaluate(policy, unmasked, episodes, seed, **options)
+            return evaluate(policy, unmasked, episodes, seed, keep_samples=keep_samples, **options)
     envs.rewind()
     count = envs.spec.task_count
     numbers = range(episodes * count) if isinstance(episodes, int) else episodes
@@ -78,7 +83,10 @@ def evaluate(
     for first in range(0, len(numbers), len(envs)):
         wave = slice(first, first + len(envs))
         played = collector.play(seeds[wave], tasks[wave], max_length, before_step)
-        results += _results(numbers[wave], played, envs, keep_steps)
+        samples = Samples(collector) if keep_samples else None
+        results += _results(numbers[wave], samples.watch(played) if samples else played, envs, keep_steps)
+        for result, rows in zip(results[wave], samples.by_episode(), strict=True) if samples else ():
+            result.samples = rows
     return results
 
 
@@ -89,7 +97,8 @@ def _results(
     steps, starts = list[dict[str, Tree]](), None
     for episodes, step in played:
         starts = step.observation if starts is None else starts
-        columns = {"episode": episodes, "reward": step.reward, "has_ended": step.terminated | step.truncated}
+        columns = {"episode": episodes, "reward": step.reward, "terminated": step.terminated}
+        columns["has_ended"] = step.terminated | step.truncated
         columns["success"] = np.full(len(episodes), math.nan) if step.success is None else step.success
         steps.append(columns | ({"observation": step.observation, "action": step.action} if keep_steps else {}))
     whole = map_tree(lambda *parts: np.concatenate(parts), *steps)
@@ -99,6 +108,7 @@ def _results(
         own = map_tree(itemgetter(rows), whole)
         result = EpisodeResult(number, float(own["reward"].cumsum()[-1]), len(rows))
         result.success = float(own["success"][-1]) if math.isfinite(own["success"][-1]) else None
+        result.terminated = bool(own["terminated"][-1])
         result.first_observation, result.rewards = map_tree(itemgetter(episode), starts), own["reward"].tolist()
         info = {name: column[episode] for name, column in infos.items() if math.isfinite(column[episode])}
         result.info = {name: value for name, value in info.items() if not name.startswith(IS_SHAPED)}

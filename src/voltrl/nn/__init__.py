@@ -1,7 +1,7 @@
 """Network blocks and optimisers."""
 
 from voltrl.nn.laprop import LaProp
-from voltrl.nn.layers import Critics, Float32Linear, Standardizer, mlp
+from voltrl.nn.layers import Critics, Float32Linear, Standardizer, mlp, orthogonal_linear
 from voltrl.nn.target import Target
 from voltrl.nn.xqc import CategoricalCritics, NormalizedMLP, RewardScale, onto_atoms
 
@@ -16,4 +16,5 @@ __all__ = [
     "Target",
     "mlp",
     "onto_atoms",
+    "orthogonal_linear",
 ]

@@ -119,4 +119,7 @@ class RewardScale(nn.Module):
     def forward(self, reward: Tensor, continuation: Tensor) -> Tensor:
         """Take this batch into account, and return its scaled rewards. `continuation` is γ(1 − terminated)."""
         self.largest.copy_((reward.abs() / (1 - continuation)).max().maximum(0.9999 * self.largest))
+        return self.scaled(reward)
+
+    def scaled(self, reward: Tensor) -> Tensor:
         return reward * (LIMIT / self.largest.clamp(min=1e-8))

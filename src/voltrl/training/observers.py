@@ -7,15 +7,13 @@ from pytorch_lightning import callbacks
 _OF_LIGHTNING: set[type] = {callbacks.DeviceStatsMonitor, callbacks.LearningRateMonitor, callbacks.ThroughputMonitor}
 _OF_LIGHTNING |= {callbacks.ModelCheckpoint, callbacks.OnExceptionCheckpoint, callbacks.ModelSummary}
 _OF_LIGHTNING |= {callbacks.RichModelSummary, callbacks.TQDMProgressBar, callbacks.RichProgressBar}
-_BUNDLED = {"Checkpoints", "Evaluation", "Progress", "Video", "Dreams", "Imitation", "RewardFiles", "ValueStatistics"}
 _AT_EACH_UPDATE = ["on_train_batch_start", "on_train_batch_end", "next_batch", "after_update"]
 _AT_EACH_UPDATE += ["on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"]
 
 
 def only_observes(kind: type) -> bool:
     """The declaration is not inherited, because a subclass of an observer may act."""
-    is_bundled = kind.__module__.startswith("voltrl.") and kind.__name__ in _BUNDLED
-    return vars(kind).get("only_observes", is_bundled or kind in _OF_LIGHTNING)
+    return vars(kind).get("only_observes", kind in _OF_LIGHTNING)
 
 
 def acting_at_each_update(trainer: Any) -> list[str]:

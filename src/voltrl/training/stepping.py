@@ -85,17 +85,21 @@ class Stepper:
             self.clip(optimizer)
 
     def clip(self, optimizer: Optimizer) -> None:
+        """Log the gradient's norm, and then clip it."""
         self._is_clipped = True
         name, optimization = next(item for item in self.optimizations.items() if item[1].optimizer is optimizer)
-        if optimization.max_grad_norm is None and optimization.max_grad_value is None:
-            return
         if self._scaler is not None and optimizer.defaults.get("fused"):
             self._scaler.unscale_(optimizer)  # Lightning has done this for the others, and leaves it to a fused step
+        weights = optimization.parameters
+        if not (gradients := [weight.grad for weight in weights if weight.grad is not None]):
+            return
+        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        self.model.record(**{f"{name}_grad_norm": norm.nan_to_num(0, 0)})  # the scaler skips a step that overflowed
         if optimization.max_grad_value is not None:
-            torch.nn.utils.clip_grad_value_(optimization.parameters, optimization.max_grad_value, foreach=True)
+            torch.nn.utils.clip_grad_value_(weights, optimization.max_grad_value, foreach=True)
+            norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
         if optimization.max_grad_norm is not None:
-            norm = torch.nn.utils.clip_grad_norm_(optimization.parameters, optimization.max_grad_norm, foreach=True)
-            self.model.record(**{f"{name}_grad_norm": norm.nan_to_num(0, 0)})  # the scaler skips a step that overflowed
+            torch.nn.utils.clip_grads_with_norm_(weights, optimization.max_grad_norm, norm, foreach=True)
 
     def require_finite_losses(self) -> None:
         """Check all losses since the last row of metrics. On a GPU this is their only check, because it waits."""

@@ -4,12 +4,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated, Any
 
-from voltrl.core.env_config import AnyEnv
-from voltrl.core.spec import Spec
-from voltrl.data import Episodes, OfflineDataModule
-from voltrl.data.offline import AUTO
-from voltrl.datasets.pipeline import Dataset
-from voltrl.datasets.selection import select_episodes
+from voltrl.core import AnyEnv, Spec
+from voltrl.data import AUTO, Dataset, Episodes, OfflineDataModule, select_episodes
 from voltrl.errors import require
 from voltrl.limits import Above, Fraction
 
@@ -20,6 +16,8 @@ class BCDataModule(OfflineDataModule):
     Args:
         best_fraction: Keeps this share of the episodes, those with the highest returns. 0.1 is the papers' "10% BC".
     """
+
+    refused_settings = ("data.n_step",)
 
     def __init__(
         self,

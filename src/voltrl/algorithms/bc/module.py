@@ -6,14 +6,12 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from voltrl.core import ChunkPolicy, Discrete, Optimization, Spec, logged_chunk
+from voltrl.core import ChunkPolicy, Discrete, Optimization, Spec, Tree, logged_chunk
 from voltrl.encoders import EncoderAlgorithm, ObservationEncoder, StandardizedEncoder
 from voltrl.errors import require
-from voltrl.functional import flow_errors, follow_flow
-from voltrl.functional.distributions import Joint
+from voltrl.functional import Joint, flow_errors, follow_flow
 from voltrl.limits import Horizon, Layers, Limit, NonNegativeInt, Positive, PositiveInt, Width
 from voltrl.nn import mlp
-from voltrl.system.tree import Tree
 
 
 class BCPolicy(ChunkPolicy):
@@ -103,8 +101,11 @@ class BC(EncoderAlgorithm):
         self.lr, self.chunk = lr, chunk
         options: dict[str, Any] = {"standardize": standardize, "normalized": True, "shift": random_shift}
         self.encoder = StandardizedEncoder(self.spec, self.encoding, **options)
-        network = (self.spec, self.encoder, width, layers, chunk)
-        self.actor = FlowPolicy(*network, flow_steps) if flow else BCPolicy(*network)
+        self.actor = self.build_actor(width, layers, flow_steps if flow else None)
+
+    def build_actor(self, width: int, layers: int, flow_steps: int | None) -> BCPolicy | FlowPolicy:
+        network = (self.spec, self.encoder, width, layers, self.chunk)
+        return FlowPolicy(*network, flow_steps) if flow_steps else BCPolicy(*network)
 
     def training_step(self, batch: TensorDict) -> None:
         self.optimize("actor", self.cloning_loss(batch))

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from voltrl.algorithms.ppo.module import PolicyGradient
 from voltrl.algorithms.ppo.networks import Scalar
-from voltrl.core import Discrete, Spec
-from voltrl.functional.distributions import draw_category
+from voltrl.core import Discrete, Spec, Tree
+from voltrl.functional import draw_category
 from voltrl.limits import NonNegative, Positive
-from voltrl.system.tree import Tree
 
 
 class DAAC(PolicyGradient):
@@ -36,7 +35,7 @@ class DAAC(PolicyGradient):
         """L_π + ¼(A(s, a) − Â)²"""
         features = self.network.features(batch["observation"])
         advantage = self.advantage(torch.cat([features, self.network.actor.as_vector(batch["action"])], -1))
-        self.record(advantage_loss=(advantage_loss := F.mse_loss(advantage, batch["advantage"])))
+        self.record(advantage_loss=(advantage_loss := F.mse_loss(advantage, batch["advantage"])), value=batch["value"])
         return self.surrogate_loss(features, batch) + self.advantage_weight * advantage_loss
 
     def auxiliary_loss(self, batch: TensorDict) -> Tensor:
@@ -97,7 +96,7 @@ class DCPG(PolicyGradient):
     def policy_loss(self, batch: TensorDict) -> Tensor:
         """L_π + β_V·C_V, with C_V = ½(V − V_old)²"""
         features, value = self.network(batch["observation"])
-        self.record(value_drift=(value_drift := F.mse_loss(value, batch["value"]) / 2))
+        self.record(value_drift=(value_drift := F.mse_loss(value, batch["value"]) / 2), value=value)
         return self.surrogate_loss(features, batch) + self.value_drift_weight * value_drift
 
     def auxiliary_loss(self, batch: TensorDict) -> Tensor:

@@ -8,13 +8,12 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.nn.functional import huber_loss
 
-from voltrl.core import Discrete, Optimization, Policy, Spec, td_errors, td_mean, td_target
+from voltrl.core import Discrete, Optimization, Policy, Spec, Tree, td_errors, td_mean, td_target
 from voltrl.encoders import EncoderAlgorithm, ObservationEncoder
 from voltrl.errors import require
 from voltrl.functional import warmup_cosine
 from voltrl.limits import Fraction, Limit, NonNegativeInt, Positive, PositiveInt, Width
 from voltrl.nn import Float32Linear, Target
-from voltrl.system.tree import Tree
 
 
 class QNetwork(nn.Module):
@@ -110,10 +109,14 @@ class DQN(EncoderAlgorithm):
         self.lr, self.lr_decay, self.max_grad_norm = lr, lr_decay, max_grad_norm
         self.discount, self.is_double, self.target_every = discount, double, target_every
         self.initial_epsilon, self.final_epsilon, self.epsilon_updates = initial_epsilon, final_epsilon, epsilon_updates
-        encoder = ObservationEncoder(self.spec, self.encoding, width=width)
-        self.network = QNetwork(encoder, spec.action.size, width, layers, duelling)
+        self.network = self.build_network(width, layers, duelling)
         self.target_network = Target(self.network, 1.0)
         self.actor = DQNPolicy(self.spec, self.network, initial_epsilon, eval_epsilon)
+
+    def build_network(self, width: int, layers: int, duelling: bool) -> QNetwork:
+        """It maps observations to the values `[B, actions]`."""
+        encoder = ObservationEncoder(self.spec, self.encoding, width=width)
+        return QNetwork(encoder, self.spec.action.size, width, layers, duelling)
 
     def training_step(self, batch: TensorDict) -> dict[str, Tensor] | None:
         self.optimize("q", self.q_loss(batch))
@@ -135,6 +138,9 @@ class DQN(EncoderAlgorithm):
         value = self.network(batch["observation"]).gather(-1, batch["action"][:, None])
         self.record(q=value)
         return td_mean(batch, huber_loss(value, target, reduction="none"), value - target)
+
+    def critic_value(self, step: TensorDict) -> Tensor:
+        return self.network(step["observation"]).gather(-1, step["action"][:, None])[:, 0]
 
     def optimizations(self) -> dict[str, Optimization]:
         optimizer = torch.optim.Adam(self.groups(self.network.parameters()), self.lr, fused=True)

@@ -52,7 +52,7 @@ class DreamerPolicy(Policy):
 
 
 class Filtered(NamedTuple):
-    """A batch of windows after filtering. Row t holds an observation, and the reward and flags that came with it."""
+    """A batch of windows after filtering. Row t has an observation, and the action, reward and flags that led to it."""
 
     states: State
     features: Tensor
@@ -63,6 +63,7 @@ class Filtered(NamedTuple):
     is_terminal: Tensor
     is_last: Tensor
     allowed: Tensor | None = None
+    action: Any = None
 
     @property
     def starts(self) -> State:
@@ -96,12 +97,15 @@ class Dreamer(EncoderAlgorithm):
         else:
             start, is_first[0] = rssm.initial(len(batch)), True
         arrays = self.model.inputs(outcome["observation"])
-        states, posterior = rssm.observe(start, batch["action"].transpose(0, 1), self.model.encoder(arrays), is_first)
+        action = batch["action"].transpose(0, 1)
+        states, posterior = rssm.observe(start, action, self.model.encoder(arrays), is_first)
         prior, reward, is_terminal = rssm.prior(states.h), outcome["reward"][..., 0], outcome["terminated"][..., 0]
         self.record(posterior_entropy=rssm.latent.entropy(posterior.detach()))
         self.record(prior_entropy=rssm.latent.entropy(prior.detach()))
         allowed = self.spec.action_mask(outcome["observation"])
-        return Filtered(states, states.features, posterior, prior, arrays, reward, is_terminal, is_last, allowed)
+        return Filtered(
+            states, states.features, posterior, prior, arrays, reward, is_terminal, is_last, allowed, action
+        )
 
     def prediction_losses(self, rows: Filtered, continuation: Tensor) -> dict[str, Tensor]:
         losses = {
@@ -112,6 +116,17 @@ class Dreamer(EncoderAlgorithm):
         if self.model.mask is not None:
             losses["mask"] = self.model.mask(rows.features).loss(rows.allowed).mean()
         return losses
+
+    def imagined_reward(self, features: Tensor, actions: Tensor) -> Tensor:
+        """From f_0 … f_H and a_0 … a_{H−1}, return the rewards r_1 … r_H that the actor and the critic learn from."""
+        return self.model.reward(features[1:]).mean
+
+    def critic_value(self, step: TensorDict) -> Tensor:
+        return self.value_after(State(step["next", "state", "h"], step["next", "state", "z"]).features)
+
+    def value_after(self, features: Tensor) -> Tensor:
+        """Return the discounted sum of the rewards that come after these states."""
+        return self.critic(features).mean
 
     def total(self, losses: dict[str, Tensor], weights: dict[str, float]) -> Tensor:
         """Log each loss, and return their weighted sum. A weight that is not given is 1."""

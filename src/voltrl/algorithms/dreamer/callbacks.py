@@ -11,20 +11,13 @@ from torch import Tensor
 
 from voltrl.algorithms.dreamer.base import Dreamer
 from voltrl.algorithms.dreamer.prediction import Prediction, dataset_clips, predict, record_clips
-from voltrl.callbacks.checkpoints import stoppable
-from voltrl.callbacks.video import log_image, log_video
-from voltrl.core.seeding import episode_seed, seed_generators
+from voltrl.callbacks import data_of, log_image, log_metrics, log_video, replacing, stoppable
+from voltrl.core import Tree, check_arguments, distributed, episode_seed, seed_generators
 from voltrl.data import OfflineDataModule
-from voltrl.envs import BatchedEnv, make_envs
-from voltrl.envs.suites.defaults import action_repeat
+from voltrl.envs import BatchedEnv, action_repeat, make_envs
 from voltrl.errors import require
-from voltrl.evaluation.filming import write_mp4
+from voltrl.evaluation import write_mp4
 from voltrl.limits import PositiveInt
-from voltrl.system import distributed
-from voltrl.system.arguments import check_arguments
-from voltrl.system.files import replacing
-from voltrl.system.tree import Tree
-from voltrl.training.loop import data_of, log_metrics
 
 _MAX_RATE = 10  # frames a second: a clip is short, and there are three things to compare in it
 _TITLES = ("truth", "reconstruction", "open loop")
@@ -46,6 +39,8 @@ class Dreams(pl.Callback):
         horizon: How many further observations it predicts from the actions alone.
         clips: How many consecutive clips are cut from the episode. A short episode gives fewer, or one shorter clip.
     """
+
+    only_observes = True
 
     def __init__(self, context: PositiveInt = 10, horizon: PositiveInt = 15, clips: PositiveInt = 6) -> None:
         check_arguments(self)

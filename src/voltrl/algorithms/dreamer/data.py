@@ -8,13 +8,10 @@ from tensordict import TensorDict
 
 from voltrl.algorithms.dreamer.base import Dreamer
 from voltrl.algorithms.dreamer.world_model import State
-from voltrl.core.env_config import AnyEnv
-from voltrl.data import ReplayDataModule, Window
-from voltrl.data.buffers.replay import Replay, Rows
+from voltrl.core import AnyEnv, check_arguments, convert, distributed
+from voltrl.data import FOR_SINGLE_STEPS, Replay, ReplayDataModule, Rows, Window
 from voltrl.errors import require
 from voltrl.limits import AtLeast, BatchSize, Limit, NumEnvs, Positive, UpdatesPerStep
-from voltrl.system import distributed
-from voltrl.system.arguments import check_arguments, convert
 
 
 class OnlineQueue:
@@ -64,6 +61,8 @@ class DreamerDataModule(ReplayDataModule):
         replay_context: Whether the replay stores each row's h and z, so that a window starts from them instead of from
             zeros. They come first from acting, and later from the latest update on that row.
     """
+
+    refused_settings = (*FOR_SINGLE_STEPS, "data.n_step", "data.weights", "data.updates_per_step")
 
     def __init__(
         self,

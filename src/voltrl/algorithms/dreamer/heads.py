@@ -11,9 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from voltrl.functional import distributions
-from voltrl.functional.bins import symexp
-from voltrl.functional.distributions import LOG_ROOT_TAU, squashed_normal
+from voltrl import functional
+from voltrl.functional import LOG_ROOT_TAU, squashed_normal, symexp
 
 
 class Head(nn.Module):
@@ -150,7 +149,7 @@ class BoundedNormal:
         return (self.std.log() + LOG_ROOT_TAU + 0.5).sum(-1)
 
 
-class Categorical(distributions.Categorical):
+class Categorical(functional.Categorical):
     """V3's discrete action is an int64. A sample costs one random number, which matters as imagination draws many."""
 
     def sample(self) -> Tensor:
@@ -159,15 +158,15 @@ class Categorical(distributions.Categorical):
     for_evaluation = sample
 
 
-class Masked(distributions.MaskedCategorical):
-    for_evaluation = distributions.MaskedCategorical.sample
+class Masked(functional.MaskedCategorical):
+    for_evaluation = functional.MaskedCategorical.sample
 
 
-class Mixed(distributions.Joint):
+class Mixed(functional.Joint):
     """An action of several parts has a `BoundedNormal` for its continuous values, and a categorical for each choice."""
 
     def __init__(self, choices: tuple[int, ...], output: Tensor, allowed: Tensor | None = None) -> None:
         amounts, logits = output[..., : -sum(choices)], output[..., -sum(choices) :]
         super().__init__(BoundedNormal(amounts) if amounts.shape[-1] else None, logits, choices, allowed)
 
-    for_evaluation = distributions.Joint.sample
+    for_evaluation = functional.Joint.sample

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from voltrl.algorithms.dreamer.images import Shape
 from voltrl.algorithms.dreamer.parts import Parts
-from voltrl.core import Box, Spec
+from voltrl.core import Box, Spec, Tree
 from voltrl.encoders import Encoding, ObservationEncoder
-from voltrl.system.tree import Tree
 
 
 class Inputs:

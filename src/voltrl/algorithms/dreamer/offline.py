@@ -5,10 +5,8 @@ from typing import Annotated, Any
 
 from tensordict import TensorDict
 
-from voltrl.core.env_config import AnyEnv
-from voltrl.data import OfflineDataModule, Window
-from voltrl.data.offline import AUTO
-from voltrl.datasets.pipeline import Dataset
+from voltrl.core import AnyEnv
+from voltrl.data import AUTO, Dataset, OfflineDataModule, Window
 from voltrl.limits import AtLeast, Limit
 
 
@@ -17,6 +15,8 @@ class DreamerOfflineDataModule(OfflineDataModule):
 
     No state is stored with a row, so each window starts as an episode does.
     """
+
+    refused_settings = ("data.n_step",)
 
     def __init__(
         self,

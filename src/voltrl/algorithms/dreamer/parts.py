@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from voltrl.algorithms.dreamer.heads import Flags, Head
 from voltrl.algorithms.dreamer.images import Shape
 from voltrl.algorithms.dreamer.latents import Latent
-from voltrl.core.composite import Action
-from voltrl.core.spaces import SMALLEST_SIDE
+from voltrl.core import SMALLEST_SIDE, Action
 
 
 @dataclass(frozen=True)

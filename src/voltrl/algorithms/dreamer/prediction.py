@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from voltrl.algorithms.dreamer.world_model import State, WorldModel
-from voltrl.core import Policy, Spec
-from voltrl.data import Episodes
-from voltrl.data.collector import Collector
+from voltrl.core import Policy, Spec, Tree, map_tree
+from voltrl.data import Collector, Episodes
 from voltrl.envs import BatchedEnv
-from voltrl.system.tree import Tree, map_tree
 
 
 class Prediction(NamedTuple):

@@ -18,10 +18,9 @@ from voltrl.algorithms.dreamer.latents import GaussianLatent, Latent
 from voltrl.algorithms.dreamer.layers import GRUCore, glorot
 from voltrl.algorithms.dreamer.parts import Parts
 from voltrl.algorithms.dreamer.world_model import State
-from voltrl.core import Optimization, Spec
-from voltrl.core.composite import Action
+from voltrl.core import Action, Optimization, Spec
 from voltrl.errors import require
-from voltrl.functional.returns import lambda_return
+from voltrl.functional import lambda_return
 from voltrl.limits import AtLeast, Fraction, Horizon, Limit, NonNegative, Positive, PositiveInt, Width
 from voltrl.nn import Float32Linear
 
@@ -140,14 +139,17 @@ class DreamerV1(Dreamer):
 
     def actor_loss(self, starts: State) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor]]:
         """Return the loss of equation 7, and the features, returns and weights that the critic learns from."""
-        features = self.model.rssm.imagine(starts, self.actor, self.horizon)[0][1:]
-        returns, weight = self.imagined_returns(features)
+        features, actions = self.model.rssm.imagine(starts, self.actor, self.horizon)
+        features, reward = features[1:], self.imagined_reward(features[:-1], actions[:-1])
+        returns, weight = self.imagined_returns(features, reward)
         self.record(imagined_return=returns)
         return -(weight * returns).mean(), (features[:-1].detach(), returns.detach(), weight)
 
     def critic_loss(self, features: Tensor, returns: Tensor, weight: Tensor) -> Tensor:
         """Equation 8."""
-        return (weight * self.critic(features).loss(returns)).mean()
+        value = self.critic(features)
+        self.record(value=value.mean)
+        return (weight * value.loss(returns)).mean()
 
     def model_losses(self, rows: Filtered) -> dict[str, Tensor]:
         """The paper's equation 10."""
@@ -155,12 +157,14 @@ class DreamerV1(Dreamer):
         self.record(kl=kl)
         return {**self.prediction_losses(rows, (~rows.is_terminal).float()), "kl": kl.clamp(min=self.free_nats)}
 
-    def imagined_returns(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Given f_1 … f_H, return equation 6's R_t for t < H, and its weight. R_t includes the reward of f_t itself."""
-        reward = self.model.reward(features[:-1]).mean
+    def imagined_returns(self, features: Tensor, reward: Tensor) -> tuple[Tensor, Tensor]:
+        """Given f_1 … f_H and r_1 … r_{H−1}, return equation 6's R_t for t < H, and its weight. R_t includes r_t."""
         continuation = self.discount * self.model.continuation(features[:-1]).mean
         returns = lambda_return(reward, continuation, self.critic(features[1:]).mean, self.td_lambda)
         return returns, torch.cat([torch.ones_like(continuation[:1]), continuation[:-1]]).cumprod(0).detach()
+
+    def value_after(self, features: Tensor) -> Tensor:
+        return (self.critic(features).mean - self.model.reward(features).mean) / (self.discount or 1)
 
     def optimizations(self) -> dict[str, Optimization]:
         return {

@@ -18,15 +18,11 @@ from voltrl.algorithms.dreamer.images import Shape
 from voltrl.algorithms.dreamer.latents import CategoricalLatent, Latent
 from voltrl.algorithms.dreamer.layers import BLOCKS, BlockGRUCore, normed_layer, truncated
 from voltrl.algorithms.dreamer.parts import Parts
-from voltrl.core import Discrete, Optimization, Spec
-from voltrl.core.composite import Action
+from voltrl.core import Action, Discrete, Optimization, Spec, distributed
 from voltrl.errors import require
-from voltrl.functional.bins import symexp, symlog
-from voltrl.functional.returns import lambda_return, outer_percentiles
-from voltrl.functional.schedules import warmup_cosine
+from voltrl.functional import lambda_return, outer_percentiles, symexp, symlog, warmup_cosine
 from voltrl.limits import AtLeast, Fraction, Horizon, Limit, NonNegative, NonNegativeInt, Positive, PositiveInt, Width
 from voltrl.nn import Float32Linear, LaProp, Target
-from voltrl.system import distributed
 
 # A preset is named after its parameter count, and sets the width. The size of h is 8 × width, and depth is width / 16.
 _WIDTHS = {"1m": 64, "12m": 256, "25m": 384, "50m": 512, "100m": 768, "200m": 1024, "400m": 1536}
@@ -227,7 +223,9 @@ class DreamerV3(Dreamer):
         with torch.no_grad():
             value = torch.cat([critic.mean, self.critic(features[-1:]).mean])
             continuation, slow_value = self.model.continuation(features).mean, self.slow_critic(features[:-1]).mean
-            returns = lambda_return(self.model.reward(features[1:]).mean, continuation[1:], value[1:], self.td_lambda)
+            returns = lambda_return(
+                self.imagined_reward(features, actions), continuation[1:], value[1:], self.td_lambda
+            )
             weight = continuation[:-1].cumprod(0)
             advantage = (returns - value[:-1]) / self.return_scale(returns)
         entropy = policy.entropy()

@@ -54,7 +54,7 @@ class RSSM(nn.Module):
         `actions` led to the observations. Where `is_first` is set, the state and that action count as zero.
         """
         states, posteriors, goes_on = [], [], (~is_first)[..., None].float()
-        for keep, action, embedding in zip(goes_on, self._as_input(actions) * goes_on, embeddings, strict=True):
+        for keep, action, embedding in zip(goes_on, self.as_input(actions) * goes_on, embeddings, strict=True):
             h = self.core(state.h * keep, state.z * keep, action)
             posteriors.append(self.latent.distribution(self.to_posterior(torch.cat([h, embedding.float()], -1))))
             states.append(state := State(h, self.latent.sample(posteriors[-1])))
@@ -62,7 +62,7 @@ class RSSM(nn.Module):
 
     def predict(self, state: State, action: Tensor) -> State:
         """Predict the next state from the prior, without an observation."""
-        h = self.core(state.h, state.z, self._as_input(action))
+        h = self.core(state.h, state.z, self.as_input(action))
         return State(h, self.latent.sample(self.prior(h)))
 
     def imagine(self, state: State, actor: Callable[[Tensor], Any], horizon: int) -> tuple[Tensor, Tensor]:
@@ -81,7 +81,8 @@ class RSSM(nn.Module):
     def unpack(self, packed: dict[str, Tensor]) -> State:
         return State(packed["h"].float(), self.latent.unpack(packed["z"]))
 
-    def _as_input(self, action: Tensor) -> Tensor:
+    def as_input(self, action: Tensor) -> Tensor:
+        """Return the action as the core reads it: `[..., size]`, clipped, and with choices as one-hot."""
         if self.action_space.choices:
             return self.action_space.as_vector(action)
         return action / action.detach().abs().clamp(min=1)

@@ -7,18 +7,18 @@ takes the best of several draws from the flow.
 
 from collections.abc import Iterable
 from functools import partial
-from itertools import pairwise
-from typing import Annotated, Any, Literal
+from itertools import islice, pairwise
+from typing import Annotated, Any, Literal, cast
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torch.nn.functional import linear, softplus
 
 from voltrl.core import ChunkPolicy, Optimization, Spec, logged_chunk, td_errors, td_mean, td_target
 from voltrl.encoders import EncoderAlgorithm, ObservationEncoder, StandardizedEncoder
 from voltrl.errors import require
-from voltrl.functional import flow_errors, follow_flow
-from voltrl.functional.schedules import warmup_cosine
+from voltrl.functional import flow_errors, follow_flow, warmup_cosine
 from voltrl.limits import Fraction, Horizon, Layers, Limit, NonNegative, NonNegativeInt, Positive, PositiveInt, Width
 from voltrl.nn import Float32Linear, Target
 
@@ -27,27 +27,67 @@ ALPHA = 10.0
 
 
 class Network(nn.Module):
-    """An MLP of its inputs, joined along their last axis."""
+    """An MLP of a state and further `inputs`. With a `frequency` ω, it also reads sin ωs and cos ωs of the state s."""
 
-    def __init__(self, inputs: int, width: int, layers: int, outputs: int, *, normalized: bool = False) -> None:
+    def __init__(
+        self,
+        state_size: int,
+        inputs: int,
+        width: int,
+        layers: int,
+        outputs: int,
+        *,
+        normalized: bool = False,
+        frequency: float | None = None,
+    ) -> None:
         super().__init__()
-        self.layers, self.outputs = nn.Sequential(), outputs
-        for sizes in pairwise([inputs, *[width] * layers]):
+        self.layers, self.outputs, self.frequency = nn.Sequential(), outputs, frequency
+        for sizes in pairwise([state_size * (3 if frequency else 1) + inputs, *[width] * layers]):
             self.layers.extend([_glorot(nn.Linear(*sizes)), nn.GELU(), *[nn.LayerNorm(width)] * normalized])
         self.layers.append(_glorot(Float32Linear(width, outputs)))
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return self.layers(torch.cat(inputs, -1))
+    def forward(self, state: Tensor, *inputs: Tensor) -> Tensor:
+        return self.layers(torch.cat([*self.features(state), *inputs], -1))
+
+    def features(self, state: Tensor) -> list[Tensor]:
+        return [state, (self.frequency * state).sin(), (self.frequency * state).cos()] if self.frequency else [state]
+
+    def start(self, state: Tensor) -> Tensor:
+        """Return the state's part of the first layer, which all the draws at a state and all their steps share."""
+        first, features = cast(nn.Linear, self.layers[0]), torch.cat(self.features(state), -1)
+        return linear(features, first.weight[:, : features.shape[-1]], first.bias)
+
+    def finish(self, started: Tensor, *inputs: Tensor) -> Tensor:
+        """`finish(start(state), *inputs)` is `forward(state, *inputs)`."""
+        rest = torch.cat(inputs, -1)
+        hidden = started + linear(rest, cast(nn.Linear, self.layers[0]).weight[:, -rest.shape[-1] :])
+        for layer in islice(self.layers, 1, None):
+            hidden = layer(hidden)
+        return hidden
 
 
 class Critics(nn.Module):
-    def __init__(self, inputs: int, width: int, layers: int) -> None:
+    """If the values are `bounded`, they are the sigmoids of the networks' outputs."""
+
+    def __init__(self, state_size: int, action_size: int, width: int, layers: int, *, bounded: bool = False) -> None:
         super().__init__()
-        self.members = nn.ModuleList(Network(inputs, width, layers, 1, normalized=True) for _ in range(2))
+        sizes, self.bounded = (state_size, action_size, width, layers, 1), bounded
+        self.members = nn.ModuleList(Network(*sizes, normalized=True) for _ in range(2))
 
     def forward(self, state: Tensor, action: Tensor) -> Tensor:
         """Return both values, `[2, B, 1]`."""
+        return self.values(self.outputs(state, action))
+
+    def outputs(self, state: Tensor, action: Tensor) -> Tensor:
         return torch.stack([member(state, action) for member in self.members])
+
+    def values(self, outputs: Tensor) -> Tensor:
+        return outputs.sigmoid() if self.bounded else outputs
+
+    def of_draws(self, state: Tensor, actions: Tensor) -> Tensor:
+        """Return both values of N actions at each state, `[2, B, N, 1]`."""
+        members = cast(Iterable[Network], self.members)
+        return self.values(torch.stack([member.finish(member.start(state)[:, None], actions) for member in members]))
 
 
 def _glorot(layer: nn.Linear) -> nn.Linear:
@@ -68,10 +108,9 @@ class BestOf(nn.Module):
         self.count, self.flow, self.flow_steps, self.critic, self.value = count, flow, flow_steps, critic, value
 
     def forward(self, state: Tensor) -> Tensor:
-        states = state[:, None].expand(-1, self.count, -1)
         noise = torch.randn(state.shape[0], self.count, self.flow.outputs, device=state.device)
-        actions = follow_flow(self.flow, states, noise, self.flow_steps).clamp(-1, 1)
-        best = _combined(self.critic(states, actions), self.value).argmax(1, keepdim=True)
+        actions = follow_flow(self.flow.finish, self.flow.start(state)[:, None], noise, self.flow_steps).clamp(-1, 1)
+        best = _combined(self.critic.of_draws(state, actions), self.value).argmax(1, keepdim=True)
         return actions.gather(1, best.expand(-1, -1, self.flow.outputs))[:, 0]
 
 
@@ -106,12 +145,16 @@ class FQL(EncoderAlgorithm):
         target_candidates: A smaller N for the target, which is most of an update's work. None is `candidates`.
         normalize_q: Divides the actor's value term by mean |Q|, so that α does not depend on the rewards' scale.
         reward_shift: It is added to each reward. The paper uses −1 for D4RL's antmaze.
+        error: The paper's is `squared`. `cross_entropy` is for a task whose only reward is at most 1, and ends the
+            episode. It has the same minimum, and tells the small values far from the goal apart much sooner.
         flow_steps: The steps of Euler's method that take noise to an action.
         target_value: The target takes the `mean` of the two critics, or their `min`.
         target_rate: τ. In each update, the target networks move this share of the way to the trained ones.
         standardize: Scales the observation's vectors by the dataset's mean and deviation.
         ignored_inputs: Positions in the state's vector that no network sees. In smooth data, a flow that sees its own
             velocities only continues its motion, which leaves the critics nothing to choose.
+        frequency: ω. The flow and the actor also read sin ωs and cos ωs of the state s (Tancik et al., 2020). Small
+            networks then learn much sooner where to aim.
         random_shift: In an update, each image moves by up to so many pixels. None is 1/21 of its side.
     """
 
@@ -130,11 +173,13 @@ class FQL(EncoderAlgorithm):
         target_candidates: Candidates = None,
         normalize_q: bool = False,
         reward_shift: float = 0.0,
+        error: Literal["squared", "cross_entropy"] = "squared",
         flow_steps: Annotated[PositiveInt, Limit(1000)] = 10,
         target_value: Literal["mean", "min"] = "mean",
         target_rate: Fraction = 0.005,
         standardize: bool = False,
         ignored_inputs: list[NonNegativeInt] | None = None,
+        frequency: Positive | None = None,
         random_shift: NonNegativeInt | None = None,
         **encoding: Any,
     ) -> None:
@@ -149,15 +194,26 @@ class FQL(EncoderAlgorithm):
         self.lr, self.discount, self.alpha, self.normalize_q = lr, discount, alpha, normalize_q
         self.reward_shift, self.flow_steps, self.target_value = reward_shift, flow_steps, target_value
         self.schedule = partial(warmup_cosine, warmup_fraction=0) if lr_decay else None
-        options: dict[str, Any] = {"standardize": standardize, "normalized": True, "shift": random_shift}
-        self.encoder = StandardizedEncoder(self.spec, self.encoding, ignored=ignored_inputs or (), **options)
-        size = chunk * spec.action.size
-        pair = self.encoder.size + size
-        self.flow = Network(pair + 1, width, layers, size)
+        options: dict[str, Any] = {"standardize": standardize, "ignored": ignored_inputs or ()}
+        self.encoder = StandardizedEncoder(self.spec, self.encoding, normalized=True, shift=random_shift, **options)
+        self.width, self.layers, self.frequency, self.error = width, layers, frequency, error
+        sizes = self.encoder.size, chunk * spec.action.size
+        self.flow = self.build_flow(*sizes)
         if candidates is None:
-            self.actor = Network(pair, width, layers, size)
-        self.critic = Critics(pair, width, layers)
+            self.actor = self.build_actor(*sizes)
+        self.critic = self.build_critic(*sizes)
         self.target_critic = Target(self.critic, target_rate)
+
+    def build_flow(self, state_size: int, action_size: int) -> Network:
+        """v_θ(s, x, t). An action is a whole chunk."""
+        return Network(state_size, action_size + 1, self.width, self.layers, action_size, frequency=self.frequency)
+
+    def build_actor(self, state_size: int, action_size: int) -> Network:
+        """μ_ω(s, z)."""
+        return Network(state_size, action_size, self.width, self.layers, action_size, frequency=self.frequency)
+
+    def build_critic(self, state_size: int, action_size: int) -> Critics:
+        return Critics(state_size, action_size, self.width, self.layers, bounded=self.error == "cross_entropy")
 
     def training_step(self, batch: TensorDict) -> dict[str, Tensor] | None:
         """The paper's Algorithm 1."""
@@ -183,10 +239,12 @@ class FQL(EncoderAlgorithm):
                 next_action = self.best_of(self.target_candidates)(next_state)
             next_value = _combined(self.target_critic(next_state, next_action), self.target_value)
             target = td_target(batch, next_value, self.discount, lambda reward: reward + self.reward_shift)
-        errors = self.critic(state, action) - target
+        outputs = self.critic.outputs(state, action)
+        errors = self.critic.values(outputs) - target
         if self.candidates is not None:
             self.record(q=errors + target)
-        return td_mean(batch, errors.square().mean(0), errors)
+        losses = errors.square() if self.error == "squared" else softplus(outputs) - target * outputs
+        return td_mean(batch, losses.mean(0), errors)
 
     def flow_loss(self, state: Tensor, actions: Tensor, mask: Tensor) -> Tensor:
         """mean (v_θ(t, s, x_t) − (a − x₀))², on the line x_t from noise x₀ to the data's actions a `[B, H, A]`."""
@@ -214,8 +272,21 @@ class FQL(EncoderAlgorithm):
         unused = [name for name, is_given in given.items() if is_given and self.candidates]
         return super().unused_settings() | dict.fromkeys(unused, "model.candidates takes the actor's place")
 
+    def critic_value(self, step: TensorDict) -> Tensor:
+        return self.critic(self.encoder(step["observation"]), logged_chunk(step)[0].flatten(1)).mean(0)[:, 0]
+
+    def critic_rewards(self, episode: TensorDict) -> Tensor:
+        return episode["reward"] + self.reward_shift
+
     def measure_dataset(self, dataset: Any) -> None:
         self.encoder.fit(dataset)
+        for part in dataset.episodes.parts() if self.error == "cross_entropy" else ():
+            rewards = part.rewards + self.reward_shift
+            require(
+                ((rewards >= 0) & (rewards <= part.flags()[0])).all(),
+                "model.error=cross_entropy needs rewards that are 0, or at a termination at most 1, and those of "
+                f"{dataset.dataset} are not.\nSet data.rewards so that they are, or set model.error=squared.",
+            )
 
     def optimizations(self) -> dict[str, Optimization]:
         def adam(weights: Iterable[Any]) -> Optimization:

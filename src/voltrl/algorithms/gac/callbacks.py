@@ -7,25 +7,21 @@ import pytorch_lightning as pl
 
 from voltrl.algorithms.gac.measures import Steps, action_error, diagnostics, draw_rewards, learned_rewards, summary
 from voltrl.algorithms.gac.reward_file import save_reward
-from voltrl.callbacks import Evaluation
-from voltrl.callbacks.checkpoints import stoppable
-from voltrl.callbacks.video import log_image, log_video
-from voltrl.core import Policy
-from voltrl.core.policy import RandomPolicy
-from voltrl.core.seeding import seed_generators
-from voltrl.data.generated import generating_policy
+from voltrl.callbacks import Evaluation, data_of, log_image, log_metrics, log_video, stoppable
+from voltrl.core import Policy, RandomPolicy, distributed, seed_generators
+from voltrl.data import generating_policy
 from voltrl.envs import make_envs
 from voltrl.errors import require
-from voltrl.evaluation.filming import film
+from voltrl.evaluation import film
 from voltrl.loading import policy_of, read_weights
-from voltrl.system import distributed
-from voltrl.training.loop import data_of, log_metrics
 
 _MOST_DEMONSTRATIONS = 10
 
 
 class RewardFiles(pl.Callback):
     """After each epoch, writes `rewards/reward-UPDATE.pt` and `reward.pt` under the trainer's root folder."""
+
+    only_observes = True
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: Any) -> None:
         def save() -> None:
@@ -46,6 +42,8 @@ class Imitation(pl.Callback):
             the demonstrations stand in for its episodes.
         video: Films the expert once, to `media/expert.mp4`.
     """
+
+    only_observes = True
 
     def __init__(self, expert: str | None = "auto", video: bool = False) -> None:
         self.expert, self.video = expert, video

@@ -9,14 +9,9 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from voltrl.algorithms.gac.module import GAC
-from voltrl.core.env_config import AnyEnv
-from voltrl.data import MixedDataModule, OfflineDataModule
-from voltrl.data.buffers.episode_sampler import EpisodeSampler
-from voltrl.data.buffers.replay import Rows
+from voltrl.core import AnyEnv, Tree, distributed, map_tree, say
+from voltrl.data import FOR_SINGLE_STEPS, EpisodeSampler, MixedDataModule, OfflineDataModule, Rows
 from voltrl.errors import require
-from voltrl.system import distributed
-from voltrl.system.console import say
-from voltrl.system.tree import Tree, map_tree
 
 _MOST_STARTS = 10_000  # for each rank. They are independent draws, so more would add little.
 _TRUE_REWARD = ("next", "reward")
@@ -35,6 +30,8 @@ class GACDataModule(MixedDataModule):
     Args:
         allow_terminations: Accepts a task that can terminate, although a positive reward then pays for survival alone.
     """
+
+    refused_settings = (*FOR_SINGLE_STEPS, "data.n_step")
 
     learns_from_rewards = False
     _starts: Tensor

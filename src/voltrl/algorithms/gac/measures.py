@@ -10,13 +10,10 @@ import torch
 from torch import Tensor
 
 from voltrl.algorithms.gac.module import GAC
-from voltrl.core import Policy, Spec
-from voltrl.core.record import on_host
-from voltrl.core.seeding import derive_seed
+from voltrl.callbacks import save_figure
+from voltrl.core import Policy, Spec, Tree, derive_seed, map_tree, on_host
 from voltrl.data import Episodes
-from voltrl.evaluation.playing import EpisodeResult
-from voltrl.system.files import save_figure
-from voltrl.system.tree import Tree, map_tree
+from voltrl.evaluation import EpisodeResult
 
 _PAIRS = 1024
 

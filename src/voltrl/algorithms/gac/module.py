@@ -14,12 +14,10 @@ from torch.nn.functional import mse_loss
 
 from voltrl.algorithms.gac.reward import Reward, encode_pairs
 from voltrl.algorithms.sac import SAC
-from voltrl.core import Optimization, Spec
+from voltrl.core import Optimization, Spec, Tree, convert
 from voltrl.errors import require
 from voltrl.limits import Limit, NonNegativeInt, Positive, PositiveInt, Width
 from voltrl.nn import Target, mlp
-from voltrl.system.arguments import convert
-from voltrl.system.tree import Tree
 
 
 class QGradient(nn.Module):
@@ -53,8 +51,9 @@ class GAC(SAC):
         head_start: Until this update only G learns. After it, the reward and SAC learn too.
     """
 
+    refused_settings = ("model.encoder_lr", "model.random_shift")
+
     sees_reward = False
-    """The environment's reward must not choose `best.ckpt`, which therefore has the latest weights."""
 
     def __init__(
         self,
@@ -82,8 +81,11 @@ class GAC(SAC):
             self.actor_encoder.requires_grad_(False).eval()
         kwargs = reward_kwargs if reward_network else {"width": reward_width}
         self.reward = Reward(self.spec, reward_network, kwargs, self.encoder.requires_grad_(False).eval())
-        self.q_gradient = QGradient(self.encoder.size, spec.action.size, self.width, self.layers, self.reward.size)
+        self.q_gradient = self.build_q_gradient(self.encoder.size, spec.action.size, self.reward.size)
         self.target_q_gradient = Target(self.q_gradient, self.target_critic.rate)
+
+    def build_q_gradient(self, state_size: int, action_size: int, reward_size: int) -> QGradient:
+        return QGradient(state_size, action_size, self.width, self.layers, reward_size)
 
     def describe_observation(self) -> dict[str, str]:
         lines, is_said = super().describe_observation(), self.encoding.encoder_frozen
@@ -158,6 +160,14 @@ class GAC(SAC):
         expected = sum(self.q_gradient(state, self.actor.sample(own)[0], False) for _ in range(samples)) / samples
         score = self.q_gradient(state, action, False) - expected
         return (score[0] if is_single else score).cpu().numpy()
+
+    def critic_rewards(self, episode: TensorDict) -> Tensor:
+        learned = self.reward(self.encoder(episode["observation"]), episode["action"])[:, 0]
+        return super().critic_rewards(episode.clone(False).set("reward", learned))
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["voltrl"]["reward_class"] = self.reward.class_name
 
     def optimizations(self) -> dict[str, Optimization]:
         return super().optimizations() | {

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from voltrl.algorithms.gac.module import GAC
 from voltrl.algorithms.gac.reward_file import is_reward_file, reward_of, unpack
-from voltrl.core import Algorithm, Spec
+from voltrl.core import Spec
 from voltrl.core.reading import settled
 from voltrl.errors import UserError, require
 from voltrl.system.console import say
@@ -28,9 +28,9 @@ def environment(content: dict[str, Any]) -> dict[str, Any] | None:
     return unpack(content, "The reward").get("env")
 
 
-def initialize(model: Algorithm, content: dict[str, Any], path: object) -> None:
-    if not isinstance(model, GAC):
-        raise UserError(f"{path} holds a reward. Train on it with experiment=gac.")
+def initialize(model: Any, content: dict[str, Any], path: object) -> None:
+    """The model may be a project's own copy of GAC."""
+    require(hasattr(model, "q_gradient"), f"{path} holds a reward. Train on it with experiment=gac.")
     saved = reward_of(content, path, model.spec)
     spec = replace(saved.spec, privileged_keys=model.spec.privileged_keys)  # the actor is a new one
     model.take_spaces_from({**unpack(content, path), "spec": settled(spec).to_dict()})

@@ -7,17 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 
-from voltrl.core import Composite, Spec
-from voltrl.core.policy import as_batch
-from voltrl.core.reading import flattened
+from voltrl.core import Composite, Spec, as_batch, check_arguments, flattened, load_class, map_tree, say
 from voltrl.encoders import Encoding, ObservationEncoder
 from voltrl.errors import UserError, require
 from voltrl.limits import PositiveInt
 from voltrl.nn import mlp
-from voltrl.system.arguments import check_arguments
-from voltrl.system.console import say
-from voltrl.system.imports import load_class
-from voltrl.system.tree import map_tree
 
 
 class RewardMLP(nn.Module):
@@ -71,6 +65,11 @@ class Reward(nn.Module):
         except RuntimeError as error:
             self._can_batch = False
             say(f"vmap cannot batch {network}, so its gradients are taken row by row, slowly: {str(error)[:120]}")
+
+    @property
+    def class_name(self) -> str:
+        """A file stores this, so that a project's own copy of this class reads it."""
+        return f"{type(self).__module__}.{type(self).__qualname__}"
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from voltrl.algorithms.gac.reward import Reward
 from voltrl.checkpoint.format import PathLike, as_checkpoint, read_content, write_tensors
@@ -15,6 +16,7 @@ from voltrl.core.reading import actor_and_critic, settled
 from voltrl.encoders import Encoding, ObservationEncoder
 from voltrl.envs import env_spec
 from voltrl.errors import UserError, require
+from voltrl.system.imports import load_class
 
 FORMAT_VERSION = 2
 
@@ -24,7 +26,7 @@ def save_reward(reward: Reward, path: Path, updates: int, env: EnvConfig | None)
     header = {"format": FORMAT_VERSION, "spec": settled(reward.spec).to_dict(), "updates": updates}
     if reward.spec != reward.encoder.spec:
         header["critic_keys"] = list(reward.encoder.spec.parts)
-    header |= {"env": env and env.to_dict(), "is_learned": bool(reward.is_learned)}
+    header |= {"env": env and env.to_dict(), "is_learned": bool(reward.is_learned), "class": reward.class_name}
     if not reward.encoder.is_plain:
         encoding, tensors = reward.encoder.encoding, reward.encoder.state_dict()
         header |= {"encoding": asdict(encoding), "encoder": {name: tensor.cpu() for name, tensor in tensors.items()}}
@@ -58,7 +60,8 @@ def reward_of(content: Any, path: object, spec: Spec | None) -> Reward:
     with torch.random.fork_rng(devices=[]), building_for(saved):
         reads = actor_and_critic(spec, None, saved.get("critic_keys"))[1]
         encoder = ObservationEncoder(reads, Encoding(**saved.get("encoding", {"encoder": "mlp"})), normalized=True)
-        reward = Reward(spec, saved["network"], saved["kwargs"], encoder.requires_grad_(False).eval())
+        kind = load_class(saved["class"], nn.Module, f"{path} names it.") if saved.get("class") else Reward
+        reward = kind(spec, saved["network"], saved["kwargs"], encoder.requires_grad_(False).eval())
     try:
         encoder.load_state_dict(saved.get("encoder", {}))
         reward.network.load_state_dict(saved["weights"])
@@ -87,5 +90,5 @@ def unpack(content: Any, path: object) -> dict[str, Any]:
     encoder = {k.removeprefix("encoder."): v for k, v in content["state_dict"].items() if k.startswith("encoder.")}
     encoding = {key: value for key, value in header["arguments"].items() if key in asdict(Encoding())}
     saved = {"spec": header["spec"], "network": network, "kwargs": kwargs, "weights": weights, "encoder": encoder}
-    saved["critic_keys"] = header["arguments"].get("critic_keys")
+    saved |= {"critic_keys": header["arguments"].get("critic_keys"), "class": header.get("reward_class")}
     return saved | {"encoding": encoding, "networks": header.get("networks", {})}

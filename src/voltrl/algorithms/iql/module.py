@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from voltrl.core import Optimization, Policy, Spec, td_errors, td_mean, td_target
 from voltrl.encoders import EncoderAlgorithm, ObservationEncoder, StandardizedEncoder
 from voltrl.errors import require
-from voltrl.functional import warmup_cosine
-from voltrl.functional.distributions import Normal
+from voltrl.functional import Normal, warmup_cosine
 from voltrl.limits import Fraction, Layers, NonNegative, NonNegativeInt, Positive, Width
 from voltrl.nn import Critics, Target, mlp
 
@@ -94,13 +93,24 @@ class IQL(EncoderAlgorithm):
         self.register_buffer("measured_scale", torch.tensor(0.0))
         options: dict[str, Any] = {"standardize": standardize, "normalized": True, "shift": random_shift}
         self.encoder = StandardizedEncoder(self.spec, self.encoding, **options)
-        self.value = mlp(self.encoder.size, width, layers, 1)
-        self.critic = Critics(self.encoder.size, spec.action.size, width, layers)
+        self.width, self.layers, self.actor_dropout = width, layers, actor_dropout
+        self.value = self.build_value(self.encoder.size)
+        self.critic = self.build_critic(self.encoder.size, spec.action.size)
         self.target_critic = Target(self.critic, target_rate)
-        self.actor = Actor(self.encoder.size, spec.action.size, width, layers)
-        if actor_dropout:
-            for index in range(1, 2 * layers, 2):  # it joins each ReLU, so that the weights keep their names
-                self.actor.mean[index] = nn.Sequential(self.actor.mean[index], nn.Dropout(actor_dropout))
+        self.actor = self.build_actor(self.encoder.size, spec.action.size)
+
+    def build_value(self, state_size: int) -> nn.Module:
+        return mlp(state_size, self.width, self.layers, 1)
+
+    def build_critic(self, state_size: int, action_size: int) -> Critics:
+        return Critics(state_size, action_size, self.width, self.layers)
+
+    def build_actor(self, state_size: int, action_size: int) -> Actor:
+        actor = Actor(state_size, action_size, self.width, self.layers)
+        if self.actor_dropout:
+            for index in range(1, 2 * self.layers, 2):  # it joins each ReLU, so that the weights keep their names
+                actor.mean[index] = nn.Sequential(actor.mean[index], nn.Dropout(self.actor_dropout))
+        return actor
 
     def training_step(self, batch: TensorDict) -> dict[str, Tensor] | None:
         state, action = self.encoder(batch["observation"]), batch["action"]
@@ -121,8 +131,7 @@ class IQL(EncoderAlgorithm):
         """Equation 6: Σ_i mean (Q_i(s, a) − y)², with y = r + γ(1 − terminated)·V(s′)."""
         with torch.no_grad():
             next_value = self.value(self.encoder(batch["next", "observation"]))
-            scale = self.reward_scale or self.measured_scale
-            target = td_target(batch, next_value, self.discount, lambda reward: scale * reward + self.reward_shift)
+            target = td_target(batch, next_value, self.discount, self.scaled)
         errors = self.critic(state, batch["action"]) - target
         return td_mean(batch, errors.square().sum(0), errors)
 
@@ -133,6 +142,15 @@ class IQL(EncoderAlgorithm):
             weight = (self.inverse_temperature * advantage).exp().clamp(max=MAX_WEIGHT)
         self.record(q=action_value, advantage=advantage, weight=weight)
         return -(weight * self.actor(state).log_prob(action)).mean()
+
+    def scaled(self, reward: Tensor) -> Tensor:
+        return (self.reward_scale or self.measured_scale) * reward + self.reward_shift
+
+    def critic_value(self, step: TensorDict) -> Tensor:
+        return self.critic(self.encoder(step["observation"]), step["action"]).mean(0)[:, 0]
+
+    def critic_rewards(self, episode: TensorDict) -> Tensor:
+        return self.scaled(episode["reward"])
 
     def measure_dataset(self, dataset: Any) -> None:
         self.encoder.fit(dataset)

@@ -6,23 +6,18 @@ in `algorithms/dcpg/` add them up in other ways.
 
 from copy import deepcopy
 from functools import partial
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
 from voltrl.algorithms.ppo.networks import Activation, ActorCritic, ActorPolicy, Moments, Past, hidden_layers
-from voltrl.core import Optimization, Spec
-from voltrl.encoders import ActorCriticAlgorithm, ObservationEncoder
-from voltrl.encoders.convolutions import NatureConv, Shape
-from voltrl.encoders.foreign import Foreign
+from voltrl.core import Optimization, Spec, Tree, distributed
+from voltrl.encoders import ActorCriticAlgorithm, Foreign, NatureConv, ObservationEncoder, Shape
 from voltrl.errors import require
-from voltrl.functional.returns import rollout_return
-from voltrl.functional.schedules import warmup_cosine, warmup_linear
+from voltrl.functional import rollout_return, warmup_cosine, warmup_linear
 from voltrl.limits import Fraction, Layers, NonNegative, Positive, PositiveInt, Width
-from voltrl.system import distributed
-from voltrl.system.tree import Tree
 
 MEMORY_SIZE, SEQUENCE_LENGTH = 128, 32
 LR_FACTOR_RANGE = 0.01, 10.0
@@ -63,6 +58,7 @@ class PolicyGradient(ActorCriticAlgorithm):
         sequence_length: A recurrent agent trains on sequences of so many steps. No gradient reaches further back.
     """
 
+    refused_settings: ClassVar[tuple[str, ...]] = ("model.recurrent", "model.memory_size", "model.sequence_length")
     shares_encoder: bool | None = True
     """The method's default for `shared_encoder`. With None, the encoder is shared only if there are images."""
     auxiliary_purpose: str | None = None
@@ -127,17 +123,10 @@ class PolicyGradient(ActorCriticAlgorithm):
             "Set model.shared_encoder=null, or give model.actor_keys and model.critic_keys the same parts.",
         )
 
-        def image_network(shape: Shape) -> torch.nn.Module:
-            is_nature = conv_layers == "nature" and encoder in ("auto", "conv")
-            encoding = self.encoding
-            return encoding.adopt(NatureConv(shape, width)) if is_nature else encoding.image_network(shape, width)
-
-        vector_network = partial(hidden_layers, width=width, layers=layers, activation=activation)
-        networks: dict[str, Any] = {"image_network": image_network, "vector_network": vector_network}
-        new_encoder = partial(ObservationEncoder, encoding=self.encoding, width=width, **networks)
-        self.network = ActorCritic(
-            new_encoder(spec=self.actor_spec),
-            None if shared and not self.is_asymmetric else new_encoder(spec=self.critic_spec),
+        self.width, self.layers, self.activation, self.conv_layers = width, layers, activation, conv_layers
+        self.network = self.build_network(
+            self.build_encoder(self.actor_spec),
+            None if shared and not self.is_asymmetric else self.build_encoder(self.critic_spec),
             standardize=normalize_observations,
             memory_size=memory_size * recurrent,
             initial_std=initial_std,
@@ -146,10 +135,26 @@ class PolicyGradient(ActorCriticAlgorithm):
             if isinstance(module, Foreign):  # a ratio would compare two different networks
                 module.has_dropout = False
                 module.eval()
-        self.width, self.feature_size = width, self.network.actor.output.in_features
+        self.feature_size = self.network.actor.output.in_features
         self.reward_moments = Moments() if normalize_rewards else None
         self.observation_moments = deepcopy(self.network.inputs.moments)
         self.critic_moments = deepcopy(self.network.critic_inputs and self.network.critic_inputs.moments)
+
+    def build_encoder(self, spec: Spec) -> ObservationEncoder:
+        """It has all the hidden layers of the actor, of the critic, or of both."""
+        vector_network = partial(hidden_layers, width=self.width, layers=self.layers, activation=self.activation)
+        networks: dict[str, Any] = {"image_network": self.build_image_network, "vector_network": vector_network}
+        return ObservationEncoder(spec, self.encoding, width=self.width, **networks)
+
+    def build_image_network(self, shape: Shape) -> torch.nn.Module:
+        if self.conv_layers == "nature" and self.encoding.encoder in ("auto", "conv"):
+            return self.encoding.adopt(NatureConv(shape, self.width))
+        return self.encoding.image_network(shape, self.width)
+
+    def build_network(
+        self, encoder: ObservationEncoder, critic_encoder: ObservationEncoder | None, **options: Any
+    ) -> ActorCritic:
+        return ActorCritic(encoder, critic_encoder, **options)
 
     def unused_settings(self) -> dict[str, str]:
         unused = super().unused_settings() | self._unused
@@ -244,7 +249,7 @@ class PolicyGradient(ActorCriticAlgorithm):
         if clip is not None:
             held = batch["value"] + (value - batch["value"]).clamp(-clip, clip)
             error = torch.maximum(error, (held - batch["target"]).square())
-        self.record(value_loss=(loss := error.mean() / 2))
+        self.record(value_loss=(loss := error.mean() / 2), value=value)
         return loss
 
     def policy_drift(self, features: Tensor, batch: TensorDict) -> Tensor:
@@ -273,6 +278,12 @@ class PolicyGradient(ActorCriticAlgorithm):
         """Convert rewards to the critic's units, without updating the normaliser."""
         return reward if self.reward_moments is None else Moments.scale(reward, self.reward_moments.variance)
 
+    def critic_value(self, step: TensorDict) -> Tensor:
+        return self.value(step["observation"], *[step["state", "memory"]] if self.network.memory_size else [])
+
+    def critic_rewards(self, episode: TensorDict) -> Tensor:
+        return self.scale_rewards(episode["reward"])
+
     def optimizations(self) -> dict[str, Optimization]:
         curve = warmup_linear if self.anneal else warmup_cosine
         schedule = partial(curve, warmup_fraction=0) if self.anneal or self.lr_decay else None
@@ -296,6 +307,8 @@ class PPO(PolicyGradient):
         value_weight: The weight of the value loss.
         value_clip: The value gains nothing by moving further than this from V_old. None turns the clipping off.
     """
+
+    refused_settings = tuple(f"data.aux_{name}" for name in ("every", "rollouts", "epochs", "batch_size", "length"))
 
     shares_encoder = None
 

@@ -10,15 +10,12 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from voltrl.core import Box, Discrete, Policy, Spec
-from voltrl.core.composite import Action
-from voltrl.encoders.observation import Inputs, ObservationEncoder
+from voltrl.core import Action, Box, Discrete, Policy, Spec, Tree, distributed, leaves
+from voltrl.encoders import Inputs, ObservationEncoder
 from voltrl.errors import require
-from voltrl.functional.distributions import Categorical, Joint, MaskedCategorical, Normal
+from voltrl.functional import Categorical, Joint, MaskedCategorical, Normal
 from voltrl.nn import Float32Linear
-from voltrl.nn.layers import orthogonal_linear as linear
-from voltrl.system import distributed
-from voltrl.system.tree import Tree, leaves
+from voltrl.nn import orthogonal_linear as linear
 
 Activation = Literal["tanh", "elu", "relu", "silu"]
 _ACTIVATIONS = {"tanh": nn.Tanh, "elu": nn.ELU, "relu": nn.ReLU, "silu": nn.SiLU}

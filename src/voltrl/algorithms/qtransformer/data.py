@@ -9,12 +9,10 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from voltrl.algorithms.qtransformer.module import QTransformer, QTransformerBase
-from voltrl.data import Episodes, MixedDataModule, OfflineDataModule, Window
-from voltrl.data.buffers.episode_sampler import EpisodeSampler
-from voltrl.data.buffers.replay import Replay
+from voltrl.core import say
+from voltrl.data import FOR_SINGLE_STEPS, Episodes, EpisodeSampler, MixedDataModule, OfflineDataModule, Replay, Window
 from voltrl.errors import require
-from voltrl.functional.returns import returns_to_go
-from voltrl.system.console import say
+from voltrl.functional import returns_to_go
 
 
 class QTransformerDataModule(OfflineDataModule):
@@ -23,6 +21,8 @@ class QTransformerDataModule(OfflineDataModule):
     The window's size and the discount are the model's, so the two cannot disagree. For Q-learning, each step also has
     its `return_to_go` and `tail_discount`.
     """
+
+    refused_settings = ("data.n_step",)
 
     @property
     def model(self) -> QTransformerBase:
@@ -44,6 +44,8 @@ class QTransformerDataModule(OfflineDataModule):
 
 class QTransformerOnlineDataModule(MixedDataModule):
     """The same windows for Q-learning, from the dataset and from new episodes. The policy also plays the warm-up."""
+
+    refused_settings = (*FOR_SINGLE_STEPS, "data.n_step")
 
     random_warmup = False
 

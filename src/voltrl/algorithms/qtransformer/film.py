@@ -6,7 +6,7 @@ Each maps images `[B, C, H, W]`, and any text embedding `[B, E]`, to `[B, size]`
 import torch
 from torch import Tensor, nn
 
-from voltrl.encoders.convolutions import Shape, as_floats, channels_last, convolution
+from voltrl.encoders import Shape, as_floats, channels_last, convolution
 
 _CHANNELS, _LARGEST_MAP = 32, 12
 

@@ -16,14 +16,10 @@ from torch.nn.functional import cross_entropy, softplus
 from voltrl.algorithms.qtransformer.film import FiLMConv, LateFiLM
 from voltrl.algorithms.qtransformer.networks import QNetwork, States, ValueScale
 from voltrl.algorithms.qtransformer.policy import ActionTokens, QTransformerPolicy
-from voltrl.core import Optimization, Spec
-from voltrl.encoders import EncoderAlgorithm, ObservationEncoder
-from voltrl.encoders.algorithm import NO_IMAGE
-from voltrl.encoders.convolutions import Shape
+from voltrl.core import Optimization, Spec, Tree, logged_chunk, map_tree
+from voltrl.encoders import NO_IMAGE, EncoderAlgorithm, ObservationEncoder, Shape
 from voltrl.errors import require
-from voltrl.functional.distributions import NEVER
-from voltrl.functional.returns import n_step_return
-from voltrl.functional.schedules import warmup_cosine
+from voltrl.functional import NEVER, n_step_return, warmup_cosine
 from voltrl.limits import (
     AtLeast,
     Fraction,
@@ -37,7 +33,6 @@ from voltrl.limits import (
     Width,
 )
 from voltrl.nn import Standardizer, Target
-from voltrl.system.tree import Tree, map_tree
 
 IMAGE_TOKENS = 4
 IGNORED = -100  # as a label of `cross_entropy`
@@ -112,7 +107,7 @@ class QTransformerBase(EncoderAlgorithm):
         self.lr, self.weight_decay, self.image_tokens = lr, weight_decay, image_tokens
         self.warmup_fraction, self.max_grad_norm = warmup_fraction, max_grad_norm
         self.tokens, cameras = ActionTokens(self.spec, bins, chunk), partial(self.image_network, image_tokens, width)
-        self.network = QNetwork(
+        self.network = self.build_network(
             ObservationEncoder(self.spec, self.encoding, shift=random_shift, image_network=cameras, conditioned=True),
             self.tokens.length,
             self.tokens.bins,
@@ -129,6 +124,9 @@ class QTransformerBase(EncoderAlgorithm):
         )
         self.state_scale = Standardizer(self.network.encoder.vector_size, ignored_inputs or ())
         self.register_buffer("calibrated", torch.tensor(False))
+
+    def build_network(self, encoder: ObservationEncoder, action_size: int, bins: int, **sizes: Any) -> QNetwork:
+        return QNetwork(encoder, action_size, bins, **sizes)
 
     def image_network(self, tokens: int, width: int, shape: Shape) -> torch.nn.Module:
         encoding, texts = self.encoding, sum(space.kind == "text" for space in self.spec.parts.values())
@@ -297,6 +295,12 @@ class QTransformer(QTransformerBase):
             return self.best_values(history, bins[:, 0, :0], *self.allowed_at(batch, ahead))[:, 0]
         best = self.best_values(history, bins[:, -1, :-1], *self.allowed_at(batch, ahead))
         return torch.where(batch["mask"][:, -1], best[:, -1], best[:, 0])
+
+    def critic_value(self, step: TensorDict) -> Tensor:
+        """Q of the last dimension, in the task's units."""
+        state, bins = step["next", "state"], self.tokens.of(logged_chunk(step)[0]).flatten(1)
+        logits = self.network(state["states"], state["step"] - 1, bins[:, :-1])[:, -1]
+        return self.value_scale.minimum + self.value_scale.span * logits.gather(1, bins[:, -1:])[:, 0].sigmoid()
 
     def best_values(self, history: tuple[States, Tensor], prefix: Tensor, allowed: Tensor | None = None) -> Tensor:
         """max_b Q̄ over the allowed bins, for each dimension up to the one after `prefix`."""

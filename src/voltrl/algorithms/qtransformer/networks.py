@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid, scaled_dot_product_attention, silu
 
-from voltrl.encoders.observation import Inputs, ObservationEncoder
-from voltrl.functional.distributions import NEVER, MaskedCategorical, draw_category
+from voltrl.core import Tree
+from voltrl.encoders import Inputs, ObservationEncoder
+from voltrl.functional import NEVER, MaskedCategorical, draw_category
 from voltrl.nn import Float32Linear
-from voltrl.system.tree import Tree
 
 KeysValues = tuple[Tensor, Tensor]
 States = Tensor | Inputs

@@ -8,11 +8,9 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from voltrl.algorithms.qtransformer.networks import QNetwork
-from voltrl.core import ChunkPolicy, Discrete, Spec
-from voltrl.functional.bins import from_bins, to_bins
-from voltrl.functional.distributions import by_choice
+from voltrl.core import ChunkPolicy, Discrete, Spec, Tree
+from voltrl.functional import by_choice, from_bins, to_bins
 from voltrl.nn import Standardizer
-from voltrl.system.tree import Tree
 
 
 class ActionTokens(nn.Module):

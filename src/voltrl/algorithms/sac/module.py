@@ -1,21 +1,19 @@
 """Soft Actor-Critic with a learned temperature (Haarnoja et al., 2018)."""
 
 import math
-from functools import partial
 from typing import Annotated, Any, Literal, cast
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from voltrl.core import Optimization, Policy, Spec, distributed, td_errors, td_mean, td_target
+from voltrl.core import Optimization, Policy, Spec, Tree, distributed, td_errors, td_mean, td_target
 from voltrl.data import ReplayDataModule
 from voltrl.encoders import ActorCriticAlgorithm, Encoding, ObservationEncoder
 from voltrl.errors import require
-from voltrl.functional.distributions import squashed_normal
+from voltrl.functional import squashed_normal
 from voltrl.limits import Fraction, Layers, Limit, NonNegativeInt, Positive, PositiveInt, Width
 from voltrl.nn import CategoricalCritics, Critics, NormalizedMLP, RewardScale, Target, mlp, onto_atoms
-from voltrl.system.tree import Tree
 
 LOG_STD_MIN, LOG_STD_MAX = -5.0, 2.0
 
@@ -107,16 +105,26 @@ class SAC(ActorCriticAlgorithm):
         self.width, self.layers, self.is_xqc = width, layers, critic == "xqc"
         self.lr, self.discount, self.target_every, self.actor_every = lr, discount, target_every, actor_every
         self.critic_subset, self.entropy_backup = critic_subset, entropy_backup
-        new_encoder = partial(ObservationEncoder, encoding=self.encoding, normalized=True, shift=random_shift)
-        self.encoder = new_encoder(self.critic_spec)
-        self.actor_encoder = new_encoder(self.actor_spec) if self.is_asymmetric else None
-        self.actor = Actor((self.actor_encoder or self.encoder).size, spec.action.size, width, layers, self.is_xqc)
-        sizes = self.encoder.size, spec.action.size, width, layers, critics
-        self.critic: Any = CategoricalCritics(*sizes) if self.is_xqc else Critics(*sizes, layer_norm=critic != "plain")
+        self.critic_kind, self.critic_count, self.random_shift = critic, critics, random_shift
+        self.encoder = self.build_encoder(self.critic_spec)
+        self.actor_encoder = self.build_encoder(self.actor_spec) if self.is_asymmetric else None
+        self.actor = self.build_actor((self.actor_encoder or self.encoder).size, spec.action.size)
+        self.critic: Any = self.build_critic(self.encoder.size, spec.action.size)
         self.target_critic = Target(self.critic, target_rate)
         self.reward_scale: Any = RewardScale() if self.is_xqc else None
         self.log_temperature = nn.Parameter(torch.tensor(math.log(initial_temperature)))
         self.target_entropy = entropy_per_action * spec.action.size
+
+    def build_encoder(self, spec: Spec) -> ObservationEncoder:
+        return ObservationEncoder(spec, self.encoding, normalized=True, shift=self.random_shift)
+
+    def build_actor(self, state_size: int, action_size: int) -> Actor:
+        return Actor(state_size, action_size, self.width, self.layers, self.is_xqc)
+
+    def build_critic(self, state_size: int, action_size: int) -> nn.Module:
+        """It maps a state and an action to the values `[critics, B, 1]`."""
+        sizes = state_size, action_size, self.width, self.layers, self.critic_count
+        return CategoricalCritics(*sizes) if self.is_xqc else Critics(*sizes, layer_norm=self.critic_kind != "plain")
 
     @property
     def temperature(self) -> Tensor:
@@ -191,11 +199,19 @@ class SAC(ActorCriticAlgorithm):
         action, log_prob = self.actor.sample(self.actor_state(batch["observation"], state), self.is_xqc)
         values = self.critic(state, action)
         value = values.amin(0) if self.critic_subset is None else values.mean(0)
+        self.record(q=value)
         return (self.temperature * log_prob - value).mean(), log_prob.detach()
 
     def temperature_loss(self, log_prob: Tensor) -> Tensor:
         """α·(entropy − target entropy): α falls while the policy is more random than the target."""
         return self.log_temperature.exp() * (-log_prob.mean() - self.target_entropy)
+
+    def critic_value(self, step: TensorDict) -> Tensor:
+        """It includes the entropy bonuses of the later steps."""
+        return self.critic(self.encoder(step["observation"]), step["action"]).mean(0)[:, 0]
+
+    def critic_rewards(self, episode: TensorDict) -> Tensor:
+        return self.reward_scale.scaled(episode["reward"]) if self.is_xqc else episode["reward"]
 
     def optimizations(self) -> dict[str, Optimization]:
         own_encoder = self.actor_encoder.parameters() if self.actor_encoder else ()

@@ -70,9 +70,16 @@ class TD3BC(EncoderAlgorithm):
         self.actor_every, self.exploration_std = actor_every, exploration_std
         options: dict[str, Any] = {"standardize": standardize, "normalized": True, "shift": random_shift}
         self.encoder = StandardizedEncoder(self.spec, self.encoding, **options)
-        self.actor = nn.Sequential(mlp(self.encoder.size, width, layers, spec.action.size), nn.Tanh())
-        self.critic = Critics(self.encoder.size, spec.action.size, width, layers)
+        self.width, self.layers = width, layers
+        self.actor = self.build_actor(self.encoder.size, spec.action.size)
+        self.critic = self.build_critic(self.encoder.size, spec.action.size)
         self.target_actor, self.target_critic = Target(self.actor, target_rate), Target(self.critic, target_rate)
+
+    def build_actor(self, state_size: int, action_size: int) -> nn.Module:
+        return nn.Sequential(mlp(state_size, self.width, self.layers, action_size), nn.Tanh())
+
+    def build_critic(self, state_size: int, action_size: int) -> Critics:
+        return Critics(state_size, action_size, self.width, self.layers)
 
     def training_step(self, batch: TensorDict) -> dict[str, Tensor] | None:
         state = self.encoder(batch["observation"])
@@ -101,6 +108,9 @@ class TD3BC(EncoderAlgorithm):
         cloning_loss = (proposal - action).square().mean()
         self.record(q=value, cloning_loss=cloning_loss)
         return self.cloning_weight * cloning_loss - weight * value.mean()
+
+    def critic_value(self, step: TensorDict) -> Tensor:
+        return self.critic(self.encoder(step["observation"]), step["action"]).mean(0)[:, 0]
 
     def measure_dataset(self, dataset: Any) -> None:
         self.encoder.fit(dataset)

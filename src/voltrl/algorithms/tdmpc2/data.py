@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from voltrl.core import EnvConfig
-from voltrl.core.env_config import AnyEnv
-from voltrl.data import OfflineDataModule, ReplayDataModule, Window
+from voltrl.core import AnyEnv, EnvConfig
+from voltrl.data import FOR_SINGLE_STEPS, OfflineDataModule, ReplayDataModule, Window
 from voltrl.envs import env_spec
 
 
 class TDMPC2DataModule(ReplayDataModule):
     """Online. Unless given, the warm-up is five episodes or 1,000 steps, and as many updates follow it at once."""
+
+    refused_settings = (*FOR_SINGLE_STEPS, "data.n_step", "data.weights")
 
     def __init__(
         self,
@@ -31,6 +32,8 @@ class TDMPC2DataModule(ReplayDataModule):
 
 class TDMPC2OfflineDataModule(OfflineDataModule):
     """Offline, for one task or many. Every rank samples all the data, so tasks weigh by their share of it."""
+
+    refused_settings = ("data.n_step",)
 
     def window(self) -> Window:
         return _window(self.trainer.lightning_module)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from voltrl.core import Box
-from voltrl.encoders.convolutions import random_shift
+from voltrl.encoders import random_shift
 from voltrl.nn import Float32Linear
 
 _INITIAL_STD = 0.02
@@ -47,6 +47,7 @@ class _Mish(torch.autograd.Function):
         return slope.add_(gate).mul_(gradient)
 
 
+@torch.overrides.wrap_torch_function(lambda x: (x,))  # so that it is seen as one activation
 def mish(x: Tensor) -> Tensor:
     """On a CPU, torch's own takes longer than the matrix product before it."""
     return _Mish.apply(x) if x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling() else F.mish(x)
@@ -74,9 +75,10 @@ class NormedLinear(Linear):
         return self.activation(self.ln(super().forward(input)))
 
 
-def with_shared_input(network: nn.Sequential, shared: Tensor, own: Tensor) -> Tensor:
-    """An `mlp` of [shared, own], where `shared` is `[B, 1, ·]` and `own` `[B, N, ·]`. Its part is computed once."""
-    first: Any = network[0]
+def with_shared_input(network: Any, shared: Tensor, own: Tensor) -> Tensor:
+    """A network of [shared, own], where `shared` is `[B, 1, ·]` and `own` `[B, N, ·]`. An `mlp` reads `shared` once."""
+    if type(network) is not nn.Sequential or type(first := network[0]) is not NormedLinear:
+        return network(torch.cat([shared.expand(-1, own.shape[1], -1), own], -1))
     for_shared, for_own = first.weight.split([shared.shape[-1], own.shape[-1]], 1)
     hidden = first.activation(first.ln(F.linear(shared, for_shared, first.bias) + F.linear(own, for_own)))
     for layer in itertools.islice(network, 1, None):

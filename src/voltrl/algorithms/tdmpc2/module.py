@@ -8,14 +8,12 @@ import torch.nn.functional as F
 from tensordict import TensorDict
 from torch import Tensor
 
-from voltrl.algorithms.tdmpc2.networks import TaskInputs, WorldModel, join, sizes_of
+from voltrl.algorithms.tdmpc2.networks import PriorSample, Sizes, TaskInputs, WorldModel, join, sizes_of
 from voltrl.algorithms.tdmpc2.planner import Planner, TDMPC2Policy
-from voltrl.core import Optimization, Spec
+from voltrl.core import Optimization, Spec, distributed
 from voltrl.encoders import EncoderAlgorithm
 from voltrl.errors import require
-from voltrl.functional.bins import two_hot_loss, two_hot_value
-from voltrl.functional.returns import outer_percentiles
-from voltrl.functional.schedules import warmup_cosine
+from voltrl.functional import outer_percentiles, two_hot_loss, two_hot_value, warmup_cosine
 from voltrl.limits import (
     AtLeast,
     Fraction,
@@ -29,7 +27,6 @@ from voltrl.limits import (
     Width,
 )
 from voltrl.nn import Target
-from voltrl.system import distributed
 
 
 def discount_for(episode_length: int | None, highest: float = 0.995) -> float:
@@ -131,15 +128,20 @@ class TDMPC2(EncoderAlgorithm):
         sizes = sizes_of(size, len(spec.tasks), encoder_layers=encoder_layers, num_q=num_q, **widths)
         lengths = [task.spec.episode_length for task in spec.tasks] or [spec.episode_length]
         discounts = [discount_for(n, 0.99 if episodic else 0.995) if discount is None else discount for n in lengths]
-        self.model = WorldModel(
-            self.spec, sizes, discounts, dropout=dropout, episodic=episodic, encoding=self.encoding, shift=random_shift
-        )
+        self.model = self.build_model(sizes, discounts, dropout=dropout, episodic=episodic, shift=random_shift)
         self.own_encoder = "the paper's convolutions" if self.model.features is None else "conv"
         self.target_q = Target(self.model.q, target_rate)
         self.register_buffer("scale", torch.tensor(1.0))
         iterations += 2 * (spec.action.size >= 20)
-        planner = Planner(horizon, iterations, samples, elites, prior_samples, temperature, min_std, max_std)
-        self.planner = planner if mpc else None
+        planning = horizon, iterations, samples, elites, prior_samples, temperature, min_std, max_std
+        self.planner = self.build_planner(*planning) if mpc else None
+
+    def build_model(self, sizes: Sizes, discounts: list[float], **options: Any) -> WorldModel:
+        """`WorldModel` builds each of its networks in a method too."""
+        return WorldModel(self.spec, sizes, discounts, encoding=self.encoding, **options)
+
+    def build_planner(self, *settings: Any) -> Planner:
+        return Planner(*settings)
 
     def on_train_batch_start(self, batch: TensorDict, batch_idx: int) -> None:
         if self.spec.terminates and self.model.termination is None:
@@ -184,14 +186,18 @@ class TDMPC2(EncoderAlgorithm):
         return reward + task.discount * ~terminated * next_value
 
     def prior_loss(self, batch: TensorDict, latents: Tensor) -> Tensor:
-        """Equation 4: the prior maximises Q, in units of the running scale, and its entropy."""
+        """Equation 4."""
         task = self.task_of(batch).detach()
         alive = F.pad(batch["mask"][..., None] & ~batch["next", "terminated"], (0, 0, 1, 0), value=True)
         sample = self.model.sample_prior(latents, task)
         value = self.model.value(latents, sample.action, task)
         self.update_scale(value[:, 0].detach())
         self.record(entropy=sample.entropy, value=value)
-        return -self.mean_over_time(alive * (value / self.scale + self.entropy_weight * sample.entropy))
+        return -self.mean_over_time(alive * self.prior_objective(batch, sample, value))
+
+    def prior_objective(self, batch: TensorDict, sample: PriorSample, value: Tensor) -> Tensor:
+        """The prior maximises this at z_0 … z_H, `[B, H + 1, 1]`: Q in units of the running scale, and its entropy."""
+        return value / self.scale + self.entropy_weight * sample.entropy
 
     def update_scale(self, values: Tensor) -> None:
         """S follows the range between the 5th and 95th percentiles of all ranks' values, and is at least 1."""
@@ -204,6 +210,14 @@ class TDMPC2(EncoderAlgorithm):
 
     def task_of(self, batch: TensorDict) -> TaskInputs:
         return self.model.task_inputs(batch["task"][:, 0] if self.spec.tasks else None)
+
+    def critic_value(self, step: TensorDict) -> Tensor:
+        task = self.model.task_inputs(step.get("task", None))
+        inputs = join(self.model.encode(step.unsqueeze(1)["observation"], task), task, step["action"][:, None])
+        return two_hot_value(self.model.q(inputs)).mean(0).flatten()
+
+    def critic_discount(self, task: int) -> float:
+        return self.model.discounts[task].item()
 
     def optimizations(self) -> dict[str, Optimization]:
         named, encoders = dict(self.model.named_parameters()), ("encoder.", "features.")

@@ -7,12 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from voltrl.algorithms.tdmpc2.layers import SIMNORM_GROUP, Ensemble, PixelEncoder, mlp, with_shared_input
-from voltrl.core import Box, Spec
+from voltrl.core import Box, Spec, Tree
 from voltrl.encoders import Encoding, ObservationEncoder
 from voltrl.errors import require
-from voltrl.functional.bins import two_hot_value
-from voltrl.functional.distributions import LOG_ROOT_TAU
-from voltrl.system.tree import Tree
+from voltrl.functional import LOG_ROOT_TAU, two_hot_value
 
 BINS = 101
 _LOG_STD_MIN, _LOG_STD_RANGE = -10, 12
@@ -65,9 +63,13 @@ class TaskInputs(NamedTuple):
 
 
 class PriorSample(NamedTuple):
+    """`action` is tanh(`mean` + `std`·ε), and `mean_action` is tanh(`mean`)."""
+
     action: Tensor
     mean_action: Tensor
     entropy: Tensor
+    mean: Tensor
+    std: Tensor
 
 
 class WorldModel(nn.Module):
@@ -92,8 +94,8 @@ class WorldModel(nn.Module):
         shift: int | None = None,
     ) -> None:
         super().__init__()
-        self.spec, encoding = spec, encoding or Encoding()
-        space, actions, hidden = spec.observation, spec.action.size, [sizes.width] * 2
+        self.spec, self.sizes, self.dropout, encoding = spec, sizes, dropout, encoding or Encoding()
+        space, actions = spec.observation, spec.action.size
         state, shape = sizes.latent_size + sizes.task_size, getattr(space, "image_shape", None)
         self.features: ObservationEncoder | None = None
         self.encoder: nn.Module
@@ -106,20 +108,39 @@ class WorldModel(nn.Module):
             self.encoder = encoding.adopt(PixelEncoder(space, sizes.latent_size, shift))
         else:
             self.features = ObservationEncoder(spec, encoding, width=sizes.encoder_width, normalized=True, shift=shift)
-            widths = [sizes.encoder_width] * max(sizes.encoder_layers - 1, 1)
-            self.encoder = mlp(self.features.size + sizes.task_size, widths, sizes.latent_size, simnorm=True)
-        self.dynamics = mlp(state + actions, hidden, sizes.latent_size, simnorm=True)
-        self.reward = mlp(state + actions, hidden, BINS)
-        self.termination = mlp(state, hidden, 1) if episodic else None
-        self.prior = mlp(state, hidden, 2 * actions)
-        self.q = Ensemble(sizes.num_q, state + actions, sizes.width, BINS, dropout)
+            self.encoder = self.build_encoder(self.features.size + sizes.task_size)
+        self.dynamics = self.build_dynamics(state + actions)
+        self.reward = self.build_reward(state + actions)
+        self.termination = self.build_termination(state) if episodic else None
+        self.prior = self.build_prior(state)
+        self.q = self.build_q(state + actions)
         self.embedding = (
             nn.Parameter(torch.empty(len(spec.tasks), sizes.task_size).uniform_(-0.02, 0.02)) if spec.tasks else None
         )
-        nn.init.zeros_(self.reward[-1].weight)  # type: ignore[arg-type]
         used = torch.tensor([task.spec.action.size for task in spec.tasks] or [actions])
         self.register_buffer("action_masks", (torch.arange(actions) < used[:, None]).float(), persistent=False)
         self.register_buffer("discounts", torch.tensor(discounts), persistent=False)
+
+    def build_encoder(self, inputs: int) -> nn.Module:
+        widths = [self.sizes.encoder_width] * max(self.sizes.encoder_layers - 1, 1)
+        return mlp(inputs, widths, self.sizes.latent_size, simnorm=True)
+
+    def build_dynamics(self, inputs: int) -> nn.Module:
+        return mlp(inputs, [self.sizes.width] * 2, self.sizes.latent_size, simnorm=True)
+
+    def build_reward(self, inputs: int) -> nn.Module:
+        network = mlp(inputs, [self.sizes.width] * 2, BINS)
+        nn.init.zeros_(network[-1].get_parameter("weight"))
+        return network
+
+    def build_termination(self, inputs: int) -> nn.Module:
+        return mlp(inputs, [self.sizes.width] * 2, 1)
+
+    def build_prior(self, inputs: int) -> nn.Module:
+        return mlp(inputs, [self.sizes.width] * 2, 2 * self.spec.action.size)
+
+    def build_q(self, inputs: int) -> Ensemble:
+        return Ensemble(self.sizes.num_q, inputs, self.sizes.width, BINS, self.dropout)
 
     def task_inputs(self, task: Tensor | None) -> TaskInputs:
         """`task` is `[B]` ids, or None for a single task."""
@@ -157,7 +178,8 @@ class WorldModel(nn.Module):
         mask = task.action_mask
         log_density = ((-noise.square() / 2 - log_std - LOG_ROOT_TAU) * mask).sum(-1, keepdim=True)
         entropy = -mask.sum(-1, keepdim=True) * log_density
-        return PriorSample((mean + log_std.exp() * noise).tanh() * mask, mean.tanh() * mask, entropy)
+        std = log_std.exp()
+        return PriorSample((mean + std * noise).tanh() * mask, mean.tanh() * mask, entropy, mean, std)
 
     def value(self, latent: Tensor, action: Tensor, task: TaskInputs) -> Tensor:
         """The mean of two random Q networks, `[B, T, 1]`."""

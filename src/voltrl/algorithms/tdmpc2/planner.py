@@ -1,16 +1,23 @@
 """TD-MPC2 acts by model predictive path integral control in the latent space, for a batch of environments at once."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
 from voltrl.algorithms.tdmpc2.networks import TaskInputs, WorldModel, join
-from voltrl.core import Policy, Spec
-from voltrl.functional.bins import two_hot_value
-from voltrl.functional.distributions import draw_category
-from voltrl.system.tree import map_tree
+from voltrl.core import Policy, Spec, map_tree
+from voltrl.functional import draw_category, two_hot_value
+
+
+class Plan(NamedTuple):
+    """The action to take, `[B, A]`, and the Gaussian over action sequences that the planner ended at, `[B, H, A]`."""
+
+    action: Tensor
+    mean: Tensor
+    std: Tensor
 
 
 @dataclass(frozen=True)
@@ -26,10 +33,8 @@ class Planner:
     min_std: float
     max_std: float
 
-    def plan(
-        self, model: WorldModel, latent: Tensor, task: TaskInputs, previous: Tensor, *, explore: bool
-    ) -> tuple[Tensor, Tensor]:
-        """From z `[B, 1, L]` and the last step's mean `[B, H, A]`, to the action `[B, A]` and this step's mean."""
+    def plan(self, model: WorldModel, latent: Tensor, task: TaskInputs, previous: Tensor, *, explore: bool) -> Plan:
+        """Plan from z `[B, 1, L]`, starting at the last step's mean `[B, H, A]`."""
         mask, rows = task.action_mask[:, None], torch.arange(latent.shape[0], device=latent.device)
         from_prior = self.prior_sequences(model, latent, task)
         mean = torch.cat([previous[:, 1:], torch.zeros_like(previous[:, :1])], 1)[:, None]
@@ -44,7 +49,7 @@ class Planner:
         action = elites[rows, draw_category(weights), 0]
         if explore:
             action = action + std[:, 0, 0] * torch.randn_like(action)
-        return action.clamp(-1, 1), mean[:, 0]
+        return Plan(action.clamp(-1, 1), mean[:, 0], std[:, 0])
 
     def prior_sequences(self, model: WorldModel, latent: Tensor, task: TaskInputs) -> Tensor:
         latent = latent.expand(-1, self.prior_samples, -1)
@@ -95,9 +100,10 @@ class TDMPC2Policy(Policy):
         latent = self.model.encode(observation, task)
         if self.planner is None:
             sample = self.model.sample_prior(latent, task)
-            action = (sample.action if explore else sample.mean_action)[:, 0]
-        else:
-            previous = state["plan"] * ~step["is_init"][..., None]
-            action, plan = self.planner.plan(self.model, latent, task, previous, explore=explore)
-            state = TensorDict(plan=plan, batch_size=step.batch_size, device=self.device)
-        return TensorDict(action=action, batch_size=step.batch_size), state
+            return TensorDict({"action": (sample.action if explore else sample.mean_action)[:, 0]}, step.shape), state
+        plan = self.planner.plan(self.model, latent, task, state["plan"] * ~step["is_init"][..., None], explore=explore)
+        return TensorDict(self.outputs(plan), step.shape), TensorDict({"plan": plan.mean}, step.shape, self.device)
+
+    def outputs(self, plan: Plan) -> dict[str, Tensor]:
+        """Whatever a subclass adds, such as `plan.mean[:, 0]`, becomes a column of the replay."""
+        return {"action": plan.action}

@@ -44,7 +44,8 @@ class Job:
         typed: The text that the user typed for each key.
         command: A command line that runs only this job.
         run_dir: The `run_dir` as it was written, with any `${…}` unresolved.
-        folders: Where the user's own modules may be: the working folder, and beside each `--config-dir`.
+        folders: Where the user's own modules may be: the working folder, beside each `--config-dir`, and in the
+            `src/` of a project that is in either place.
         texts: The texts among the job's settings, which are the user's own and need no trust.
         references: What is stored in place of the texts that come from environment variables.
         trust, accept_changes: These two settings hold for one command, so a run does not store them.
@@ -93,7 +94,8 @@ def run_with_config(
     Hydra's sweeper gets what either of the two returns.
     """
     flags, overrides = split_arguments(command, arguments)
-    folders = [str(folder) for folder in (Path.cwd(), *(folder.parent for folder in config_dirs(flags)))]
+    roots = [Path.cwd(), *(folder.parent for folder in config_dirs(flags))]
+    folders = [*map(str, roots), *(str(root / "src") for root in roots if (root / "pyproject.toml").is_file())]
     project_folders[:] = folders  # a study looks there before any job has begun
 
     def run_job(composed: DictConfig) -> Any:

@@ -38,6 +38,7 @@ class Setting(NamedTuple):
 def settings_of(command: str, config: Config) -> dict[str, list[Setting]]:
     """Return the settings by section, such as `model` or `callbacks.video`. The command's own keys are under ''."""
     sections: dict[str, list[Setting]] = {}
+    refused = set(_refused_by_the_task(config))
     own = {"mpc": "With false, TD-MPC2 acts from its prior and does not plan."} | _comments(command)
 
     def add(section: str, node: Config) -> None:
@@ -50,6 +51,7 @@ def settings_of(command: str, config: Config) -> dict[str, list[Setting]]:
 
             target = target_of(section, node)
             meanings |= described_arguments(target)
+            refused.update(getattr(target, "refused_settings", ()))
             further = {name: value for name, value in defaults_of(target).items() if name not in node}
         meanings["_target_"] = "The class that these settings build."
         rows = sections.setdefault(section, [])
@@ -64,7 +66,16 @@ def settings_of(command: str, config: Config) -> dict[str, list[Setting]]:
 
     encoding = yaml.safe_load(read_text(CONFIGS / "model/encoding.yaml"))  # every model has these, so they come last
     add("", config | {key: False for key in ("accept_changes", "trust") if key in own})
-    return {section: rows for section, rows in sections.items() if rows}
+    accepted = {name: [row for row in rows if row.key.lstrip("+") not in refused] for name, rows in sections.items()}
+    return {section: rows for section, rows in accepted.items() if rows}
+
+
+def _refused_by_the_task(config: Config) -> Iterator[str]:
+    """A class names the others, as its `refused_settings`."""
+    if config.get("model") and config.get("data"):
+        yield from () if "env_steps" in config["data"] else ("env_steps",)
+        is_procgen = str(config["env"]["id"]).startswith("procgen/")
+        yield from () if is_procgen else ("env.num_levels", "env.start_level", "env.difficulty")
 
 
 def described_arguments(target: Any) -> dict[str, str]:

@@ -3,7 +3,8 @@
 import shlex
 import signal
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import pytorch_lightning as pl
@@ -23,6 +24,7 @@ from voltrl.cli.run.outputs import draw_curve, show_result, write_result
 from voltrl.cli.run.plan import Plan, begin_run, plan_run, repair_folder, with_types
 from voltrl.cli.run.provenance import record_start
 from voltrl.cli.run.run_files import stored_result
+from voltrl.cli.run.states import cause_of, note_state, noted_state
 from voltrl.core import Algorithm, DataModule, Spec
 from voltrl.core.seeding import seed_generators
 from voltrl.data import OfflineDataModule
@@ -92,7 +94,7 @@ def _train(plan: Plan, job: Job, deadline: float) -> None:
         config["trainer"],
         default_root_dir=found.folder,
         logger=MetricsCSV(found.folder, found.updates),
-        callbacks=[_Begin(plan, job.command), *callbacks],
+        callbacks=[begin := _Begin(plan, job.command), *callbacks],
         enable_progress_bar="progress" in nodes,
     )
     on_cpu = trainer.strategy.root_device.type == "cpu"  # each weight has a gradient and two moments in Adam
@@ -112,7 +114,8 @@ def _train(plan: Plan, job: Job, deadline: float) -> None:
     trainer.ckpt_path = found.checkpoint  # unlike `fit`'s argument, this shows in `prepare_data` and `setup`
     exit_code = 1
     try:
-        trainer.fit(model, data, weights_only=True)
+        with begin.noting_the_end():
+            trainer.fit(model, data, weights_only=True)
         exit_code = 0
     except SIGTERMException:  # before our handler was in place; Lightning would exit with status 0
         raise Interrupted(signal.SIGTERM) from None
@@ -136,24 +139,44 @@ def _header_of(path: PathLike | None) -> dict[str, Any] | None:
 
 
 class _Begin(pl.Callback):
-    """Writes to the folder and opens the extra logger only when training starts, so a refused run leaves no trace."""
+    """Opens the user's logger and writes to the folder only after the checks, so that a refused run leaves no trace."""
 
     def __init__(self, plan: Plan, command: str) -> None:
-        self.plan, self.command = plan, command
+        self.plan, self.command, self.has_begun = plan, command, False
 
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        distributed.on_first_rank(lambda: self._begin(trainer))
-
-    def _begin(self, trainer: pl.Trainer) -> None:
-        config, found = self.plan.config, self.plan.found
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """The user's logger comes first, which makes it `trainer.logger`. Only its first rank writes."""
+        config = self.plan.config
         if config["logger"]:
             place: dict[str, Any] = {"save_dir": config["run_dir"], "id": config["run_id"]}
             with explaining_wandb():
-                logger = build("logger", config["logger"], **place, resume_after=found.updates)
-                logger.log_hyperparams(concealed(config))
-            trainer.loggers = [*trainer.loggers, logger]
+                logger = build("logger", config["logger"], **place, resume_after=self.plan.found.updates)
+            distributed.on_first_rank(lambda: explaining_wandb()(logger.log_hyperparams)(concealed(config)))
+            trainer.loggers = [logger, *trainer.loggers]
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        distributed.on_first_rank(self._begin)
+        self.has_begun = True
+
+    def _begin(self) -> None:
+        found = self.plan.found
         begin_run(self.plan)
+        note_state(found.folder, "running")
         record_start(found.folder, self.command, found.updates)
+
+    @contextmanager
+    def noting_the_end(self) -> Iterator[None]:
+        """A rank that fails stops the others, and its note is the one to keep."""
+        folder = self.plan.found.folder
+        try:
+            yield
+        except BaseException as error:
+            if self.has_begun and noted_state(folder)[0] != "failed":
+                if isinstance(error, Exception):
+                    note_state(folder, "failed", cause_of(error))
+                elif distributed.rank() == 0:
+                    note_state(folder, "stopped")
+            raise
 
 
 def _report(plan: Plan) -> None:
@@ -168,6 +191,7 @@ def _report(plan: Plan) -> None:
         draw_curve(folder, title, run["data_return"])
         logged, seconds = checkpoint["callbacks"].get("Evaluation", {}), plan.config["baseline_seconds"]
         result = write_result(folder, checkpoint, env, logged.get("latest", {}), logged.get("max_length"), seconds)
+        note_state(folder, "finished")
     show_result(result)
     say(f"{'Time':<12}{format_duration(result['wall_seconds'])}")
     say(f"{'Curve':<12}{folder / 'media' / 'learning_curve.png'}")

@@ -15,6 +15,7 @@ from typing import Any
 from voltrl.checkpoint.format import Checkpoint, DamagedCheckpointError, read_checkpoint
 from voltrl.cli.config.compose import Config, Job
 from voltrl.cli.run.run_files import stored_config
+from voltrl.cli.run.states import LOCK
 from voltrl.errors import UserError, require
 from voltrl.identity import Identity
 from voltrl.paths import user_path
@@ -68,7 +69,7 @@ def find_run(config: Config, job: Job, cleanup: ExitStack) -> FoundRun:
     require(chosen is None or chosen.exists(), f"There is no checkpoint at {chosen}. Check ckpt_path.")
     folder = _choose_folder(config, job, chosen)
     busy = f"Another process is training in {folder}. Stop it first, or give another run_dir."
-    cleanup.enter_context(locked(folder / ".lock", busy, seconds=2))  # the ranks of a killed job take a moment to go
+    cleanup.enter_context(locked(folder / LOCK, busy, seconds=2))  # the ranks of a killed job take a moment to go
     cleanup.callback(_remove_if_unused, folder)
     last = folder / "checkpoints" / "last.ckpt"
     latest = _read_last(last, chosen) if last.exists() else None
@@ -145,8 +146,8 @@ def _slurm_folder(stem: str, config: Config, job: Job) -> Path:
 def _remove_if_unused(folder: Path) -> None:
     """A command that was refused leaves no folder behind."""
     with suppress(OSError):
-        if os.listdir(folder) == [".lock"]:
-            (folder / ".lock").unlink()
+        if os.listdir(folder) == [LOCK]:
+            (folder / LOCK).unlink()
             folder.rmdir()
 
 

@@ -21,7 +21,8 @@ def job_folder(config: Config, job: Job, swept: set[str]) -> Path:
         named, others = root, []
     else:
         require(not (root / "config.yaml").exists(), f"{root} holds one run. A sweep needs a folder for its runs.")
-        named = root / job_name(str(config["experiment"]), job.typed, swept)
+        name = job_name(str(config["experiment"]), job.typed, swept)
+        named = next(iter(sorted(root.glob(f"*-{digest_in(name)}"))), root / name)  # other keys may have been swept
         others = [] if named.exists() else [path.parent for path in sorted(root.glob("*/config.yaml"))]
     alike = [folder for folder in others if _is_spelled_otherwise(folder, config, job, swept)]
     alike += [f for f in versions_of(named) if Identity.read(f) is None or _has_these_settings(f, config, job)]
@@ -30,11 +31,17 @@ def job_folder(config: Config, job: Job, swept: set[str]) -> Path:
 
 
 def job_name(experiment: str, typed: dict[str, str], swept: set[str]) -> str:
-    """The name depends only on the job's settings, so a sweep with more values finds the runs that already exist."""
+    """The name shows the swept settings. It ends in a digest of all the typed ones, by which a job finds its folder."""
     settings = _defining(typed, swept)
-    parts = [f"{key.rpartition('.')[2]}_{Path(value).name}" for key, value in settings.items() if key != "experiment"]
+    shown = sorted(settings.keys() & swept - {"experiment"})
+    parts = [f"{key.rpartition('.')[2]}_{Path(settings[key]).name}" for key in shown]
     digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:6]
     return re.sub(r"[^\w.+-]+", "_", "-".join([experiment, *parts]))[-100:].lstrip(".-") + f"-{digest}"
+
+
+def digest_in(name: str) -> str:
+    """Return the digest at the end of a job's name, or of the name of a later version of its folder."""
+    return re.sub(r"-v\d+$", "", name).rpartition("-")[2]
 
 
 def _has_these_settings(folder: Path, config: Config, job: Job) -> bool:
@@ -78,7 +85,7 @@ def _is_spelled_otherwise(folder: Path, config: Config, job: Job, swept: set[str
     """Whether the folder is this job's, from a command that spelled out other defaults."""
     stored = stored_config(folder)
     typed = stored and stored["stored"]["typed"]
-    if not typed or not folder.name.startswith(tuple(job_name(config["experiment"], typed, k) for k in (swept, set()))):
+    if not typed or digest_in(folder.name) not in (digest_in(job_name("", typed, keys)) for keys in (swept, set())):
         return False  # a sweep like this one did not make the folder
     # A value that is typed is not taken from init_from or from a dataset, so there the typing itself matters.
     supplied = ("model.", "data.", "env.") if config["init_from"] else ("env.",) if "data.dataset" in job.typed else ()

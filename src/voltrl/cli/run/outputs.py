@@ -67,6 +67,8 @@ def show_result(result: dict[str, Any]) -> None:
     if training := result.get("training_levels"):
         returns = f"{training['return_mean']:.1f} ± {training['return_std']:.1f}"
         say(f"{'':<12}return {returns} on the training levels, a gap of {result['generalization_gap']:.1f}")
+    for name, variant in result.get("variants", {}).items():
+        say(f"{'':<12}return {_shown(variant['return_mean'])} ± {_shown(variant['return_std'])} in the variant {name}")
     if blind := result.get("baselines"):
         random, constant = (_shown(blind[name]["return_mean"]) for name in ("random", "constant"))
         action = f" ({blind['constant']['action']})" if "action" in blind["constant"] else ""

@@ -20,13 +20,16 @@ from hydra.core.plugins import Plugins
 
 from voltrl.cli.config.compose import Config, Job, run_with_config
 from voltrl.cli.config.overrides import parse, quoted, split_arguments
+from voltrl.cli.run import states
 from voltrl.cli.run.job_folders import job_folder, job_name
 from voltrl.cli.run.launch import RankError, started_ranks
+from voltrl.cli.run.queue import note_of
 from voltrl.cli.tuning.objective import Failure, objective_column, objective_of
 from voltrl.errors import UserError, require
 from voltrl.paths import user_path
 from voltrl.system.arguments import call
 from voltrl.system.console import plural, say
+from voltrl.system.files import locked
 
 
 def run_sweep(arguments: Sequence[str], train: Callable[[Config, Job], None]) -> None:
@@ -44,11 +47,13 @@ def run_sweep(arguments: Sequence[str], train: Callable[[Config, Job], None]) ->
     hydra_folder = [] if "hydra.sweep.dir" in overrides else [f"hydra.sweep.dir={quoted(str(root))}"]
     # Hydra takes a plugin only under a name in `hydra_plugins`, a package that every Hydra program would import.
     Plugins.instance().class_name_to_class["hydra_plugins.voltrl.OptunaSweeper"] = _optuna_sweeper  # type: ignore[assignment]
-    try:
-        run_with_config("train", [*arguments, *hydra_folder], sweep.run, sweep.fail)
+    queue = f"+hydra.callbacks.queue={{_target_:voltrl.cli.run.queue.Queue,scratch:{quoted(str(sweep.scratch))}}}"
+    with ExitStack() as cleanup:
+        cleanup.callback(shutil.rmtree, sweep.scratch, ignore_errors=True)
+        with suppress(UserError):  # the jobs may each have a folder elsewhere, while this one is read-only
+            cleanup.enter_context(locked(sweep.scratch / states.LOCK, ""))
+        run_with_config("train", [*arguments, *hydra_folder, queue], sweep.run, sweep.fail)
         failures, finished = sweep.notes("failure"), sweep.notes("finished")
-    finally:
-        shutil.rmtree(sweep.scratch, ignore_errors=True)
     headline = f"{plural(len(failures), 'job')} failed, and any others finished. The same command tries again."
     require(not failures, "\n".join([headline, *failures]))
     if finished:
@@ -90,6 +95,7 @@ class _Sweep:
         job.command += " " + shlex.quote(f"run_dir={job.folder}")
         print(f"Job {job.folder}", flush=True)
         with _saving_before_a_requeue(), ExitStack() as cleanup:
+            cleanup.callback(self._leave_the_queue, job)
             if launcher in ("joblib", "submitit_local"):
                 job.slot = self._take_slot(cleanup)
             self.train(config, job)
@@ -106,12 +112,19 @@ class _Sweep:
         text = str(error) if is_explained else "".join(traceback.format_exception(error))
         print(f"Job {job.folder or name} failed: {text}", file=sys.stderr, flush=True)
         summary = text.strip().splitlines()[0 if isinstance(error, UserError) else -1]
+        self._leave_the_queue(job)
+        if not states.is_alive(folder := Path(job.folder or self.scratch.with_name(name))):
+            states.note_state(folder, "failed", summary)
         if _chosen("sweeper") != "optuna":  # a study keeps its own record, and expects some trials to fail
             self._note("failure", name, f"  {job.folder or name}: {summary}")
         return Failure.of(error, summary)
 
     def notes(self, kind: str) -> list[str]:
         return [path.read_text(encoding="utf-8") for path in sorted(self.scratch.glob(f"*.{kind}"))]
+
+    def _leave_the_queue(self, job: Job) -> None:
+        with suppress(OSError):
+            note_of(self.scratch, job.typed, self.swept).unlink()
 
     def _note(self, kind: str, name: str, text: str) -> None:
         self.scratch.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,1 @@
+"""`voltrl new` makes a project of one's own."""
