@@ -96,6 +96,8 @@ def run_command(line, capsys):
         assert folders
         for folder in folders:
             assert_has_its_result(folder, words[0], typed)
+    elif words[0] == "status":
+        assert re.search(r"\n[1-9]\d* finished\n", capsys.readouterr().out)
     elif words[0] == "describe":
         assert re.search(r"[1-9]\d* (steps|episodes)", capsys.readouterr().out)
     else:
