@@ -1,8 +1,8 @@
 """Plan2Explore's bonus (Sekar et al., 2020) on top of Dreamer V3.
 
 An ensemble learns to predict the next latent state. Its members disagree where the agent has seen little, and the actor
-is paid in imagination for going there. The paper also trains a second actor for the task. Here one actor gets both
-rewards.
+is paid in imagination for going there. The paper's ensemble predicts the next observation's embedding, and it trains a
+second actor for the task. Here there is one actor, and `task_weight` adds the task's reward to its bonus.
 
 voltrl train --config-dir examples experiment=plan2explore
 """
@@ -27,8 +27,9 @@ class Plan2Explore(DreamerV3):
     def __init__(
         self, spec: Spec, *, members: int = 5, bonus_weight: float = 100.0, task_weight: float = 0.0, **dreamer: Any
     ) -> None:
-        super().__init__(spec, **dreamer)
-        self.bonus_weight, self.task_weight = bonus_weight, task_weight
+        unused = {"replay_critic_weight": 0.0}  # the replay has the task's rewards, and the critic predicts the bonus
+        super().__init__(spec, **dreamer | unused)
+        self.bonus_weight, self.task_weight, self.sees_reward = bonus_weight, task_weight, task_weight != 0
         state = self.model.rssm.initial(1)
         inputs = state.features.shape[-1] + spec.action.size
         self.ensemble = nn.ModuleList(mlp(inputs, 64, 2, state.z.shape[-1]) for _ in range(members))

@@ -12,4 +12,4 @@ model:
   members: 5
   bonus_weight: 100.0
   task_weight: 0.0
-  replay_critic_weight: 0.0  # the replay has the task's rewards, and the critic predicts the bonus
+  reward_weight: 0.0  # with a task_weight, raise this to 1, so that the model learns the task's reward

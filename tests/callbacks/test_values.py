@@ -13,7 +13,7 @@ from voltrl.envs import make_envs
 from voltrl.errors import UserError
 from voltrl.evaluation import EpisodeResult, evaluate
 
-from support import POINT, metrics, result, train
+from support import POINT, ROOT, metrics, result, train
 
 SPEC = Spec(Box((3,)), Box.unit(1))
 VALUES = "+callbacks.values._target_=voltrl.callbacks.ValueStatistics"
@@ -100,7 +100,7 @@ def test_episodes_that_end_early_keep_their_own_last_step():
 
 @pytest.mark.parametrize("name", ON_PENDULUM)
 def test_every_critic_is_measured_and_every_run_logs_values_and_gradient_norms(name):
-    examples = [f"--config-dir={__file__.rpartition('tests')[0]}examples"] * (name == "td3")
+    examples = [f"--config-dir={ROOT / 'examples'}"] * (name == "td3")
     folder = train("run", f"experiment={name}", *examples, *ON_PENDULUM[name], *SHORT, VALUES, "trainer.max_steps=12")
     statistics, columns = result(folder)["value"], {name for row in metrics(folder) for name in row}
     assert float(metrics(folder)[-1]["value/bias"]) == statistics["bias"]
@@ -113,6 +113,13 @@ def test_changed_rewards_are_what_the_critic_is_held_to():
     statistics = result(train("run", *POINT, *SHORT, VALUES, "data.rewards={scale:3}"))["value"]
     assert statistics["scaled_return"] == pytest.approx(3 * statistics["return"], rel=1e-5)
     assert statistics["return"] != 0
+
+
+def test_a_critic_that_predicts_a_bonus_is_not_held_to_the_task_s_return():
+    statistics = result(train("run", "experiment=plan2explore", f"--config-dir={ROOT / 'examples'}", *SHORT, VALUES))[
+        "value"
+    ]
+    assert statistics.keys() == {"initial_estimate", "return", "discounted_return", "dormant"}
 
 
 def test_the_on_policy_callback_serves_sac_too():

@@ -46,6 +46,14 @@ def test_a_sweep_shows_the_jobs_that_wait_and_those_that_could_not_start(capsys)
     assert "model.width" in after["sac-width_-1"][-1]
 
 
+def test_a_finished_job_that_waits_again_is_queued_and_a_running_one_is_listed_once():
+    words = ("-m", *POINT, "model.width=8,12", *callback("Status", width=8))
+    run(tiny(*words, "trainer.max_steps=2"))
+    run(tiny(*words, "trainer.max_steps=2", "run_dir=runs/own-${model.width}"))
+    states = {name.rpartition("-")[0]: row[0] for name, row in rows_in(Path("status.txt").read_text()).items()}
+    assert states == {"own": "running", "sac-width_8": "finished", "sac-width_12": "queued"}
+
+
 def test_a_job_finds_its_folder_when_other_keys_are_swept():
     run(tiny("-m", *POINT, "trainer.max_steps=2", "seed=1,2", "model.lr=0.01"))
     run(tiny("-m", *POINT, "trainer.max_steps=2", "seed=1", "model.lr=0.01,0.02"))

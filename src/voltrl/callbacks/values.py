@@ -75,13 +75,14 @@ def value_statistics(
         raw = torch.tensor(episode.rewards, dtype=torch.float64)
         seen = {} if episode.actions is None else {"observation": episode.observations, "action": episode.actions}
         steps = TensorDict({"reward": changed(raw).float(), **seen}, [len(raw)], model.device)
-        scaled = model.critic_rewards(steps).cpu().double()
         weights = model.critic_discount(episode.number % model.spec.task_count) ** torch.arange(len(raw)).double()
-        end = int(episode.samples["step_count"][-1])
-        whole = scaled @ weights if episode.terminated else scaled[:end] @ weights[:end] + weights[end] * rest
-        rows.append([estimate, raw.sum(), raw @ weights, scaled.sum(), scaled @ weights, estimate - whole])
+        rows.append([estimate, raw.sum(), raw @ weights])
+        if (scaled := model.critic_rewards(steps)) is not None:
+            scaled, end = scaled.cpu().double(), int(episode.samples["step_count"][-1])
+            whole = scaled @ weights if episode.terminated else scaled[:end] @ weights[:end] + weights[end] * rest
+            rows[-1] += [scaled.sum(), scaled @ weights, estimate - whole]
     names = ("initial_estimate", "return", "discounted_return", "scaled_return", "scaled_discounted_return", "bias")
-    return dict(zip(names, torch.tensor(rows, dtype=torch.float64).mean(0).tolist(), strict=True))
+    return dict(zip(names, torch.tensor(rows, dtype=torch.float64).mean(0).tolist(), strict=False))
 
 
 def dormancy(model: Algorithm, episodes: list[EpisodeResult]) -> dict[str, float]:

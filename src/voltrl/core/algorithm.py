@@ -46,7 +46,7 @@ class Algorithm(pl.LightningModule):
     """With no environment, the least `val/NAME` chooses `best.ckpt`. A world model names one of its losses."""
     refused_settings: ClassVar[tuple[str, ...]] = ()
     """These keys are arguments of a base class or of the DataModule that it cannot follow. `--help` leaves them out."""
-    sees_reward: ClassVar[bool] = True
+    sees_reward = True
     """Whether it learns from the task's reward. If not, that reward must not choose `best.ckpt` either."""
     optimizer_settings: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
     """These change what `optimizations` returns, as the config's `optimizers` does: `{"actor": {"lr": 1e-4}}`."""
@@ -88,8 +88,11 @@ class Algorithm(pl.LightningModule):
         """
         raise NotImplementedError
 
-    def critic_rewards(self, episode: TensorDict) -> Tensor:
-        """Return an episode's `reward` `[T]` in the critic's units. Without `sees_reward`, it also has its steps."""
+    def critic_rewards(self, episode: TensorDict) -> Tensor | None:
+        """Return an episode's `reward` `[T]` in the critic's units, or None if the critic predicts something else.
+
+        Without `sees_reward`, the episode also has each `observation` and `action`.
+        """
         return episode["reward"]
 
     def critic_discount(self, task: int) -> float:

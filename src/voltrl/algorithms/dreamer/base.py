@@ -124,6 +124,9 @@ class Dreamer(EncoderAlgorithm):
     def critic_value(self, step: TensorDict) -> Tensor:
         return self.value_after(State(step["next", "state", "h"], step["next", "state", "z"]).features)
 
+    def critic_rewards(self, episode: TensorDict) -> Tensor | None:
+        return episode["reward"] if type(self).imagined_reward is Dreamer.imagined_reward else None
+
     def value_after(self, features: Tensor) -> Tensor:
         """Return the discounted sum of the rewards that come after these states."""
         return self.critic(features).mean

@@ -158,6 +158,8 @@ class FQL(EncoderAlgorithm):
         random_shift: In an update, each image moves by up to so many pixels. None is 1/21 of its side.
     """
 
+    _has_dataset = False
+
     def __init__(
         self,
         spec: Spec,
@@ -280,6 +282,7 @@ class FQL(EncoderAlgorithm):
 
     def measure_dataset(self, dataset: Any) -> None:
         self.encoder.fit(dataset)
+        self._has_dataset = True
         for part in dataset.episodes.parts() if self.error == "cross_entropy" else ():
             rewards = part.rewards + self.reward_shift
             require(
@@ -287,6 +290,11 @@ class FQL(EncoderAlgorithm):
                 "model.error=cross_entropy needs rewards that are 0, or at a termination at most 1, and those of "
                 f"{dataset.dataset} are not.\nSet data.rewards so that they are, or set model.error=squared.",
             )
+
+    def on_train_start(self) -> None:
+        require(
+            self.error == "squared" or self._has_dataset, "model.error=cross_entropy is only for runs with a dataset."
+        )
 
     def optimizations(self) -> dict[str, Optimization]:
         def adam(weights: Iterable[Any]) -> Optimization:

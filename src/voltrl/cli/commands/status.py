@@ -56,7 +56,7 @@ def _rows(top: Path) -> Iterator[Row]:
     for folder in sorted(folders, reverse=True):  # a job that waits goes on in the latest version of its folder
         row = _row(folder)
         is_waiting = waiting.pop((folder.parent, digest_in(folder.name)), None)
-        yield row._replace(state="queued", cause="") if is_waiting and row.state in ("stopped", "failed") else row
+        yield row._replace(state="queued", cause="") if is_waiting and row.state != "running" else row
     yield from (Row(str(job), "queued") for job in waiting.values())
 
 

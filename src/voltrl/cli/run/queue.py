@@ -14,7 +14,7 @@ from voltrl.cli.run.job_folders import job_name
 
 
 class Queue(Callback):
-    """Hydra calls this with the overrides of the whole sweep. A job removes its own note when it ends."""
+    """Hydra calls this with the overrides of the whole sweep. A job removes its own note when it starts."""
 
     def __init__(self, scratch: str) -> None:
         self.scratch = Path(scratch)

@@ -95,7 +95,7 @@ class _Sweep:
         job.command += " " + shlex.quote(f"run_dir={job.folder}")
         print(f"Job {job.folder}", flush=True)
         with _saving_before_a_requeue(), ExitStack() as cleanup:
-            cleanup.callback(self._leave_the_queue, job)
+            self._leave_the_queue(job)
             if launcher in ("joblib", "submitit_local"):
                 job.slot = self._take_slot(cleanup)
             self.train(config, job)
