@@ -1,6 +1,5 @@
 import ast
 import json
-import operator
 import re
 import sys
 import tomllib
@@ -60,10 +59,7 @@ def test_an_edited_loss_is_compared_with_the_baseline_and_starts_from_its_weight
     mine, bundled = own("runs/mine", *words), train("runs/bundled", *words)
     assert differences(learned_state(mine)["weights"], learned_state(bundled)["weights"])
     run(["report", "runs=runs", "out=out"])
-    assert [name in row["Method"] for row in sorted(report_table("results"), key=operator.itemgetter("Method"))] == [
-        True,
-        False,
-    ]
+    assert {row["Method"] for row in report_table("results")} == {"tdmpc2", f"tdmpc2 from {name}"}
     own("further", *words, "init_from=runs/bundled/checkpoints/last.ckpt")
     assert last_checkpoint("further")["voltrl"]["algorithm"] == f"{name}.tdmpc2.module.TDMPC2"
 

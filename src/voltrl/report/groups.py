@@ -123,7 +123,19 @@ def _experiment(run: Run, runs: list[Run], keys: list[str]) -> str:
     name = str(run.settings["experiment"])
     real = [other for other in runs if run.debug and not other.debug and other.settings["experiment"] == name]
     is_apart = real and all(any(_differ([run, other], key) for key in keys) for other in real)
-    return f"{name} debug={run.debug}" if is_apart else name
+    return " ".join([name, *_project_of(run, runs), *([f"debug={run.debug}"] if is_apart else [])])
+
+
+def _project_of(run: Run, runs: list[Run]) -> list[str]:
+    """A project's copy of a class has the original's name, so its package tells the two apart."""
+    (package, kind), alike = _class_of(run), [o for o in runs if o.settings["experiment"] == run.settings["experiment"]]
+    packages = {theirs for theirs, name in map(_class_of, alike) if name == kind}
+    return [f"from {package}"] if package != "voltrl" and len(packages) > 1 else []
+
+
+def _class_of(run: Run) -> tuple[str, str]:
+    parts = str(run.settings.get("model._target_")).split(".")
+    return parts[0], parts[-1]
 
 
 def _with_short_paths(runs: list[Run]) -> list[Run]:
