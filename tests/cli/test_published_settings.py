@@ -91,7 +91,7 @@ def test_fql_shifts_each_reward():
 
 @pytest.mark.parametrize(
     ("experiment", "change"),
-    [("qc", {"scale": 100}), ("qc_paper", {"shift": -1}), ("qtransformer_ogbench", {"shift": -1})],
+    [("qc", {}), ("qc_paper", {"shift": -1}), ("qtransformer_ogbench", {"shift": -1})],
 )
 def test_a_puzzle_has_sparse_rewards_which_hydra_can_show(experiment, change, capsys):
     words = [f"experiment={experiment}", "data.dataset=puzzle-3x3-play-singletask-task4-local"]
