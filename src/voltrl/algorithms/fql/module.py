@@ -241,11 +241,14 @@ class FQL(EncoderAlgorithm):
                 next_action = self.best_of(self.target_candidates)(next_state)
             next_value = _combined(self.target_critic(next_state, next_action), self.target_value)
             target = td_target(batch, next_value, self.discount, lambda reward: reward + self.reward_shift)
-        outputs = self.critic.outputs(state, action)
-        errors = self.critic.values(outputs) - target
+        if self.error == "squared":
+            errors = self.critic(state, action) - target
+            losses = errors.square()
+        else:
+            logits = self.critic.outputs(state, action)
+            errors, losses = logits.sigmoid() - target, softplus(logits) - target * logits
         if self.candidates is not None:
             self.record(q=errors + target)
-        losses = errors.square() if self.error == "squared" else softplus(outputs) - target * outputs
         return td_mean(batch, losses.mean(0), errors)
 
     def flow_loss(self, state: Tensor, actions: Tensor, mask: Tensor) -> Tensor:
