@@ -27,8 +27,8 @@ class Plan2Explore(DreamerV3):
     def __init__(
         self, spec: Spec, *, members: int = 5, bonus_weight: float = 100.0, task_weight: float = 0.0, **dreamer: Any
     ) -> None:
-        unused = {"replay_critic_weight": 0.0}  # the replay has the task's rewards, and the critic predicts the bonus
-        super().__init__(spec, **dreamer | unused)
+        dreamer["replay_critic_weight"] = 0.0  # the replay has the task's rewards, and the critic predicts the bonus
+        super().__init__(spec, **dreamer)
         self.bonus_weight, self.task_weight, self.sees_reward = bonus_weight, task_weight, task_weight != 0
         state = self.model.rssm.initial(1)
         inputs = state.features.shape[-1] + spec.action.size

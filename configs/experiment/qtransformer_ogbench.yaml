@@ -7,7 +7,7 @@ defaults:
 env:
   id: ogbench/cube-single-singletask-task2-v0
 trainer:
-  max_steps: 40000
+  max_steps: 80000
 model:
   bins: 15
   width: 64
@@ -26,7 +26,7 @@ data:
   dataset: cube-single-play-singletask-task2-local
   rewards: ${for_data:[puzzle-*,scene-*],${oc.create:{sparse_at:0,shift:-1}},null}  # sparse, as in the paper on Q-chunking
   batch_size: 128
-  eval_every: 10000
+  eval_every: 20000
 callbacks:
   evaluation:
     episodes: 20
