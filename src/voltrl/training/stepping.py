@@ -97,8 +97,9 @@ class Stepper:
         self.model.record(**{f"{name}_grad_norm": norm.nan_to_num(0, 0)})  # the scaler skips a step that overflowed
         if optimization.max_grad_value is not None:
             torch.nn.utils.clip_grad_value_(weights, optimization.max_grad_value, foreach=True)
-            norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
         if optimization.max_grad_norm is not None:
+            if optimization.max_grad_value is not None:  # that clipping has changed the norm
+                norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
             torch.nn.utils.clip_grads_with_norm_(weights, optimization.max_grad_norm, norm, foreach=True)
 
     def require_finite_losses(self) -> None:

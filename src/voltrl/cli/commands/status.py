@@ -66,16 +66,16 @@ def _row(folder: Path) -> Row:
         state, cause = "running", ""
     elif stored_result(folder):
         state, cause = "finished", ""
-    elif state == "finished":  # and its result is lost, which the same command writes again
-        state = "stopped"
     elif state == "running":
         state, cause = "failed", "It was killed, or its machine went down."
+    elif state != "failed":  # this includes a run whose result is lost, which the same command writes again
+        state = "stopped"
     rows: list[dict[str, str]] = []
     with suppress(UserError):
         rows = read_metrics(folder / "metrics.csv")
     returns = [f"{float(row['eval/return_mean']):.1f}" for row in rows if "eval/return_mean" in row]
     progress = _progress(rows, stored_config(folder))
-    return Row(str(folder), state if state in STATES else "stopped", progress, "".join(returns[-1:]), cause)
+    return Row(str(folder), state, progress, "".join(returns[-1:]), cause)
 
 
 def _progress(rows: list[dict[str, str]], config: Config) -> str:
