@@ -53,7 +53,7 @@ def sealed_environment(tmp_path_factory):
     """One thread, no network, and nothing written outside temporary folders, in subprocesses too."""
     home = tmp_path_factory.mktemp("home")
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("SLURM_", "WANDB_"))]:
+        for name in [name for name in os.environ if name.startswith(("SLURM_", "WANDB_", "PYTEST_ADDOPTS"))]:
             patch.delenv(name)
         for name in FOLDERS:
             patch.setenv(name, str(home / name))

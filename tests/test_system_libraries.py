@@ -25,7 +25,7 @@ def test_of_something_else():
 @pytest.mark.parametrize(("options", "counts"), [([], "2 failed, 1 skipped"), (["--require-libraries"], "3 failed in")])
 def test_only_a_failure_for_want_of_a_library_is_skipped_and_ci_skips_none(options, counts):
     Path("test_some.py").write_text(TESTS)
-    variables = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
+    variables = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     output = shell([sys.executable, "-m", "pytest", "-p", "system_libraries", *options], env=variables).stdout
     assert counts in output
     assert ("lacks Absent. To get them back, run: make system-libraries" in output) == (not options)
