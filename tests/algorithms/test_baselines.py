@@ -231,6 +231,7 @@ def test_mistakes_are_refused(settings, message):
 
 def test_a_user_s_config_wins_over_a_bundled_one_of_the_same_name(capsys):
     shutil.copytree(ROOT / "examples", "examples")
+    shutil.copy(ROOT / "pyproject.toml", ".")  # as in a clone
     own = train("own", "experiment=iql", SLALOM, "--config-dir=examples", "trainer.max_steps=1")
     assert "experiment/iql.yaml, in place of voltrl's own file" in capsys.readouterr().out
     bundled = train("bundled", "experiment=iql", SLALOM, "trainer.max_steps=1")

@@ -33,6 +33,10 @@ def test_each_way_for_a_run_to_end(capsys):
     assert rows["killed"] == ["failed", "4/30 updates", "It was killed, or its machine went down."]
     train("runs/deep/broken", *POINT)
     assert status(capsys, "runs/deep/broken")["broken"][0] == "finished"
+    Path("picked").mkdir()
+    for name, target in {"one": "runs/done", "loop": "picked"}.items():
+        Path("picked", name).symlink_to(Path(target).absolute())
+    assert status(capsys, "picked") == {"one": rows["done"]}
 
 
 def test_a_sweep_shows_the_jobs_that_wait_and_those_that_could_not_start(capsys):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from voltrl.checkpoint.migrations import commit_of, upgrade_config
 from voltrl.errors import UserError, did_you_mean, require
 from voltrl.identity import Identity
 from voltrl.limits import MAX_STORED_NESTING, parse_json, parse_yaml
+from voltrl.paths import folders_down_to
 from voltrl.system.metrics_file import read_metrics
 from voltrl.system.tree import leaves
 
@@ -130,7 +131,8 @@ def read_runs(
         require(folder.is_dir(), f"There is no folder {folder}. Set runs= to one that holds runs.")
     root = Path(os.path.commonpath([folder.absolute() for folder in folders]))
     runs, notes = [], []
-    every = {found.resolve(): found for top in folders for found in _run_folders(top.absolute())}.values()
+    under = (found for top in folders for found in folders_down_to(_is_run, top.absolute()))
+    every = {found.resolve(): found for found in under if _is_run(found)}.values()
     chosen = Metric.among(_columns(every) if metric != RETURN else (), metric if every else RETURN, lower_is_better)
     for folder in every:
         name = root.name if folder == root else folder.relative_to(root).as_posix()
@@ -171,14 +173,8 @@ def _columns(folders: Iterable[Path]) -> set[str]:
     return columns
 
 
-def _run_folders(top: Path, parents: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Links are followed, so a folder of links picks runs from anywhere."""
-    if (top / "config.yaml").is_file() or (top / _LAST).is_file():
-        yield top
-    elif top.resolve() not in parents:
-        for folder in sorted(top.iterdir()):
-            if folder.is_dir() and not folder.name.startswith("."):
-                yield from _run_folders(folder, parents | {top.resolve()})
+def _is_run(folder: Path) -> bool:
+    return (folder / "config.yaml").is_file() or (folder / _LAST).is_file()
 
 
 def _records(folder: Path) -> tuple[dict[str, Any], dict[str, Any] | None, Identity | None]:

@@ -1,6 +1,5 @@
 """`voltrl status` shows what each run, or each job of a sweep, is doing. This file imports no torch."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,7 +11,7 @@ from voltrl.cli.run import states
 from voltrl.cli.run.job_folders import digest_in
 from voltrl.cli.run.run_files import stored_config, stored_result
 from voltrl.errors import UserError, require
-from voltrl.paths import user_path
+from voltrl.paths import folders_down_to, user_path
 from voltrl.system.console import say
 from voltrl.system.metrics_file import read_metrics
 
@@ -43,21 +42,21 @@ def run(config: Config, job: Job) -> None:
 
 
 def _rows(top: Path) -> Iterator[Row]:
-    folders, waiting = list[Path](), dict[tuple[Path, str], Path]()
-    for place, inner, files in os.walk(top):
-        folder = Path(place)
-        if folder.name.startswith(".sweep-"):
-            names = [name for name in files if name.endswith(".queued")] if states.is_alive(folder) else []
-            jobs = [folder.with_name(name.removesuffix(".queued")) for name in names]
-            waiting |= {(job.parent, digest_in(job.name)): job for job in jobs}
-        elif {states.FILE, states.LOCK} & {*files} or {"config.yaml", "metrics.csv"} <= {*files}:
-            folders.append(folder)
-            inner.clear()
+    under = list(folders_down_to(_is_run, top))
+    sweeps = [sweep for folder in under for sweep in folder.glob(".sweep-*") if states.is_alive(sweep)]
+    jobs = [sweep.with_name(note.stem) for sweep in sweeps for note in sweep.glob("*.queued")]
+    folders, waiting = filter(_is_run, under), {(job.parent, digest_in(job.name)): job for job in jobs}
     for folder in sorted(folders, reverse=True):  # a job that waits goes on in the latest version of its folder
         row = _row(folder)
         is_waiting = waiting.pop((folder.parent, digest_in(folder.name)), None)
         yield row._replace(state="queued", cause="") if is_waiting and row.state != "running" else row
     yield from (Row(str(job), "queued") for job in waiting.values())
+
+
+def _is_run(folder: Path) -> bool:
+    """This includes a job that failed before it had a config."""
+    marks = [states.FILE], [states.LOCK], ["config.yaml", "metrics.csv"]
+    return any(all((folder / name).is_file() for name in names) for names in marks)
 
 
 def _row(folder: Path) -> Row:

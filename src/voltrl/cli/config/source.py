@@ -81,8 +81,9 @@ class YamlFolders(ConfigSource):
         if not (files := self._files(config_path)):
             raise ConfigLoadError(f"Config not found: {config_path}")
         path, text = files[0], read_text(files[0])
-        is_in_a_project = (path.parents[config_path.count("/") + 1] / "pyproject.toml").is_file()  # it means to
-        if text != read_text(files[-1]) and not is_in_a_project:
+        folder = path.parents[config_path.count("/")]
+        is_a_project_s = folder.name == "configs" and folder.with_name("pyproject.toml").is_file()  # it means to
+        if text != read_text(files[-1]) and not is_a_project_s:
             say_once(f"Using {path}, in place of voltrl's own file of that name.")
         header = re.match(r"\s*#\s*@package +(\S+)", text)
         require(
