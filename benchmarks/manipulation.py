@@ -16,7 +16,7 @@ SAME_NETWORK = (
     "model.ignored_inputs=[6,7,8,9,10,11]",
 )
 SAME_BUDGET = ("trainer.max_steps=40000", "model.lr=3e-3", "data.batch_size=128", "data.eval_every=40000")
-ONLINE = ("data.num_envs=16", "data.warmup_steps=16000", "data.updates_per_step=0.05", "data.dataset_fraction=0.75")
+ONLINE = ("data.num_envs=16", "data.warmup_steps=16000", "data.updates_per_step=0.15", "data.eval_every=12000")
 
 Result = dict[str, Any]
 
@@ -37,10 +37,13 @@ def qc(settings: tuple[str, ...], trial: Trial, dataset: str) -> list[Result]:
 
 
 def finetuning(trial: Trial) -> list[Result]:
-    """The cube's QC run goes on online, and as the control for as many updates offline."""
+    """The cube's QC run goes on online, and as the control for as many updates offline.
+
+    It already succeeds, so the gain is in the return: the episodes should be at least a fifth shorter.
+    """
     offline = ("experiment=qc", f"data.dataset={TASKS['cube']}")
     weights = Trial(trial.root.with_name("cube_qc"), trial.seed).train("run", *offline)
-    more = (quoted("init_from", weights), "trainer.max_steps=5000", "model.lr=3e-4", "compile=true")
+    more = (quoted("init_from", weights), "trainer.max_steps=12000", "model.lr=1e-3")
     trial.train("run", "experiment=fql_finetune", *ONLINE, *more)
     trial.train("offline", *offline, *more)
     return [evaluation(trial, name, run=name) for name in ("run", "offline")]
