@@ -17,7 +17,7 @@ EVALUATION, TRAINING = "eval/return_mean", "collect/return_mean"
 
 
 class Row(NamedTuple):
-    """`published` is the mean over seeds that `source` has after so many environment `steps`."""
+    """`published` is the mean over seeds that `source` has after so many environment `steps`, or after `their_steps`."""
 
     settings: str
     task: str
@@ -25,6 +25,7 @@ class Row(NamedTuple):
     published: float
     source: str
     metric: str = EVALUATION
+    their_steps: int | None = None
 
 
 CLEANRL_PPO = (
@@ -36,7 +37,10 @@ TIANSHOU_SAC = (  # Its temperature is fixed. Its networks are 256 wide, and our
     "optimizers.temperature.lr=1e-12"
 )
 TDMPC2_PAPER = "experiment=tdmpc2_paper data.eval_every=1250 callbacks.evaluation.episodes=1"
-TDMPC2 = "experiment=tdmpc2"
+TDMPC2 = "experiment=tdmpc2_hour"
+PLAIN_TDMPC2 = f"{TDMPC2} model.cloning_weight=0 model.normalize_observations=false"
+GAC = "experiment=gac_hour"
+PLAIN_GAC = f"{GAC} model.critic=plain"
 DREAMER = "experiment=dreamer env.action_repeat=2 data.train_ratio=48 model.entropy_weight=3e-4 model.lr=1e-3"
 DCPG = "experiment=dcpg env.num_levels=200"
 
@@ -49,14 +53,18 @@ ROWS = {
     "sac_hopper": Row(TIANSHOU_SAC, "Hopper-v4", 310_000, 3388, "Tianshou"),
     # results/tdmpc2/ in nicklashansen/tdmpc2
     "tdmpc2_cartpole": Row(TDMPC2_PAPER, "dmc/cartpole-swingup", 100_000, 839, "TD-MPC2"),
-    "tdmpc2_small_walker": Row(TDMPC2, "dmc/walker-walk", 100_000, 962, "TD-MPC2"),
-    "tdmpc2_small_finger": Row(TDMPC2, "dmc/finger-spin", 100_000, 948, "TD-MPC2"),
-    "tdmpc2_small_cheetah": Row(TDMPC2, "dmc/cheetah-run", 100_000, 519, "TD-MPC2"),
-    "tdmpc2_small_reacher": Row(TDMPC2, "dmc/reacher-easy", 100_000, 937, "TD-MPC2"),
-    "tdmpc2_small_cup": Row(TDMPC2, "dmc/ball_in_cup-catch", 100_000, 981, "TD-MPC2"),
-    "tdmpc2_small_cartpole": Row(TDMPC2, "dmc/cartpole-swingup", 100_000, 839, "TD-MPC2"),
-    "tdmpc2_small_hopper": Row(TDMPC2, "dmc/hopper-hop", 300_000, 260, "TD-MPC2"),
-    "tdmpc2_small_acrobot": Row(TDMPC2, "dmc/acrobot-swingup", 300_000, 347, "TD-MPC2"),
+    "tdmpc2_hour_walker": Row(TDMPC2, "dmc/walker-walk", 100_000, 962, "TD-MPC2"),
+    "tdmpc2_hour_finger": Row(TDMPC2, "dmc/finger-spin", 100_000, 948, "TD-MPC2"),
+    "tdmpc2_hour_cheetah": Row(TDMPC2, "dmc/cheetah-run", 100_000, 519, "TD-MPC2"),
+    "tdmpc2_hour_reacher": Row(TDMPC2, "dmc/reacher-easy", 100_000, 937, "TD-MPC2"),
+    "tdmpc2_hour_cup": Row(TDMPC2, "dmc/ball_in_cup-catch", 100_000, 981, "TD-MPC2"),
+    "tdmpc2_hour_cartpole": Row(TDMPC2, "dmc/cartpole-swingup", 100_000, 839, "TD-MPC2"),
+    "tdmpc2_hour_hopper": Row(TDMPC2, "dmc/hopper-hop", 300_000, 260, "TD-MPC2"),
+    "tdmpc2_hour_acrobot": Row(TDMPC2, "dmc/acrobot-swingup", 300_000, 347, "TD-MPC2"),
+    "tdmpc2_plain_cheetah": Row(PLAIN_TDMPC2, "dmc/cheetah-run", 100_000, 519, "TD-MPC2"),
+    # Table 2 of Kim and Ermon, from one demonstration. Their code runs for 8M steps.
+    "gac_hour_cup": Row(GAC, "dmc/ball_in_cup-catch", 240_000, 950, "GAC", their_steps=8_000_000),
+    "gac_plain_cup": Row(PLAIN_GAC, "dmc/ball_in_cup-catch", 240_000, 950, "GAC", their_steps=8_000_000),
     # scores/dmc_proprio-dreamerv3.json.gz in danijar/dreamerv3
     "dreamer_small_walker": Row(DREAMER, "dmc/walker-walk", 100_000, 475, "DreamerV3"),
     "dreamer_small_cup": Row(DREAMER, "dmc/ball_in_cup-catch", 100_000, 730, "DreamerV3"),
@@ -94,7 +102,7 @@ def main() -> None:
     for name, seeds in measure_rows(options, lambda name, trial: train(ROWS[name], trial, steps[name])):
         row, (returns, minutes) = ROWS[name], zip(*seeds, strict=True)
         ours = f"{steps[name]:,}", listed(returns), f"{rounded(fmean(returns))} ± {rounded(pstdev(returns))}"
-        published = f"{row.source}: {row.published} at {row.steps:,}"
+        published = f"{row.source}: {row.published} at {row.their_steps or row.steps:,}"
         print_row(f"`{name}`", row.task, *ours, published, f"{max(minutes):.0f}")
     for metric in dict.fromkeys(ROWS[name].metric for name in options.names):
         runs = [str(options.runs / name) for name in options.names if ROWS[name].metric == metric]

@@ -64,6 +64,7 @@ OTHERS = {
     **dict.fromkeys(["qc", "qtransformer_ogbench"], (1, "data.dataset=crossing-scripted-local", "model.chunk=2")),
     "td3bc": (2, "data.dataset=pendulum-random-local"),
     "td3": (2, TOY, f"--config-dir={ROOT / 'examples'}"),
+    "tdmpc2_hour": (1, TOY, "model.iterations=1", ONE_EPOCH),
     "tdmpc2_multitask": (1, "env.max_episode_steps=20"),
     "dreamer_pixels": (1, *DREAMS, "env.max_episode_steps=40", "trainer.max_steps=6"),
     "dcpg": (2, "env.max_episode_steps=20", *PHASES),

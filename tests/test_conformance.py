@@ -46,7 +46,8 @@ PROCGEN = ["daac", "dcpg", "ddcpg", "ppg", "ppo"]
 """These play a quicker task here. `on_procgen` is held to the same promises on their own."""
 CASES = {name: [*ALL[name], *["env.id=CartPole-v1"] * (name in PROCGEN)] for name in LAPTOP}
 CASES["dreamer_offline"] += ["env.id=Pendulum-v1", "callbacks.evaluation.max_length=10"]
-CASES["gac"].append("env.max_episode_steps=40")  # its callbacks play and measure three kinds of episodes
+for name in ("gac", "gac_hour"):
+    CASES[name].append("env.max_episode_steps=40")  # its callbacks play and measure three kinds of episodes
 for name in ("sac", "qtransformer", "qtransformer_finetune", "ppo_robot", "ppo_go1", "sac_robot", "rlpd"):
     CASES[name].append("callbacks.evaluation.max_length=15")  # or they mostly evaluate
 CASES["tdmpc2_multitask"].append("model.iterations=1")  # exporting unrolls the planner
@@ -69,9 +70,10 @@ VARIANTS += ["dreamer_offline", "tdmpc2_multitask", "ppo_robot", "ppo_go1", "sac
 VARIANTS += ["qtransformer_language", "qtransformer_stitching", "sac_sampling", "td3", "examples_iql", "plan2explore"]
 VARIANTS += ["bc", "iql", "td3bc", "fql", "dqn", "iql_finetune", "td3bc_finetune", "fql_finetune"]
 VARIANTS += ["qc", "qtransformer_ogbench", "bc_flow", "fql_chunks_online", "qtransformer_chunks_online"]
+VARIANTS += ["tdmpc2_hour", "gac_hour"]
 """Another case with a new task or loss. CI gives each one short test, and their other tests count as slow."""
 SLOW = ["dreamer_atari100k", "dreamer_v1_pixels", "qtransformer_pendulum", "qtransformer_stitching", "fql_finetune"]
-SLOW += ["ppo_go1", "qtransformer_ogbench", "bc_flow", "fql_chunks_online"]
+SLOW += ["ppo_go1", "qtransformer_ogbench", "bc_flow", "fql_chunks_online", "gac_hour"]
 """Variants whose parts all occur in other cases. CI only builds these."""
 ON_CAMERA = ["sac", "ppo", "ddcpg", "qtransformer", "tdmpc2", "dreamer", "gac"]
 """Each family's test on a camera and joints runs in CI, and those of its other methods count as slow."""

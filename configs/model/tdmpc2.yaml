@@ -20,6 +20,7 @@ reward_weight: 0.1
 value_weight: 0.1
 termination_weight: 1.0
 entropy_weight: 1.0e-4
+cloning_weight: 0.0  # holds the prior near the planner's actions, which the paper does not do
 lr: 3.0e-4
 lr_decay: false
 encoder_lr_scale: 0.3
@@ -34,3 +35,4 @@ temperature: 0.5
 min_std: 0.05
 max_std: 2.0
 random_shift: null  # of images, in pixels; null is the paper's 3
+normalize_observations: false  # by their running moments, which the paper does not do

@@ -12,13 +12,13 @@ from voltrl.algorithms.dcpg import DAAC, DCPG, DDCPG, PPG
 from voltrl.algorithms.dcpg.module import from_other_rows
 from voltrl.algorithms.ppo import PPO
 from voltrl.algorithms.ppo.callbacks import stiffness
-from voltrl.algorithms.ppo.networks import Moments
 from voltrl.core import Box, Discrete, EnvConfig, Spec
 from voltrl.data import RolloutDataModule
 from voltrl.encoders import convolutions
 from voltrl.envs import make_envs
 from voltrl.errors import UserError
 from voltrl.evaluation import evaluate
+from voltrl.nn import Moments
 
 from support import metrics, quiet_trainer, result, train
 

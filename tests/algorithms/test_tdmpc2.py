@@ -205,6 +205,24 @@ def test_the_losses_are_torchrl_s():
     assert model.scale.item() == pytest.approx(facts["pi_scale"].item())
 
 
+def test_cloning_costs_the_squared_distance_to_each_recorded_action():
+    model, batch = TDMPC2(spec_of(5, 2), **SMALL, cloning_weight=0.1, entropy_weight=0), random_batch(spec_of(5, 2), 1)
+    batch["action"], batch["mask"] = torch.tensor([[[1.0, 0], [-0.5, 0.5], [1, 1]]]), torch.tensor([[1, 1, 0]]).bool()
+    sample = SimpleNamespace(action=torch.full((1, 4, 2), 0.5), entropy=torch.ones(1, 4, 1))
+    objective = model.prior_objective(batch, sample, torch.full((1, 4, 1), 2.0))
+    assert objective.flatten().tolist() == pytest.approx([1.95, 1.9, 2, 2])  # padding and z_H have no action
+
+
+@pytest.mark.parametrize("normalizes", [True, False])
+def test_normalising_makes_the_latent_independent_of_the_observation_s_units(normalizes):
+    observation, latents = torch.randn(512, 3, 5, generator=torch.Generator().manual_seed(0)), []
+    for units in (observation, observation * torch.tensor([1.0, 5, 20, 1, 3]) + 2):
+        world = scrambled(spec_of(5, 2), normalize_observations=normalizes).model
+        world.measure(units)
+        latents.append(world.encode(units, world.task_inputs(None)))
+    assert torch.allclose(*latents, atol=1e-3) == normalizes
+
+
 def test_targets_take_each_task_s_discount_and_stop_only_at_the_step_that_terminates():
     model = TDMPC2(TWO_TASKS, **SMALL)
     model.target_q.network.bias[-1].data = 50 * torch.eye(101)[[70, 60]]  # the lower is e² − 1

@@ -4,7 +4,7 @@ from voltrl.encoders.algorithm import NO_IMAGE, ActorCriticAlgorithm, EncoderAlg
 from voltrl.encoders.convolutions import NatureConv, Shape, as_floats, channels_last, convolution, random_shift
 from voltrl.encoders.encoding import Encoding
 from voltrl.encoders.foreign import Foreign
-from voltrl.encoders.observation import Inputs, ObservationEncoder, StandardizedEncoder
+from voltrl.encoders.observation import Inputs, ObservationEncoder, StandardizedEncoder, Standardizing
 
 __all__ = [
     "NO_IMAGE",
@@ -17,6 +17,7 @@ __all__ = [
     "ObservationEncoder",
     "Shape",
     "StandardizedEncoder",
+    "Standardizing",
     "as_floats",
     "channels_last",
     "convolution",

@@ -12,7 +12,7 @@ from voltrl.core.spec import Spec
 from voltrl.encoders.convolutions import Shape, random_shift
 from voltrl.encoders.encoding import Encoding
 from voltrl.limits import NonNegativeInt
-from voltrl.nn import Standardizer
+from voltrl.nn import Moments, Standardizer
 from voltrl.system.arguments import check_arguments
 from voltrl.system.tree import Tree
 
@@ -127,6 +127,19 @@ def shift_for(space: Box, shift: int | None) -> int:
 
 def _joined(parts: list[Tensor]) -> Tensor | None:
     return torch.cat(parts, -1) if len(parts) > 1 else parts[0] if parts else None
+
+
+class Standardizing(nn.Module):
+    """Standardises the vector of an encoder's `Inputs`, if it has `moments`."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.moments = Moments(size) if size else None
+
+    def forward(self, inputs: Inputs) -> Inputs:
+        if self.moments is None or inputs.vector is None:
+            return inputs
+        return inputs._replace(vector=self.moments.standardize(inputs.vector))
 
 
 class StandardizedEncoder(ObservationEncoder):

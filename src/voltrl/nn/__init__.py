@@ -2,6 +2,7 @@
 
 from voltrl.nn.laprop import LaProp
 from voltrl.nn.layers import Critics, Float32Linear, Standardizer, mlp, orthogonal_linear
+from voltrl.nn.moments import Moments
 from voltrl.nn.target import Target
 from voltrl.nn.xqc import CategoricalCritics, NormalizedMLP, RewardScale, onto_atoms
 
@@ -10,6 +11,7 @@ __all__ = [
     "Critics",
     "Float32Linear",
     "LaProp",
+    "Moments",
     "NormalizedMLP",
     "RewardScale",
     "Standardizer",

@@ -12,12 +12,13 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from voltrl.algorithms.ppo.networks import Activation, ActorCritic, ActorPolicy, Moments, Past, hidden_layers
+from voltrl.algorithms.ppo.networks import Activation, ActorCritic, ActorPolicy, Past, hidden_layers
 from voltrl.core import Optimization, Spec, Tree, distributed
 from voltrl.encoders import ActorCriticAlgorithm, Foreign, NatureConv, ObservationEncoder, Shape
 from voltrl.errors import require
 from voltrl.functional import rollout_return, warmup_cosine, warmup_linear
 from voltrl.limits import Fraction, Layers, NonNegative, Positive, PositiveInt, Width
+from voltrl.nn import Moments
 
 MEMORY_SIZE, SEQUENCE_LENGTH = 128, 32
 LR_FACTOR_RANGE = 0.01, 10.0

@@ -10,8 +10,8 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from voltrl.core import Action, Box, Discrete, Policy, Spec, Tree, distributed, leaves
-from voltrl.encoders import Inputs, ObservationEncoder
+from voltrl.core import Action, Box, Discrete, Policy, Spec, Tree, leaves
+from voltrl.encoders import Inputs, ObservationEncoder, Standardizing
 from voltrl.errors import require
 from voltrl.functional import Categorical, Joint, MaskedCategorical, Normal
 from voltrl.nn import Float32Linear
@@ -19,40 +19,6 @@ from voltrl.nn import orthogonal_linear as linear
 
 Activation = Literal["tanh", "elu", "relu", "silu"]
 _ACTIVATIONS = {"tanh": nn.Tanh, "elu": nn.ELU, "relu": nn.ReLU, "silu": nn.SiLU}
-
-
-class Moments(nn.Module):
-    """Tracks the mean and population variance of all ranks' values in float64, starting from a prior of weight 1e-4."""
-
-    count: Tensor
-    mean: Tensor
-    variance: Tensor
-
-    def __init__(self, *shape: int) -> None:
-        super().__init__()
-        self.register_buffer("count", torch.tensor(1e-4, dtype=torch.float64))
-        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
-        self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
-
-    def update(self, values: Tensor) -> Tensor:
-        """Add values `[T, B, *shape]` in time order, and return the variance after each step: `[T, *shape]`."""
-        offsets = values.double() - self.mean  # centring keeps the sums precise when the mean is large
-        sums = torch.stack([torch.ones_like(offsets), offsets, offsets.square()]).sum(2).cumsum(1)
-        distributed.average_([sums])
-        counts, firsts, seconds = sums * distributed.world_size()
-        counts = counts + self.count
-        variances = (self.count * self.variance + seconds) / counts - (firsts / counts).square()
-        self.mean += firsts[-1] / counts[-1]
-        self.variance.copy_(variances[-1])
-        self.count += values.shape[0] * values.shape[1] * distributed.world_size()
-        return variances
-
-    def standardize(self, values: Tensor) -> Tensor:
-        return self.scale(values - self.mean, self.variance).float()
-
-    @staticmethod
-    def scale(values: Tensor, variance: Tensor) -> Tensor:
-        return (values / (variance + 1e-8).sqrt()).clamp(-10, 10)
 
 
 class Past(NamedTuple):
@@ -164,19 +130,6 @@ class Actor(nn.Module):
             return Normal(output, log_std)
         means, logits = output[..., : self.space.continuous], output[..., self.space.continuous :]
         return Joint(None if self.log_std is None else Normal(means, log_std), logits, self.space.choices, mask)
-
-
-class Standardizing(nn.Module):
-    """Standardises the vector of an encoder's `Inputs`, if it has `moments`."""
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.moments = Moments(size) if size else None
-
-    def forward(self, inputs: Inputs) -> Inputs:
-        if self.moments is None or inputs.vector is None:
-            return inputs
-        return inputs._replace(vector=self.moments.standardize(inputs.vector))
 
 
 class ActorCritic(nn.Module):

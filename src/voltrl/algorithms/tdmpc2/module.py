@@ -56,6 +56,8 @@ class TDMPC2(EncoderAlgorithm):
         reward_weight, value_weight, termination_weight: The weights of the losses that predict the reward, Q and the
             episode's end.
         entropy_weight: The weight of the prior's entropy bonus.
+        cloning_weight: The weight of the squared distance from the prior's action to the one that the planner took.
+            The paper has no such term.
         lr: Adam's learning rate.
         lr_decay: Lowers the rate along a half cosine, to 0 at the run's end.
         encoder_lr_scale: The encoder's learning rate is `lr` times this.
@@ -69,6 +71,7 @@ class TDMPC2(EncoderAlgorithm):
         temperature: Multiplies the elites' returns before their softmax.
         min_std, max_std: The bounds of the deviation with which the planner samples actions.
         random_shift: Each image moves by up to so many pixels. None is the paper's 3, or with `conv` 1/21 of its side.
+        normalize_observations: Standardises vectors by the running moments of the batches, and clips them at ±10.
     """
 
     validation_monitor = "reward_loss"  # the other losses have targets that move
@@ -95,6 +98,7 @@ class TDMPC2(EncoderAlgorithm):
         value_weight: float = 0.1,
         termination_weight: float = 1.0,
         entropy_weight: float = 1e-4,
+        cloning_weight: NonNegative = 0.0,
         lr: Positive = 3e-4,
         lr_decay: bool = False,
         encoder_lr_scale: float = 0.3,
@@ -109,6 +113,7 @@ class TDMPC2(EncoderAlgorithm):
         min_std: NonNegative = 0.05,
         max_std: float = 2.0,
         random_shift: NonNegativeInt | None = None,
+        normalize_observations: bool = False,
         **encoding: Any,
     ) -> None:
         super().__init__(spec, **encoding)
@@ -123,12 +128,14 @@ class TDMPC2(EncoderAlgorithm):
         self.lr, self.encoder_lr_scale, self.max_grad_norm = lr, encoder_lr_scale, max_grad_norm
         self.schedule = partial(warmup_cosine, warmup_fraction=0) if lr_decay else None
         self.weights = {"consistency": consistency_weight, "reward": reward_weight, "value": value_weight}
-        self.weights["termination"], self.entropy_weight = termination_weight, entropy_weight
+        self.weights["termination"] = termination_weight
+        self.entropy_weight, self.cloning_weight = entropy_weight, cloning_weight
         widths = {"encoder_width": encoder_width, "width": width, "latent_size": latent_size, "task_size": task_size}
         sizes = sizes_of(size, len(spec.tasks), encoder_layers=encoder_layers, num_q=num_q, **widths)
         lengths = [task.spec.episode_length for task in spec.tasks] or [spec.episode_length]
         discounts = [discount_for(n, 0.99 if episodic else 0.995) if discount is None else discount for n in lengths]
-        self.model = self.build_model(sizes, discounts, dropout=dropout, episodic=episodic, shift=random_shift)
+        options = {"dropout": dropout, "episodic": episodic, "shift": random_shift}
+        self.model = self.build_model(sizes, discounts, standardize=normalize_observations, **options)
         self.own_encoder = "the paper's convolutions" if self.model.features is None else "conv"
         self.target_q = Target(self.model.q, target_rate)
         self.register_buffer("scale", torch.tensor(1.0))
@@ -148,6 +155,7 @@ class TDMPC2(EncoderAlgorithm):
             require(not batch["next", "terminated"].any(), "This task terminates, so it needs model.episodic=true.")
 
     def training_step(self, batch: TensorDict) -> None:
+        self.model.measure(batch["observation"])
         losses, latents = self.model_losses(batch)
         self.optimize("model", torch.stack([self.weights[name] * loss for name, loss in losses.items()]).sum())
         self.model.limit_embeddings()
@@ -197,7 +205,11 @@ class TDMPC2(EncoderAlgorithm):
 
     def prior_objective(self, batch: TensorDict, sample: PriorSample, value: Tensor) -> Tensor:
         """The prior maximises this at z_0 … z_H, `[B, H + 1, 1]`: Q in units of the running scale, and its entropy."""
-        return value / self.scale + self.entropy_weight * sample.entropy
+        objective = value / self.scale + self.entropy_weight * sample.entropy
+        if not self.cloning_weight:
+            return objective
+        gap = batch["mask"][..., None] * (sample.action[:, :-1] - batch["action"]).square().sum(-1, keepdim=True)
+        return objective - self.cloning_weight * F.pad(gap, (0, 0, 0, 1))  # no action is recorded at z_H
 
     def update_scale(self, values: Tensor) -> None:
         """S follows the range between the 5th and 95th percentiles of all ranks' values, and is at least 1."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from voltrl.algorithms.tdmpc2.layers import SIMNORM_GROUP, Ensemble, PixelEncoder, mlp, with_shared_input
 from voltrl.core import Box, Spec, Tree
-from voltrl.encoders import Encoding, ObservationEncoder
+from voltrl.encoders import Encoding, ObservationEncoder, Standardizing
 from voltrl.errors import require
 from voltrl.functional import LOG_ROOT_TAU, two_hot_value
 
@@ -92,6 +92,7 @@ class WorldModel(nn.Module):
         episodic: bool,
         encoding: Encoding | None = None,
         shift: int | None = None,
+        standardize: bool = False,
     ) -> None:
         super().__init__()
         self.spec, self.sizes, self.dropout, encoding = spec, sizes, dropout, encoding or Encoding()
@@ -109,6 +110,7 @@ class WorldModel(nn.Module):
         else:
             self.features = ObservationEncoder(spec, encoding, width=sizes.encoder_width, normalized=True, shift=shift)
             self.encoder = self.build_encoder(self.features.size + sizes.task_size)
+        self.inputs = Standardizing(self.features.vector_size if standardize and self.features else 0)
         self.dynamics = self.build_dynamics(state + actions)
         self.reward = self.build_reward(state + actions)
         self.termination = self.build_termination(state) if episodic else None
@@ -161,7 +163,12 @@ class WorldModel(nn.Module):
         """z = h(o, e)."""
         if self.features is None:
             return self.encoder(observation)
-        return self.encoder(join(self.features(observation), task))
+        return self.encoder(join(self.features.join(self.inputs(self.features.split(observation))), task))
+
+    def measure(self, observation: Tree) -> None:
+        """Add the first observation of each window to the moments that standardise vectors, if there are any."""
+        if self.features is not None and self.inputs.moments is not None:
+            self.inputs.moments.update(self.features.vector(self.features.spec.arrays(observation))[None, :, 0])
 
     def predict(self, latent: Tensor, action: Tensor, task: TaskInputs) -> tuple[Tensor, Tensor]:
         """The reward's logits and the next latent. One latent `[B, 1, L]` may stand for all of the actions."""
