@@ -17,7 +17,7 @@ EVALUATION, TRAINING = "eval/return_mean", "collect/return_mean"
 
 
 class Row(NamedTuple):
-    """`published` is the mean over seeds that `source` has after so many environment `steps`, or after `their_steps`."""
+    """`published` is the mean over seeds that `source` has after as many environment `steps`, or `their_steps`."""
 
     settings: str
     task: str

@@ -7,6 +7,7 @@ defaults:
 mpc: true
 env:
   id: dmc/walker-walk
+  frame_stack: ${for_pixels:3}
 env_steps: 100000
 model:
   encoder_width: 128

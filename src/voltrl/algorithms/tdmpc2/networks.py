@@ -168,7 +168,9 @@ class WorldModel(nn.Module):
     def measure(self, observation: Tree) -> None:
         """Add the first observation of each window to the moments that standardise vectors, if there are any."""
         if self.features is not None and self.inputs.moments is not None:
-            self.inputs.moments.update(self.features.vector(self.features.spec.arrays(observation))[None, :, 0])
+            vector = self.features.vector(self.features.spec.arrays(observation))
+            assert vector is not None
+            self.inputs.moments.update(vector[None, :, 0])
 
     def predict(self, latent: Tensor, action: Tensor, task: TaskInputs) -> tuple[Tensor, Tensor]:
         """The reward's logits and the next latent. One latent `[B, 1, L]` may stand for all of the actions."""
