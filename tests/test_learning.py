@@ -41,6 +41,10 @@ def test_tdmpc2_swings_up_the_cartpole():
     assert final("experiment=tdmpc2")["return_mean"] >= 750
 
 
+def test_tdmpc2_hour_nears_the_published_return_on_walker():
+    assert final("experiment=tdmpc2_hour")["return_mean"] >= 900
+
+
 def test_tdmpc2_learns_a_task_that_terminates():
     assert final("experiment=tdmpc2", "env.id=InvertedPendulum-v5")["return_mean"] >= 900
 
